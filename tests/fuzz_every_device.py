@@ -5,6 +5,7 @@ Run it as `python tests/fuzz_every_device.py MINUTES [FIRST_SEED]`.
 
 import contextlib
 import faulthandler
+import os
 import sys
 import time
 
@@ -15,12 +16,18 @@ from llvm_cpu.guard_pages import guarded
 from metal.macs import APPLE, opened
 
 
+def clocks():
+    """Elapsed and processor time. The lesser counts, so that a busy machine shortens no run."""
+    children = os.times()
+    return time.monotonic(), time.process_time() + children.children_user + children.children_system
+
+
 def main(minutes, first=0):
     devices = [find_device("llvm_cpu"), find_device("opencl"), opened(APPLE)]
     graphs, seconds, failures = dict.fromkeys(devices, 0), dict.fromkeys(devices, 0.0), 0
     while sum(seconds.values()) < 60 * minutes:
         device = min(devices, key=seconds.get)
-        seed, start = first + graphs[device], time.monotonic()
+        seed, start = first + graphs[device], clocks()
         try:
             with guarded(seed) if device is devices[0] else contextlib.nullcontext():
                 check_seed(device, seed)
@@ -28,10 +35,10 @@ def main(minutes, first=0):
             print(error, flush=True)
             failures += 1
         graphs[device] += 1
-        seconds[device] += time.monotonic() - start
+        seconds[device] += min(now - then for now, then in zip(clocks(), start, strict=True))
     for device, count in graphs.items():
         print(f"{device.name}: {count} graphs from seed {first}")
-    print(f"{failures} failed, in {time.process_time() / 60:.0f} minutes of processor time")
+    print(f"{failures} failed, in {sum(seconds.values()) / 60:.0f} minutes")
     return failures
 
 
