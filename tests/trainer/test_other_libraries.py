@@ -1,6 +1,8 @@
 """NumPy, TensorFlow and torch: as sources of data, inside layers, and behind Keras's lookups."""
 
 import copy
+import subprocess
+import sys
 import warnings
 
 import keras
@@ -41,6 +43,30 @@ def test_an_if_on_a_traced_tensor_names_the_layer():
         model.predict(X, verbose=0)
     model.run_eagerly = True
     assert_close(model.predict(X, verbose=0), X)
+
+
+def test_without_jit_compile_a_step_that_needs_values_runs_eagerly():
+    seen = []
+
+    class Logging(keras.Layer):
+        def call(self, x):
+            seen.append(np.sum(x))
+            return x
+
+        def compute_output_shape(self, shape):
+            return shape
+
+    model = keras.Sequential([keras.Input((3,)), Logging(name="mine"), linear()])
+    model.compile(linear().optimizer, "mse", jit_compile=False)
+    with pytest.warns(UserWarning, match=r"(?s)not compiled.*In layer 'mine'"):
+        fit(model, X, Y, batch_size=5)
+    assert_close(seen, [X[:5].sum(), X[5:10].sum(), X[10:].sum()])
+    assert_close(model.weights[0], descended(5))
+
+    model.layers[0].supports_jit = False
+    model.compile("sgd", "mse")
+    with pytest.raises(gingham.TracingError, match="NumPy function sum"):
+        fit(model, X, Y)
 
 
 def test_numpy_still_reads_tensors_that_have_values():
@@ -143,3 +169,15 @@ def test_a_text_model_takes_lists_of_strings():
     assert_close(copy.deepcopy(model).predict(["good", "bad"], verbose=0), [good, bad])
     with refused(model, "row 1: found None, but expected text"):
         model.predict(["good", None], verbose=0)
+
+
+@pytest.mark.full
+def test_tensorflow_is_not_imported_to_read_a_shape_but_its_shapes_are_read():
+    script = """
+import sys, keras
+x = keras.Input([3])
+assert (x + x).shape == (None, 3) and "tensorflow" not in sys.modules
+import tensorflow
+assert keras.KerasTensor(tensorflow.TensorShape([None, 2])).shape == (None, 2)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

@@ -8,10 +8,13 @@ from typing import Any
 
 import numpy as np
 from keras.src import tree
+from keras.src.trainers.trainer import model_supports_jit
 
 import gingham
+from gingham.errors import TracingError
 from gingham.lru import LruCache
 from gingham.tensor import as_tensor
+from gingham.tensor.foreign import ForeignCallError
 from keras_gingham.src.trainer import building, ids, lookups, revisions
 from keras_gingham.src.trainer.examples import Examples, Reader
 from keras_gingham.src.trainer.outputs import concatenated, to_numpy
@@ -94,7 +97,18 @@ class Program:
         if not self._is_built:
             self._build(batch)
         if not self._is_eager:
-            return self._compiled.compiled_for(batch).traced.results[-1]
+            try:
+                return self._compiled.compiled_for(batch).traced.results[-1]
+            except TracingError as error:
+                if not _may_run_eagerly(self._model, error):
+                    raise
+                self._is_eager = True
+                warnings.warn(
+                    f"Model {self._model.name!r} has jit_compile=False and needs values while it "
+                    f"runs, so its {self._phase} steps are not compiled, which is slow. No "
+                    f"gradient flows through a value that is read.\n{error}",
+                    stacklevel=2,
+                )
         if not self._is_traceable or not self._is_stock:
             return ids.Limits()
         step = Steps.predict_step if self._phase == "predict" else Steps.test_step
@@ -129,6 +143,14 @@ class Rehearsals:
             if hasattr(leaf, "shape")
         )
         return self._limits.get(key, lambda: ids.limits_by_rehearsal(self._model, step, batch))
+
+
+def _may_run_eagerly(model: Any, error: TracingError) -> bool:
+    """Other backends run such a model's Python on every step, so programs count on that."""
+    # Keras also clears the flag by itself, for layers that XLA cannot compile. That is no reason
+    # to let a call of NumPy cut a gradient.
+    is_users_choice = model_supports_jit(model)
+    return not model.jit_compile and (is_users_choice or not isinstance(error, ForeignCallError))
 
 
 def _eager_tensors(batch: Any) -> Any:
