@@ -122,11 +122,21 @@ def test_a_sum_that_fails_leaves_the_variables_as_they_were():
     np.testing.assert_array_equal(variable.numpy(), 1)
 
 
-def test_model_parallel_is_refused_and_not_left_set():
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda model: keras.layers.Dense(2)(keras.Input((3,))),
+        lambda model: model.predict(np.ones((2, 3))),
+        lambda model: keras.distribution.distribute_tensor(keras.ops.ones(2), None),
+    ],
+)
+def test_model_parallel_is_refused_at_its_first_use(use):
+    model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(2)])
     layouts = keras.distribution.LayoutMap(keras.distribution.DataParallel().device_mesh)
-    with pytest.raises(NotImplementedError, match=r"ModelParallel.*mpiexec"):
-        keras.distribution.set_distribution(keras.distribution.ModelParallel(layout_map=layouts))
-    assert keras.distribution.distribution() is None
+    sharded = keras.distribution.ModelParallel(layout_map=layouts)
+    with sharded.scope(), pytest.raises(NotImplementedError, match=r"ModelParallel.*mpiexec"):
+        use(model)
+    use(model)
 
 
 def test_data_parallel_warns_of_devices_that_no_process_will_use():

@@ -77,6 +77,7 @@ def initialize(job_addresses: str | None, processes: int | None, process: int | 
 
 def distribute_tensor(tensor: Any, layout: Any) -> Any:
     """Every rank holds the whole of a tensor. Only the Trainer divides batches."""
+    require_no_sharding()
     return tensor
 
 
@@ -97,16 +98,21 @@ def deactivate_dtensor_promotion() -> None:
         )
 
 
-def activate_dtensor_promotion() -> NoReturn:
-    """Keras calls this when it is set to anything else."""
-    global_state.set_global_attribute("distribution", None)
-    _refuse_sharding()
+def require_no_sharding() -> None:
+    """Refuse ModelParallel where it would act on a model. Dividing data by it is Keras's work."""
+    if (distribution := global_state.get_global_attribute("distribution")) is None:
+        return
+    from keras.src.distribution import DataParallel  # It imports this module.
+
+    if not isinstance(distribution, DataParallel):
+        _refuse_sharding()
 
 
 def _refuse_sharding(*args: Any) -> NoReturn:
     raise NotImplementedError(
         "gingham does not support ModelParallel, or any sharding of a model: each device holds all "
-        f"of it. For data parallelism, use DataParallel or no distribution, and {_HOW_TO_LAUNCH}."
+        "of it. For data parallelism, call set_distribution with DataParallel or None, and "
+        f"{_HOW_TO_LAUNCH}."
     )
 
 

@@ -13,6 +13,7 @@ from keras.src.backend.common.symbolic_scope import in_symbolic_scope
 
 from gingham.tensor import State, Tensor, arithmetic, scalar, untraced
 from gingham.tensor.context import context
+from keras_gingham.src.distribution_lib import require_no_sharding
 from keras_gingham.src.ops.core.tensors import convert_to_tensor
 
 
@@ -44,6 +45,7 @@ class Variable(KerasVariable):
         return self._maybe_autocast(value)
 
     def _initialize(self, value: Any) -> None:
+        require_no_sharding()
         self._value = value
 
     def _initialize_with_initializer(self, initializer: Callable[..., Any]) -> None:

@@ -9,6 +9,7 @@ from keras.src.callbacks import CallbackList
 from keras.src.utils.python_utils import pythonify_logs
 
 from gingham.feeds import FeedError, Source
+from keras_gingham.src.distribution_lib import require_no_sharding
 from keras_gingham.src.trainer.batches import Cut, Feed, Rows
 from keras_gingham.src.trainer.examples import Examples
 from keras_gingham.src.trainer.hooks import BatchHooks
@@ -28,6 +29,7 @@ class Phase:
     feed: Feed
 
     def __init__(self, model: Any, name: str) -> None:
+        require_no_sharding()
         self._model, self._name = model, name
         self.cut: Cut = Examples.take
         getattr(model, f"make_{name}_function")()
