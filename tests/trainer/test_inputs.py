@@ -175,6 +175,18 @@ def test_ids_are_checked_by_column_in_a_subclassed_model(value, run_eagerly):
             enter(spoiled(good, value, "float32"))
 
 
+def test_a_quantity_is_cut_into_bins_with_a_warning_but_rescaled_ids_are_refused():
+    model = keras.Sequential([keras.Input((3,)), layers.Embedding(9, 2)])
+    ages = np.linspace(0.1, 8.9, 36).reshape(12, 3)
+    with pytest.warns(FeedWarning, match="row 0, column 0: found 0.1.*rounds down"):
+        assert_close(model.predict(ages, verbose=0), model.get_weights()[0][ages.astype(int)])
+    with refused(model, "row 0, column 0: found 0.01.*whole number"):
+        model.predict(ages / 10, verbose=0)
+    for value in (9.5, -0.5, np.nan):
+        with refused(model, "row 9, column 1: found .* from 0 to 8"):
+            model.predict(spoiled(ages, value, "float32"), verbose=0)
+
+
 @pytest.mark.parametrize(
     "guard",
     [lambda ids: ids % 4, lambda ids: ops.clip(ids, 0, 3), lambda ids: ops.where(ids < 4, ids, 0)],

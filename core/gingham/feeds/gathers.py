@@ -99,6 +99,7 @@ def id_ranges(
                 lowest=None if origin.input in sign_tests.values() else lowest,
                 ignored=tuple(singled_out[origin.input]),
                 positions=None if used is None else used[:1],
+                may_be_bins=not lookup.is_class,
             )
     return [(key[0], ids) for key, ids in ranges.items()]
 

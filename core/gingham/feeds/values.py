@@ -29,6 +29,8 @@ class IdRange:
     """Further values that are allowed, such as a loss's `ignore_class`."""
     positions: np.ndarray | None = None
     """Flags, shaped as a batch of one row, for the elements that are ids. None means all."""
+    may_be_bins: bool = False
+    """Whether a continuous quantity may be given, to be rounded down."""
 
 
 def find(array: np.ndarray, is_faulty: Callable[[np.ndarray], np.ndarray]) -> Index | None:
@@ -69,11 +71,12 @@ def require_fit(array: np.ndarray, dtype: DType, source: Source, *, exact: bool)
 
 
 def require_ids(array: np.ndarray, ids: IdRange, source: Source) -> None:
-    """Refuse fractions and numbers outside the range."""
-    last = ids.count - 1
+    """Refuse numbers outside the range, and fractions, unless they are measurements."""
+    last, exact = ids.count - 1, not _are_measurements(array, ids)
 
     def is_faulty(block: np.ndarray) -> np.ndarray:
-        flags = _outside(block, -(2**63) if ids.lowest is None else ids.lowest, last, exact=True)
+        lowest = -(2**63) if ids.lowest is None else ids.lowest
+        flags = _outside(block if exact else np.floor(block), lowest, last, exact=True)
         if ids.positions is not None:
             flags &= ids.positions
         return flags & ~np.isin(block, ids.ignored) if flags.any() else flags
@@ -83,6 +86,31 @@ def require_ids(array: np.ndarray, ids: IdRange, source: Source) -> None:
         expected = f"{ids.meaning}: a whole number from {ids.lowest or 0} to {last}"
         fix = MISSING_FIX if value != value else ids.fix if value >= ids.count else ""
         raise source.fault(index, quote(value), expected, fix)
+    if not exact and (index := find(array, lambda block: _fractions(block, ids))) is not None:
+        warnings.warn(
+            f"In {source.locate(index)}: found {quote(array[index])}, and more fractions, which "
+            "the model rounds down to use as ids.\nIf that is meant, pass x.astype(int).",
+            FeedWarning,
+            stacklevel=2,
+        )
+
+
+def _fractions(block: np.ndarray, ids: IdRange) -> np.ndarray:
+    return (block != np.trunc(block)) & (True if ids.positions is None else ids.positions)
+
+
+def _are_measurements(array: np.ndarray, ids: IdRange) -> bool:
+    """Return whether the values are a quantity that a table cuts into bins, such as an age.
+
+    A few fractions among whole numbers are damaged ids instead, and values that all lie below 2
+    are ids that were rescaled.
+    """
+    if not ids.may_be_bins or array.dtype.kind != "f" or not array.ndim or not array.size:
+        return False
+    block = array[: max(1, _BLOCK_ELEMENTS * len(array) // array.size)]
+    used = np.broadcast_to(True if ids.positions is None else ids.positions, block.shape)
+    fractions = block[_fractions(block, ids)]
+    return fractions.size > max(1, used.sum() / 2) and (fractions >= 2).any()
 
 
 def warn_if_not_finite(array: np.ndarray, source: Source) -> bool:
