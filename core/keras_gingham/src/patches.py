@@ -1,11 +1,14 @@
-"""Two questions that Keras answers by the backend's name, answered for gingham."""
+"""Questions that Keras answers wrongly or slowly for an outside backend."""
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 from keras.src.backend import config
+from keras.src.backend.common import standardization
 from keras.src.utils import jax_utils
+from keras.src.utils.module_utils import LazyModule
 
 from gingham import dtypes
 from gingham.tensor import Tensor
@@ -21,7 +24,16 @@ def _is_traced(x: Any = None) -> bool:
     return isinstance(x, Tensor) and x.trace is not None
 
 
+class _IfImported(LazyModule):
+    """Keras imports TensorFlow, which takes seconds, to ask whether a list is a TensorShape."""
+
+    @property
+    def available(self) -> bool:
+        return self.name in sys.modules and super().available
+
+
 def apply_to_keras() -> None:
+    standardization.tf = _IfImported("tensorflow")
     config.x64_mode = _x64_mode
     jax_utils.is_in_jax_tracing_scope = _is_traced
     dtypes.follow_default_float(config.floatx)

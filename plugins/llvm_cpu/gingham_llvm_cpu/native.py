@@ -24,14 +24,17 @@ if sys.platform != "win32":
 
 @functools.cache
 def _initialize() -> None:
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
     for name, address in system.library_functions().items():
         llvm.add_symbol(name, address)
 
 
 def _target_machine(machine: Machine) -> llvm.TargetMachine:
     _initialize()
+    if not machine.triple.startswith(llvm.get_process_triple()):  # The others take 10 MB.
+        llvm.initialize_all_targets()
+        llvm.initialize_all_asmprinters()
     target = llvm.Target.from_triple(machine.triple)
     return target.create_target_machine(machine.cpu, machine.features, codemodel="large", jit=True)
 
