@@ -15,6 +15,7 @@ from gingham.errors import DeviceError
 from gingham.gpu.dialect import Dialect
 from gingham.gpu.dispatch import Dispatch
 from gingham.gpu.replay import GpuExecutable, Launcher
+from gingham.gpu.session import GpuSession
 from gingham.gpu.target import GpuTarget
 from gingham.gpu.traits import GpuTraits
 from gingham.ops import Graph, Spec
@@ -35,8 +36,8 @@ class GpuDevice(Device):
     dialect: Dialect = field(kw_only=True)
 
     @abstractmethod
-    def allocate(self, size: int) -> Buffer:
-        """Return a buffer of `size` bytes, which may be none, or raise `OutOfMemoryError`."""
+    def session(self) -> GpuSession:
+        """Return the open device, opening it on first use."""
 
     @abstractmethod
     def read(self, buffer: Buffer, offset: int, spec: Spec) -> np.ndarray:
@@ -52,6 +53,16 @@ class GpuDevice(Device):
     def dialect_for(self, traits: GpuTraits) -> Dialect:
         """Return the dialect of a program, whose traits may be narrower than the device's."""
         return self.dialect
+
+    def allocate(self, size: int) -> Buffer:
+        """Return a buffer of `size` bytes, which may be none, or raise `OutOfMemoryError`."""
+        return self.session().allocate(size)
+
+    def upload(self, array: np.ndarray) -> Buffer:
+        return self.session().upload(array)
+
+    def synchronize(self) -> None:
+        self.session().finish()
 
     def download(self, buffer: Buffer, spec: Spec) -> np.ndarray:
         return self.read(buffer, 0, spec)

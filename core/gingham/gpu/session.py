@@ -12,6 +12,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
+import numpy as np
+
 from gingham.errors import DeviceError, OutOfMemoryError
 
 _SMALLEST_BYTES = 256
@@ -73,6 +75,10 @@ class GpuSession(ABC):
     @abstractmethod
     def finish(self) -> None:
         """Wait for all the work in the queue."""
+
+    @abstractmethod
+    def upload(self, array: np.ndarray) -> Buffer:
+        """Return a new buffer with the values of `array`, without waiting for the queue."""
 
     def explaining(self) -> contextlib.AbstractContextManager[None]:
         """Turn the driver's errors into ours."""

@@ -54,12 +54,6 @@ class MetalDevice(GpuDevice):
     def session(self) -> Session:
         return self._opened()[0]
 
-    def allocate(self, size: int) -> Buffer:
-        return self.session().allocate(size)
-
-    def upload(self, array: np.ndarray) -> Buffer:
-        return self.session().upload(array)
-
     def read(self, buffer: Buffer, offset: int, spec: Spec) -> np.ndarray:
         with self.session().settled(buffer, offset, spec) as shared:
             return shared.copy()
@@ -72,9 +66,6 @@ class MetalDevice(GpuDevice):
     def copy(self, buffer: Buffer, spec: Spec) -> Buffer:
         with self.session().settled(buffer, 0, spec) as shared:
             return self.upload(shared)
-
-    def synchronize(self) -> None:
-        self.session().finish()
 
     def compile(self, graph: Graph, roles: Roles) -> Executable:
         self._opened()

@@ -31,12 +31,6 @@ class OpenCLDevice(GpuDevice):
     def session(self) -> Session:
         return self._opened()[0]
 
-    def allocate(self, size: int) -> Buffer:
-        return self.session().allocate(size)
-
-    def upload(self, array: np.ndarray) -> Buffer:
-        return self.session().upload(array)
-
     def read(self, buffer: Buffer, offset: int, spec: Spec) -> np.ndarray:
         array = np.empty(spec.shape, dtypes.numpy_dtype(spec.dtype))
         self.session().transfer(buffer, offset, array, to_host=True)
@@ -52,9 +46,6 @@ class OpenCLDevice(GpuDevice):
                 handles = copy.memory.handle, buffer.memory.handle
                 cl.enqueue_copy(session.queue, *handles, byte_count=spec.nbytes)
         return copy
-
-    def synchronize(self) -> None:
-        self.session().finish()
 
     def build(self, dispatches: Sequence[Dispatch]) -> Launcher:
         session, builder = self._opened()
