@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from functools import cache
 from importlib.metadata import EntryPoint, entry_points
 
@@ -11,6 +10,7 @@ import pluggy
 from gingham.devices import hooks, interpreter
 from gingham.devices.device import Device, HandwrittenKernel
 from gingham.devices.hooks import DeviceRegistrar, Unavailable
+from gingham.forking import lock_that_fork_awaits
 from gingham.ops import REGISTRY, Op, register_op
 
 REFERENCE = "numpy"
@@ -18,6 +18,7 @@ REFERENCE = "numpy"
 
 REPAIR = "Upgrade, reinstall or uninstall the plugin."
 _FAULTS = (Exception, SystemExit)  # Some libraries exit when they find no driver.
+_loading = lock_that_fork_awaits()
 
 
 class Plugins:
@@ -26,7 +27,6 @@ class Plugins:
     def __init__(self) -> None:
         self._manager = pluggy.PluginManager("gingham")
         self._manager.add_hookspecs(hooks)
-        self._lock = threading.RLock()
         self._found: dict[str, DeviceRegistrar] = {}
         self._kernels: dict[str, dict[type[Op], HandwrittenKernel]] = {}
         self._entries: dict[str, EntryPoint] = {}
@@ -91,7 +91,7 @@ class Plugins:
         return entry.dist.version if entry and entry.dist else ""
 
     def devices_of(self, name: str) -> list[Device]:
-        with self._lock:
+        with _loading:
             if name not in self._found:
                 self._found[name] = self._ask(name)
             return self._found[name].devices
@@ -160,9 +160,6 @@ def _load_all() -> Plugins:
     return loaded
 
 
-_first_use = threading.RLock()
-
-
 def plugins() -> Plugins:
-    with _first_use:
+    with _loading:
         return _load_all()

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import os
-import threading
 from typing import Any
 
 import numpy as np
 
 from gingham.devices import Buffer, Device
 from gingham.errors import ShapeError
+from gingham.forking import lock_that_fork_awaits
 from gingham.ops import Spec
 from gingham.tensor.context import context
 from gingham.tensor.storage import Storage
@@ -20,17 +19,13 @@ class Ledger:
     """Lets a compiled step see at a glance that no variable needs a second look."""
 
     def __init__(self) -> None:
-        self.lock = threading.RLock()  # Held while variables change, so nobody sees half a step.
+        # Held while variables change, so nobody sees half a step.
+        self.lock = lock_that_fork_awaits()
         self.changes = 0
         self.last_writer = 0  # The step that ran last, if nobody has looked at a variable since.
 
 
 ledger = Ledger()
-if hasattr(os, "register_at_fork"):
-    _release = ledger.lock.release
-    os.register_at_fork(
-        before=ledger.lock.acquire, after_in_parent=_release, after_in_child=_release
-    )
 
 
 class State:

@@ -3,9 +3,6 @@
 from __future__ import annotations
 
 import functools
-import os
-import sys
-import threading
 from dataclasses import dataclass
 
 import llvmlite
@@ -13,13 +10,11 @@ import llvmlite.binding as llvm
 
 from gingham.compiler.disk_cache import cached
 from gingham.errors import DeviceError
+from gingham.forking import lock_that_fork_awaits
 from gingham_llvm_cpu import system
 from gingham_llvm_cpu.system import Machine
 
-_lock = threading.RLock()  # No fork may catch a thread inside LLVM.
-if sys.platform != "win32":
-    _release = _lock.release
-    os.register_at_fork(before=_lock.acquire, after_in_parent=_release, after_in_child=_release)
+_lock = lock_that_fork_awaits()  # Held while a thread is inside LLVM.
 
 
 @functools.cache

@@ -1,6 +1,5 @@
 """A step made ready to run: built, traced and checked against, for one revision of its model."""
 
-import threading
 import warnings
 from collections.abc import Callable, Hashable
 from functools import partial
@@ -72,8 +71,7 @@ class Program:
         self._is_eager = model.run_eagerly or not self._is_traceable
         self._compiled = gingham.jit(self._traced)
         self._rehearsed = Rehearsals(model)
-        self._is_built = False
-        self._building = threading.Lock()
+        self._built: LruCache[None] = LruCache(1)
 
     def admit(self, examples: Examples, batch: Any) -> None:
         """Get ready for batches like this one, and check the ids in `examples`."""
@@ -94,8 +92,7 @@ class Program:
         return self._compiled(batch)[0]
 
     def _limits(self, batch: Any) -> ids.Limits:
-        if not self._is_built:
-            self._build(batch)
+        self._built.get((), lambda: self._build(batch))
         if not self._is_eager:
             try:
                 return self._compiled.compiled_for(batch).traced.results[-1]
@@ -115,12 +112,10 @@ class Program:
         return self._rehearsed.limits(partial(step, self._model), batch)
 
     def _build(self, batch: Any) -> None:
-        with self._building:
-            if self._is_stock and self._is_traceable:
-                building.build_forward(self._model, batch, self._phase != "predict")
-            if self._phase == "train":
-                building.build_optimizer(self._model)
-            self._is_built = True
+        if self._is_stock and self._is_traceable:
+            building.build_forward(self._model, batch, self._phase != "predict")
+        if self._phase == "train":
+            building.build_optimizer(self._model)
 
     def _traced(self, batch: Any) -> tuple[Any, ids.Limits]:
         try:
