@@ -10,6 +10,7 @@ from scipy import special
 
 import gingham
 from keras_backend.oracles import assert_close, check, normal
+from keras_gingham.src.ops.nn import attention
 
 
 def standardized(x, axes, epsilon):
@@ -76,6 +77,62 @@ def test_attention(key_heads, is_causal):
         *arrays,
         normal(1, 4, 3, 5),
     )
+
+
+@pytest.mark.parametrize(
+    ("piece", "is_causal", "bias_shape", "mask_shape"),
+    [
+        (600, True, None, None),  # Bands alone.
+        (200, True, None, None),  # A loop over the batch.
+        (1, True, (18,), (2, 1, 19, 18)),  # And one over the heads, with a row hidden whole.
+        (1, False, (4, 19, 1), (2, 4, 1, 18)),
+    ],
+)
+def test_attention_in_pieces(monkeypatch, piece, is_causal, bias_shape, mask_shape):
+    monkeypatch.setattr(attention, "_PIECE", {"cpu": piece, "gpu": piece})
+    monkeypatch.setattr(attention, "_BAND_ROWS", 4)
+    mask = normal(*mask_shape) > 0 if mask_shape else None
+    allowed = np.tri(19, 18, 0 if is_causal else 18, bool) & (True if mask is None else mask)
+
+    def oracle(query, key, value, bias=0):
+        key, value = (np.repeat(each, 2, 2) for each in (key, value))
+        logits = np.einsum("bthd,bshd->bhts", query, key) + bias
+        weights = special.softmax(np.where(allowed, logits, -1e30), -1)
+        return np.einsum("bhts,bshd->bthd", weights, value)
+
+    arrays = normal(2, 19, 4, 1), normal(2, 18, 2, 1), normal(2, 18, 2, 1, seed=1)
+    check(
+        lambda *a: ops.dot_product_attention(*a, mask=mask, is_causal=is_causal),
+        oracle,
+        *arrays,
+        *([normal(*bias_shape)] if bias_shape else []),
+    )
+
+
+def test_long_attention_never_holds_all_its_scores():
+    x = ops.zeros((4, 1024, 8, 16))
+    step = gingham.jit(ops.grad(lambda x: ops.dot_product_attention(x, x, x)))
+    all_scores = 4 * 8 * 1024 * 1024 * 4
+    assert step.compiled_for(x).executable.memory_bytes < all_scores / 4
+
+
+def test_attention_in_pieces_under_vectorized_map_and_a_second_gradient(monkeypatch):
+    def results():
+        def attend(x):
+            return ops.dot_product_attention(x, x, x, is_causal=True)
+
+        curvature = ops.grad(lambda x: ops.grad(attend)(x) ** 2)
+        return gingham.jit(lambda x: ops.vectorized_map(curvature, x))(normal(3, 2, 5, 2, 2))
+
+    whole = results()
+    monkeypatch.setattr(attention, "_PIECE", {"cpu": 1, "gpu": 1})
+    assert_close(results(), whole)
+
+
+def test_attention_names_a_mask_of_the_wrong_shape():
+    x = normal(2, 3, 4, 2)
+    with pytest.raises(ValueError, match=r"mask .*\(2, 4, 3, 3\), but has the shape \(2, 3\)"):
+        ops.dot_product_attention(x, x, x, mask=np.ones((2, 3), bool))
 
 
 @pytest.mark.parametrize("from_logits", [True, False])
