@@ -14,7 +14,6 @@ from gingham.ops.elementwise import cast
 from gingham.ops.reductions import accumulator
 
 _SMALLEST_TILE = 16  # Fewer results than this in each matrix would leave a register tile idle.
-_FEW_COLUMNS = 8
 
 
 class _Operand:
@@ -40,7 +39,7 @@ def lower_dot(node: Node, target: Target) -> Node:
     depth.sort(key=lambda label: -abs(larger.stride(label)))
 
     height, width = (math.prod(map(extents.__getitem__, group)) for group in (rows, columns))
-    channelwise = bool(batch) and out[: len(batch)] != batch and width < _FEW_COLUMNS
+    channelwise = bool(batch) and out[: len(batch)] != batch and width < target.fewest_columns
     tiled = min(height, width) > 1 and height * width >= _SMALLEST_TILE and not channelwise
     if not (tiled and depth and dtypes.is_float(node.dtype)):
         along_depth = not out or (depth and abs(larger.stride(depth[-1])) == 1)

@@ -25,6 +25,8 @@ class Target:
     functions: frozenset[str] = BASE_FUNCTIONS
     """The elementwise ops that kernels may hold. The others are decomposed."""
     most_operands = 24
+    fewest_columns = 8
+    """A convolution with fewer filters in each group is a nest, not a contraction."""
     alignment = 64
     """In bytes, of the arrays in the arena. The slices that a loop steps through may have less."""
 

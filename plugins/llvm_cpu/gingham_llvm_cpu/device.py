@@ -55,6 +55,7 @@ class CpuDevice(HostDevice):
 
 class CpuTarget(Target):
     device: CpuDevice
+    fewest_columns = 2  # A nest would leave as many lanes idle, and reuse nothing.
 
     def lower(self, node: Node, is_steady: Callable[[Node], bool]) -> Node | None:
         if isinstance(node.op, Conv | KernelGradient):
