@@ -1,12 +1,17 @@
 """What is particular to the CPU's kernels: Winograd, sharing among shapes, and threads."""
 
+import subprocess
+import sys
+
 import keras
 import numpy as np
 import pytest
 
-from gingham import ops
+import gingham
+from gingham import dtypes, ops
 from gingham.compiler.program import walk
 from gingham.devices import using
+from gingham.tensor import as_tensor
 from gingham.testing import Inputs
 from gingham_llvm_cpu import native, system
 from gingham_llvm_cpu.device import CpuDevice
@@ -71,3 +76,52 @@ def test_reductions_give_the_same_bits_on_any_number_of_threads():
         for threads in (1, 2, 5)
     ]
     assert answers[0] == answers[1] == answers[2]
+
+
+def test_subnormal_numbers_are_flushed_in_kernels_alone():
+    device, small = cpu(2), np.full(2**18, 1e-30, "float32")
+    with using(device):
+        found = gingham.jit(lambda x: x * 1e-10)(small).numpy()
+    wanted = small * np.float32(1e-10)
+    assert wanted.all()  # NumPy, on this same thread, still has them.
+    np.testing.assert_array_equal(found, 0 if device.machine.is_x86 else wanted)
+
+
+def test_power_is_within_one_unit_over_the_whole_range():
+    rng = np.random.default_rng(0)
+    wide, near_one = np.exp(rng.uniform(-87, 88, 50_000)), 1 + rng.normal(0, 1e-3, 50_000)
+    base = np.concatenate([wide, near_one]).astype("float32")
+    base = base[base != 1]
+    exponent = (rng.uniform(-87, 88, base.size) / np.log(base)).astype("float32")
+    with using(cpu(2)):
+        found = gingham.jit(keras.ops.power)(base, exponent).numpy()
+    wanted = base.astype("float64") ** exponent
+    np.testing.assert_array_max_ulp(found, wanted.astype("float32"), 1)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int32", "uint32", "int8", "int64"])
+def test_sorting_is_stable_with_equal_zeros_and_nan_last(dtype):
+    values = [0.0, -0.0, 1, -1, 100, -100, 2**31 - 1, -(2**31)]
+    values += [np.nan, -np.nan, np.inf, -np.inf] * ("float" in dtype)
+    x = np.random.default_rng(0).choice(values, (3, 500))
+    x = (x if "float" in dtype else x.astype("int64")).astype(dtypes.numpy_dtype(dtype))
+    with using("llvm_cpu"):
+        found = gingham.jit(keras.ops.argsort)(as_tensor(x, dtype))
+    np.testing.assert_array_equal(found, np.argsort(x.astype("float64"), kind="stable"))
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="This system cannot fork.")
+def test_a_fork_waits_for_a_step_that_has_yet_to_compile():
+    """As when a PyDataset starts its workers during the first step."""
+    program = """
+import os, threading, time, numpy as np, gingham
+from gingham.tensor.state import ledger
+gingham.use("llvm_cpu")
+forking = threading.Thread(target=lambda: os.fork() or os._exit(0))
+with ledger.lock:
+    forking.start()
+    time.sleep(0.2)
+    assert gingham.jit(lambda x: x + x)(np.ones(3, "float32")).numpy().sum() == 6
+forking.join()
+"""
+    subprocess.run([sys.executable, "-c", program], check=True, timeout=120)

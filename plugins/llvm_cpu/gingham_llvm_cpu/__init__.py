@@ -1,8 +1,11 @@
 """The CPU plugin: vector code from llvmlite, run by a native thread pool."""
 
+from collections.abc import Callable
 from importlib.util import find_spec
 
 from gingham.devices import DeviceRegistrar, hookimpl
+from gingham.ops import ArgSort
+from gingham_llvm_cpu.sorting import argsort
 
 GINGHAM_API = 1
 
@@ -15,3 +18,8 @@ def register_devices(register: DeviceRegistrar) -> None:
     from gingham_llvm_cpu.device import CpuDevice  # Deferred: loading LLVM takes a while.
 
     register(CpuDevice.for_host())
+
+
+@hookimpl
+def register_kernels(register: Callable[..., None]) -> None:
+    register(ArgSort, "llvm_cpu", argsort)

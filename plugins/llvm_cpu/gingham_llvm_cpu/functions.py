@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable
 
@@ -33,22 +34,35 @@ def _from_library(
     return apply
 
 
-def _periodic(name: str, vector: Callable[[Value], Value]) -> Callable[[Value], Value]:
-    """Only angles too large for our own reduction go to the C library."""
+def _mostly_our_own(
+    name: str, vector: Callable[..., Value], is_rare: Callable[..., Value]
+) -> Callable[..., Value]:
+    """In float32, only the lanes that `vector` would get wrong go to the C library."""
 
-    def apply(x: Value) -> Value:
-        function, library = x.function, _from_library(name)
-        if x.dtype != "float32":
-            return library(x)
-        result, large = (
-            function.variable(vector(x)),
-            function.intrinsic("fabs", x) > maths.LARGEST_ANGLE,
-        )
-        with function.when(large.any()):
-            result.set(function.select(large, library(x), result.get()))
+    def apply(*given: Value) -> Value:
+        function, library = given[0].function, _from_library(name)
+        operands = function.alike(*given)
+        if operands[0].dtype != "float32":
+            return library(*operands)
+        result, rare = function.variable(vector(*operands)), is_rare(*operands)
+        with function.when(rare.any()):
+            result.set(function.select(rare, library(*operands), result.get()))
         return result.get()
 
     return apply
+
+
+def _is_large_angle(x: Value) -> Value:
+    return _abs(x) > maths.LARGEST_ANGLE
+
+
+def _power(base: Value, exponent: Value) -> Value:
+    return base.function.select(base.equals(0), 0, maths.power(base, exponent))
+
+
+def _is_rare_power(base: Value, exponent: Value) -> Value:
+    is_positive = (base >= 2.0**-126) & (base < math.inf) & (_abs(exponent) < math.inf)
+    return ~(is_positive | (base.bits_as("int32").equals(0) & (exponent > 0)))
 
 
 def _keeping_nan(left: Value, chosen: Value) -> Value:
@@ -128,7 +142,8 @@ def _pack_float16(x: Value) -> Value:
 def _unpack_float16(half: Value) -> Value:
     bits = half.resized("uint32")
     size = (bits & 0x7FFF) << 13
-    finite = (size.bits_as("float32") * 2.0**112).bits_as("uint32")
+    subnormal = (size >> 13).bits_as("int32").convert("sitofp", "float32") * 2.0**-24
+    finite = half.function.select(size < 1 << 23, subnormal.bits_as("uint32"), size + (112 << 23))
     magnitude = half.function.select(size >= 0x7C00 << 13, size | 0x7F800000, finite)
     return (magnitude | ((bits & 0x8000) << 16)).bits_as("float32")
 
@@ -152,9 +167,9 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     "log": _from_library("log", maths.log),
     "tanh": _from_library("tanh", maths.tanh),
     "erf": _from_library("erf", maths.erf),
-    "sin": _periodic("sin", maths.sin),
-    "cos": _periodic("cos", maths.cos),
-    "power": _from_library("pow"),
+    "sin": _mostly_our_own("sin", maths.sin, _is_large_angle),
+    "cos": _mostly_our_own("cos", maths.cos, _is_large_angle),
+    "power": _mostly_our_own("pow", _power, _is_rare_power),
     "arctan2": _from_library("atan2"),
     "not": operator.invert,
     "and": operator.and_,

@@ -26,6 +26,11 @@ _SINE = tuple((-1) ** n / math.factorial(2 * n + 1) for n in range(1, 7))
 _PI_HIGH, _PI_LOW = 3.1415926553308964, -1.7411031391008332e-09
 LARGEST_ANGLE = 2.0**20  # Up to here, a count of half turns times _PI_HIGH is exact in float64.
 
+# Taylor's terms, to 1e-10: log2((1 + s) / (1 - s)) / s in powers of s^2, and 2^r.
+_WIDE_LOG2 = tuple(2 / math.log(2) / (2 * n + 1) for n in range(7))
+_WIDE_EXP2 = tuple(math.log(2) ** n / math.factorial(n) for n in range(9))
+_POWER_END = 200  # Two to this is past either end of float32.
+
 _LN2_HIGH = 0.693359375  # Few enough bits that its product with an exponent is exact.
 _LN2_LOW = math.log(2) - _LN2_HIGH
 _ROUNDER = 1.5 * 2**23  # Adding this leaves the nearest integer in the low bits.
@@ -93,6 +98,22 @@ def log(x: Value) -> Value:
     result = function.fma(exponent, _LN2_HIGH, function.fma(exponent, _LN2_LOW, series))
     special = select(x.equals(0), -math.inf, select(x < 0, math.nan, x))
     return select((x > 0) & (x < math.inf), result, special)
+
+
+def power(base: Value, exponent: Value) -> Value:
+    """For a finite base above 0 and a finite exponent. The logarithm needs float64's digits."""
+    function, rounder = base.function, 1.5 * 2**52
+    bits = base.bits_as("int32") - _SQRT_HALF_BITS
+    fraction = ((bits & 0x7FFFFF) + _SQRT_HALF_BITS).bits_as("float32").convert("fpext", "float64")
+    ratio = (fraction - 1) / (fraction + 1)
+    whole = (bits >> 23).convert("sitofp", "float64")
+    product = function.fma(ratio, _polynomial(ratio * ratio, _WIDE_LOG2), whole)
+    product = product * exponent.convert("fpext", "float64")
+    product = function.greatest(function.least(product, _POWER_END), -_POWER_END)
+    shifted = product + rounder
+    scale = ((shifted.bits_as("int64") + 1023) << 52).bits_as("float64")
+    result = _polynomial(product - (shifted - rounder), _WIDE_EXP2) * scale
+    return result.convert("fptrunc", "float32")
 
 
 def erf(x: Value) -> Value:

@@ -23,6 +23,7 @@ RANGES = 2 * LINE
 
 _SPINS = 256  # A few microseconds: longer than most gaps between kernels.
 _IDLE_YIELDS = 4000  # A few milliseconds: longer than most gaps between steps.
+_FLUSH_SUBNORMALS = 0x8040  # Two bits of the MXCSR register: for results, and for operands.
 
 
 class Command(enum.IntEnum):
@@ -54,6 +55,24 @@ def _wait(function: Function, machine: Machine, turns: Value) -> None:
             function.call("llvm.x86.sse2.pause")
     with function.when(~spinning):
         function.call(YIELD, result="int32")
+
+
+def _flushing(module: Module, machine: Machine, name: str, inner: Function) -> None:
+    """Export `inner` as `name`. On x86, subnormal numbers count as zero while it runs.
+
+    Intel's processors take a hundred times as long over one, and training makes many: the momentum
+    of a dead unit decays to the smallest, and stays there.
+    """
+    function = module.function(name, *[each.dtype for each in inner.arguments], result=inner.result)
+    if machine.is_x86:
+        before, during = function.allocate("i32"), function.allocate("i32")
+        function.call("llvm.x86.sse.stmxcsr", before)
+        during.store(before.load("int32") | _FLUSH_SUBNORMALS)
+        function.call("llvm.x86.sse.ldmxcsr", during)
+    result = function.call(inner, *function.arguments)
+    if machine.is_x86:
+        function.call("llvm.x86.sse.ldmxcsr", before)
+    function.return_(result if inner.result else None)
 
 
 def _help(module: Module) -> Function:
@@ -88,9 +107,9 @@ def _help(module: Module) -> Function:
     return function
 
 
-def _work(module: Module, machine: Machine, helper: Function) -> None:
+def _work(module: Module, machine: Machine, helper: Function) -> Function:
     """`work(pool, thread, scratch)` helps until the pool has been idle for a while."""
-    function = module.function("work", POINTER, INDEX, POINTER)
+    function = module.function("serve", POINTER, INDEX, POINTER)
     pool = function.arguments[0]
     idle = function.variable(0)
 
@@ -103,6 +122,7 @@ def _work(module: Module, machine: Machine, helper: Function) -> None:
     with function.repeat(is_wanted):
         idle.set(function.select(function.call(helper, *function.arguments) > 0, 0, idle.get() + 1))
         _wait(function, machine, idle.get())
+    return function
 
 
 def _launch(module: Module, machine: Machine, helper: Function) -> Function:
@@ -126,12 +146,12 @@ def _launch(module: Module, machine: Machine, helper: Function) -> Function:
     return function
 
 
-def _execute(module: Module, launch: Function) -> None:
+def _execute(module: Module, launch: Function) -> Function:
     """`execute(commands, position, buffers, counters, pointers, pool, scratch)`.
 
     It stops at a command that returns, with that command's places in `pointers`.
     """
-    function = module.function("execute", POINTER, INDEX, *[POINTER] * 5, result=INDEX)
+    function = module.function("follow", POINTER, INDEX, *[POINTER] * 5, result=INDEX)
     commands, start, buffers, counters, pointers, pool, scratch = function.arguments
     position = function.variable(start)
     with function.repeat(lambda: function.constant(1, "bool")):
@@ -168,11 +188,12 @@ def _execute(module: Module, launch: Function) -> None:
             function.return_(here)
         with function.when(kind.equals(Command.RETURN)):
             function.return_(here)
+    return function
 
 
 def runtime_source(machine: Machine) -> str:
     module = Module()
     helper = _help(module)
-    _work(module, machine, helper)
-    _execute(module, _launch(module, machine, helper))
+    _flushing(module, machine, "work", _work(module, machine, helper))
+    _flushing(module, machine, "execute", _execute(module, _launch(module, machine, helper)))
     return str(module)

@@ -238,6 +238,10 @@ class Tiles:
 
         def step(table: Value, panel: Value, k: int) -> None:
             depth = table[k]
+            if steps := self.instructions.fetches_ahead:
+                coming = panel.at((k + steps) * self.width, dtype)
+                for line in range(0, vectors * lanes * self.itemsize, 64):
+                    function.prefetch(coming.at(line), 3)
             factors = [
                 panel.at(k * self.width + v * lanes, dtype).load(dtype, lanes)
                 for v in range(vectors)
