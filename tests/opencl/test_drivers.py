@@ -224,6 +224,15 @@ def test_uploads_of_any_size_come_back(device, size):
     )
 
 
+def test_an_array_may_change_as_soon_as_it_is_uploaded(device):
+    array, buffers = np.empty(2**19, "int32"), []
+    for value in range(8):
+        array[:] = value
+        buffers.append(device.upload(array))
+    for value, buffer in enumerate(buffers):
+        assert (device.download(buffer, Spec(array.shape, "int32")) == value).all()
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="needs fork")
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_use_after_a_fork_fails_at_once(device):
