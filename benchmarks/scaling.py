@@ -27,13 +27,12 @@ Step = Callable[[], object]
 
 
 def convolutional(pixels: int = 32, channels: int = 96, depth: int = 3) -> keras.Model:
-    model = keras.Sequential([keras.Input((pixels, pixels, 3))])
+    # As a list: Keras rebuilds the whole model on each `add`, which is quadratic on any backend.
+    stack = [keras.Input((pixels, pixels, 3))]
     for _ in range(depth):
-        model.add(layers.Conv2D(channels, 3, padding="same", use_bias=False))
-        model.add(layers.BatchNormalization())
-        model.add(layers.ReLU())
-    model.add(layers.GlobalAveragePooling2D())
-    return model
+        convolution = layers.Conv2D(channels, 3, padding="same", use_bias=False)
+        stack += [convolution, layers.BatchNormalization(), layers.ReLU()]
+    return keras.Sequential([*stack, layers.GlobalAveragePooling2D()])
 
 
 def recurrent(length: int) -> keras.Model:
@@ -64,15 +63,18 @@ def time_ratio(first: Step, second: Step) -> float:
 
 
 def odd() -> None:
-    pairs = {
-        "convnet, batch 37 / 32": lambda: [training_step(workloads.convnet(), n) for n in (37, 32)],
-        "mlp, batch 37 / 32": lambda: [training_step(workloads.mlp(), n) for n in (37, 32)],
-        "100 / 96 channels": lambda: [training_step(convolutional(32, n), 16) for n in (100, 96)],
-        "resnet50, 225 / 224 pixels": lambda: [inference_step(resnet(n)) for n in (225, 224)],
+    cases = {
+        "convnet, batch": (lambda n: training_step(workloads.convnet(), n), 37, 32, 48),
+        "mlp, batch": (lambda n: training_step(workloads.mlp(), n), 37, 32, 48),
+        "channels": (lambda n: training_step(convolutional(32, n), 16), 100, 96, 128),
+        "resnet50, pixels": (lambda n: inference_step(resnet(n)), 225, 224, 256),
     }
-    for name, make in pairs.items():
-        (uneven, uneven_flops), (even, even_flops) = make()
-        print(f"{name}: {time_ratio(even, uneven) * uneven_flops / even_flops:.0%} of the rate")
+    for name, (make, size, *neighbours) in cases.items():
+        uneven, uneven_flops = make(size)
+        for neighbour in neighbours:
+            even, even_flops = make(neighbour)
+            share = time_ratio(even, uneven) * uneven_flops / even_flops
+            print(f"{name} {size}: {share:.0%} of the rate at {neighbour}")
 
 
 GROWING: dict[str, Callable[[int], tuple[keras.Model, int]]] = {
@@ -83,15 +85,13 @@ GROWING: dict[str, Callable[[int], tuple[keras.Model, int]]] = {
 
 
 def grown(kind: str, times: str) -> None:
-    """Print the seconds to build, compile and train, a steady step's, and the memory they add."""
+    """Print the seconds to build, compile and train, and the memory that this adds."""
     before, start = peak_megabytes(), time.perf_counter()
     model, batch = GROWING[kind](int(times))
     compile_for_training(model)
     x, y = examples(model, 4 * batch)
     model.fit(x, y, batch, verbose=0)
-    whole = time.perf_counter() - start
-    step = median_seconds(lambda: model.train_on_batch(x[:batch], y[:batch]), 1)
-    print(json.dumps([whole, step, peak_megabytes() - before]))
+    print(json.dumps([time.perf_counter() - start, peak_megabytes() - before]))
 
 
 def apart(*arguments: str, backend: str = "gingham") -> np.ndarray:
@@ -102,8 +102,14 @@ def apart(*arguments: str, backend: str = "gingham") -> np.ndarray:
 
 
 def tenfold() -> None:
-    for kind in GROWING:
-        whole, step, memory = apart("--grown", kind, "10") / apart("--grown", kind, "1")
+    # These come first, since a child process starts with its parent's peak of memory.
+    from_cold = {
+        kind: [apart("--grown", kind, "10") / apart("--grown", kind, "1") for _ in range(3)]
+        for kind in GROWING
+    }
+    for kind, grow in GROWING.items():
+        whole, memory = np.median(from_cold[kind], axis=0)
+        step = time_ratio(*[training_step(*grow(times))[0] for times in (10, 1)])
         print(
             f"tenfold {kind}: {whole:.1f}x with compiling, {step:.1f}x a step, {memory:.1f}x memory"
         )
@@ -153,7 +159,6 @@ def eager() -> None:
 
 
 if __name__ == "__main__":
-    # Tenfold comes first, since a child process starts with its parent's peak of memory.
     parts = {"tenfold": tenfold, "odd": odd, "defaults": defaults, "eager": eager}
     match sys.argv[1:]:
         case ["--grown", *rest]:
