@@ -36,6 +36,14 @@ def product(inputs):
     return [PRODUCT(inputs.normal((37, 70)), inputs.normal((70, 20)))]
 
 
+def branches(inputs):
+    x = inputs.normal((21, 10))
+    wide, narrow = (PRODUCT(x, inputs.normal((10, width))) for width in (28, 12))
+    weight = inputs.normal((28, 12))
+    inputs.update(weight, weight - ops.Dot("km", "kn", "mn")(wide, narrow))
+    return []
+
+
 def reductions(inputs):
     x = inputs.normal((40, 72))
     return [ops.Reduce("sum", (0,))(x), x - views.reshape(ops.Reduce("max", (1,))(x), (40, 1))]
@@ -55,4 +63,4 @@ def recurrence(inputs, rows=8, width=18, mix=lambda state: state):
     return list(scan(body, [first], [steps], [weights], 3))
 
 
-COOPERATIVE = [product, reductions, scatter, recurrence]
+COOPERATIVE = [product, branches, reductions, scatter, recurrence]

@@ -15,10 +15,13 @@ import gingham_opencl
 from gingham.devices.hooks import DeviceRegistrar
 from gingham.errors import DeviceError, OutOfMemoryError
 from gingham.gpu import tiling
+from gingham.gpu.inner import MultiplyAdd
 from gingham.ops import Spec, views
 from gingham.testing import Case
 from gingham_opencl import building, nvidia
 from opencl.graphs import COOPERATIVE, as_gpu, check, product, with_traits
+
+NVIDIA_EXTENSION = "cl_nv_device_attribute_query"
 
 
 def card(name="Radeon", **changes):
@@ -120,6 +123,31 @@ def test_tiles_follow_the_vendor(offered):
     devices, _ = offered(platform("All", card(), card("Iris", vendor_id=0x8086)))
     amd, intel = (tiling.candidates("float32", device.traits) for device in devices)
     assert (max(each.sums for each in amd), max(each.sums for each in intel)) == (64, 32)
+
+
+@pytest.mark.parametrize(
+    ("generation", "driver", "units"),
+    [(7, "580.1", 0), (8, "580.1", 1), (9, "550.1", 1), (9, "580.1", 2), (12, "580.1", 1)],
+)
+def test_matrix_units_follow_the_card_and_its_driver(offered, generation, driver, units):
+    changes = {"compute_capability_major_nv": generation, "driver_version": driver}
+    (device,), _ = offered(platform("CUDA", card(extensions=NVIDIA_EXTENSION, **changes)))
+    assert len(device.traits.matrix_units) == len(device.traits.tf32_units) == units
+    assert (device.traits.local_bytes > device.handle.local_mem_size) == (units == 2)
+
+
+def test_a_driver_that_refuses_hoppers_kernels_gets_plainer_ones(device, monkeypatch, caplog):
+    class Refused(MultiplyAdd):
+        def declare(self, writer, tile, dtype):
+            writer.line("no_such_instruction;")
+
+    monkeypatch.setattr(nvidia, "drives", lambda handle: True)
+    monkeypatch.setattr(nvidia, "documented_traits", lambda handle, traits: device.traits)
+    room = device.handle.local_mem_size + 1
+    bold = with_traits(device, matrix_units=(Refused(),), local_bytes=room)
+    check(bold, product)
+    assert bold.traits == device.traits
+    assert "Slower kernels" in caplog.text
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="ICD files are Linux's")

@@ -6,13 +6,16 @@ import pytest
 from gingham import ops
 from gingham.errors import DeviceError
 from gingham.gpu.dispatch import to_dispatch
-from gingham.gpu.inner import MultiplyAdd
+from gingham.gpu.inner import MultiplyAdd, Tile
 from gingham.gpu.launches import Looped, members_of
+from gingham.gpu.tiling import Problem, choose_tilings
 from gingham.ops import views
 from gingham.testing import Case
-from gingham_opencl.nvidia import HalfUnits, Tf32Units
-from opencl.graphs import PRODUCT, as_gpu, check, launches_of, recurrence
+from gingham_opencl.warpgroups import HalfWarpgroups, Tf32Warpgroups
+from gingham_opencl.warps import HalfUnits, Tf32Units
+from opencl.graphs import PRODUCT, as_gpu, branches, check, launches_of, recurrence
 
+FLIPPED = ops.Dot("km", "nk", "mn")
 TILES = [
     pytest.param(inner, dtype, tile, id=f"{inner.__name__}-{dtype}-{'x'.join(map(str, tile))}")
     for inner, dtype in [
@@ -20,33 +23,72 @@ TILES = [
         (Tf32Units, "float32"),
         (HalfUnits, "float16"),
         (HalfUnits, "bfloat16"),
+        (Tf32Warpgroups, "float32"),
+        (HalfWarpgroups, "float16"),
+        (HalfWarpgroups, "bfloat16"),
     ]
     for tile in inner.tiles
 ]
 
 
-def require_matrix_units(device):
-    if not device.traits.tf32_units:
-        pytest.skip("needs an NVIDIA GPU from Ampere on")
+def require_matrix_units(device, inner=Tf32Units):
+    if inner not in map(type, device.traits.matrix_units + device.traits.tf32_units):
+        pytest.skip(f"needs an NVIDIA GPU that has {inner.__name__}")
+
+
+def with_one_tile(device, inner, dtype, tile):
+    class OneTile(inner):
+        tiles = (tile,)
+
+    return as_gpu(device, matrix_units=(OneTile((dtype,)),), accumulators=128)
+
+
+def tile_of(device, build):
+    (launch,) = launches_of(device, build)
+    return choose_tilings((Problem.of(launch.kernel),), device.traits)[1][0].tile
 
 
 @pytest.mark.full
 @pytest.mark.parametrize(("inner", "dtype", "tile"), TILES)
 def test_every_tile_with_operands_that_lie_either_way(device, inner, dtype, tile):
     if inner is not MultiplyAdd:
-        require_matrix_units(device)
-
-    class OneTile(inner):
-        tiles = (tile,)
+        require_matrix_units(device, inner)
 
     def products(inputs):
-        m, n, k = tile.rows + 8, tile.columns + 8, 2 * tile.depth + 8
+        # Two tiles each way: whole ones, then ones that are trimmed where they can be.
+        m, n, k = 2 * tile.rows - 8, 2 * tile.columns - 8, 2 * tile.depth + 8
         vectors = PRODUCT(inputs.whole((m, k), dtype), inputs.whole((k, n), dtype))
-        odd = inputs.whole((k - 1, m), dtype), inputs.whole((n - 1, k - 1), dtype)
-        return [vectors, ops.Dot("km", "nk", "mn")(*odd)]
+        m, n = tile.rows + 8, tile.columns * 3 // 2 + 8
+        flipped = FLIPPED(inputs.whole((k, m), dtype), inputs.whole((n, k), dtype))
+        odd = inputs.whole((k - 1, m + 1), dtype), inputs.whole((n - 1, k - 1), dtype)
+        return [vectors, flipped, FLIPPED(*odd)]
 
-    units = (OneTile((dtype,)),)
-    check(as_gpu(device, matrix_units=units, accumulators=128), products)
+    check(with_one_tile(device, inner, dtype, tile), products)
+
+
+@pytest.mark.parametrize(("columns", "trimmed"), [(100, 104), (118, 120), (200, 104)])
+def test_a_tile_is_trimmed_to_the_results(device, columns, trimmed):
+    def product(inputs):
+        return [PRODUCT(inputs.whole((40, 20)), inputs.whole((20, columns)))]
+
+    gpu = with_one_tile(device, MultiplyAdd, "float32", Tile(32, 128, 8, 4, 8))
+    assert tile_of(gpu, product)[:2] == (32, trimmed)
+    check(gpu, product)
+
+
+def test_an_epilogue_that_reads_ahead_stays_within_the_last_rows(device):
+    def update(inputs):
+        weight = inputs.whole((37, 24))
+        inputs.update(weight, weight - PRODUCT(inputs.whole((37, 9)), inputs.whole((9, 24))))
+        return []
+
+    check(with_one_tile(device, MultiplyAdd, "float32", Tile(32, 32, 8, 4, 4)), update)
+
+
+def test_independent_products_share_a_launch_and_dependent_ones_do_not(device):
+    gpu = as_gpu(device, units=32)
+    assert [len(list(members_of(each))) for each in launches_of(gpu, branches)] == [2, 1]
+    check(gpu, branches)
 
 
 def test_float32_is_rounded_to_tf32_only_on_request(device, monkeypatch):

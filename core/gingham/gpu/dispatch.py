@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections import Counter
-from collections.abc import Collection, Hashable, Iterable
+from collections.abc import Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, groupby, pairwise
 from typing import NamedTuple
@@ -18,7 +18,8 @@ from gingham.gpu.dialect import Dialect
 from gingham.gpu.launches import Looped, members_of, nest_of, written_by
 from gingham.gpu.nests import write_nest
 from gingham.gpu.scatter import write_scatter
-from gingham.gpu.streaming import Streamed, write_streamed
+from gingham.gpu.streaming import write_streamed
+from gingham.gpu.tiling import Problem, Tiling, choose_tilings
 from gingham.gpu.traits import GpuTraits
 from gingham.gpu.writer import SCRATCH_UNIT, Lines, Operand, Routine, Scalar, ceiling, digest
 
@@ -79,14 +80,28 @@ def _operands(
 
 @functools.lru_cache(512)
 def _routine(
-    kernel: Kernel, operands: tuple[Operand, ...], traits: GpuTraits, dialect: Dialect
+    kernel: Kernel,
+    operands: tuple[Operand, ...],
+    tiling: Tiling | None,
+    traits: GpuTraits,
+    dialect: Dialect,
 ) -> Routine:
     if isinstance(kernel, Nest):
         return write_nest(kernel, operands, traits, dialect)
     if isinstance(kernel, Scattering):
         return write_scatter(kernel, operands, traits, dialect)
-    write = write_streamed if isinstance(kernel.op, Streamed) else write_contraction
-    return write(kernel, operands, traits, dialect)
+    if tiling is None:
+        return write_streamed(kernel, operands, traits, dialect)
+    return write_contraction(kernel, operands, tiling, dialect)
+
+
+def _tilings(launch: Launch, traits: GpuTraits) -> Sequence[Tiling | None]:
+    """Contractions that share a launch share a tile too, and so the size of their groups."""
+    kernels = [kernel for kernel, _ in members_of(launch)]
+    problems = [Problem.of(kernel) for kernel in kernels if isinstance(kernel, Anchored)]
+    if isinstance(launch, Looped) or not problems:
+        return [None] * len(kernels)
+    return choose_tilings(tuple(problems), traits)[1]
 
 
 _Job = tuple[Routine, tuple[Place, ...]]
@@ -98,8 +113,8 @@ def to_dispatch(launch: Launch, traits: GpuTraits, dialect: Dialect) -> Dispatch
         traits = replace(traits, units=1)
         changing = {places[i].buffer for kernel, places in members for i in written_by(kernel)}
     jobs = [
-        (_routine(kernel, _operands(kernel, places, changing), traits, dialect), places)
-        for kernel, places in members
+        (_routine(kernel, _operands(kernel, places, changing), tiling, traits, dialect), places)
+        for (kernel, places), tiling in zip(members, _tilings(launch, traits), strict=True)
     ]
     if isinstance(launch, Looped):
         return _KernelWriter(dialect, launch.depth, jobs).in_turns(launch.count, launch.groups)
@@ -167,8 +182,8 @@ class _KernelWriter(Lines):
         return arguments + [self._scalar(*scalar) for scalar in routine.scalars]
 
     def _call(self, routine: Routine, group: str, *arguments: str) -> None:
-        scratch = ["scratch"] * bool(routine.scratch_bytes)
-        self.line(f"{routine.name}({', '.join([group, 'lane', *scratch, *arguments])});")
+        needs = ["scratch"] * bool(routine.scratch_bytes) + ["turn"] * routine.takes_turn
+        self.line(f"{routine.name}({', '.join([group, 'lane', *needs, *arguments])});")
 
     def _finish(self, kind: str, groups: int) -> Dispatch:
         dialect, threads = self._dialect, self._jobs[0][0].threads

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
@@ -10,14 +11,15 @@ from gingham import dtypes
 from gingham.dtypes import HALVES, DType
 from gingham.gpu import expressions
 from gingham.gpu.dialect import TYPES
-from gingham.gpu.writer import VECTOR, Writer, linear
+from gingham.gpu.writer import VECTOR, Writer, ceiling, linear, power_below
 from gingham.ops.reductions import accumulator
 
 
 class Tile(NamedTuple):
-    """A group's results, and the depth that it stages at a time. All are powers of two.
+    """A group's results, and the depth that it stages at a time.
 
-    Its workers form a grid of `down` by `across`, and `slices` such grids share the depth.
+    Its workers form a grid of `down` by `across`, and `slices` such grids share the depth. All
+    are powers of two but the rows and columns, which give each worker any whole number of blocks.
     """
 
     rows: int
@@ -39,7 +41,33 @@ class Panel(NamedTuple):
     depth_stride: int
     size: int
     pointer: str = ""
-    skew: int = 0  # Added for every four of depth.
+    skew: int = 0  # Added for every `chunk` of depth.
+    chunk: int = VECTOR
+    own_skew: int = 0  # Added for every eight rows or columns.
+
+    def at(self, own: str, own_step: int, depth: str, depth_step: int) -> str:
+        """Return the position of a thread's place plus steps, which share no bits with it."""
+        terms = [(own, self.own_stride), (f"({own} >> 3)", self.own_skew)]
+        terms += [(depth, self.depth_stride), (f"({depth} / {self.chunk})", self.skew)]
+        start = own_step * self.own_stride + own_step // 8 * self.own_skew
+        start += depth_step * self.depth_stride + depth_step // self.chunk * self.skew
+        return linear(terms, start)
+
+
+class Pace(NamedTuple):
+    """What one unit of a GPU does with an inner product.
+
+    The figures are fitted to the times of common layers on an H100, each with every likely tile.
+    Other GPUs have similar proportions.
+    """
+
+    products_per_cycle: float
+    fetched_bytes_per_cycle: float = 45
+    results_per_cycle: float = 5.3
+    start_cycles: float = 600
+    wait_cycles: float = 440  # In each turn, for memory and at the barrier.
+    spare_registers: int = 56  # What a thread needs beside its sums and what it has fetched.
+    busy_threads: int = 1  # With fewer on the unit, the products are slower in proportion.
 
 
 class Worker(NamedTuple):
@@ -63,10 +91,12 @@ class InnerProduct(ABC):
 
     lanes: ClassVar[int]
     block_rows: ClassVar[int]
+    block_columns: ClassVar[int]
     tiles: ClassVar[tuple[Tile, ...]]
     """The candidates, of which a cost model picks one that fits."""
-    products_per_cycle: ClassVar[float]
-    """For one unit."""
+    pace: ClassVar[Pace]
+    is_asynchronous: ClassVar[bool] = False
+    """Whether `multiply` only starts the products, which then need two copies of the panels."""
 
     def staged_dtype(self, dtype: DType) -> DType:
         """Return the dtype of the panels, for operands of `dtype`."""
@@ -87,11 +117,19 @@ class InnerProduct(ABC):
     def declare(self, writer: Writer, tile: Tile, dtype: DType) -> None:
         """Declare a thread's sums, as zeros."""
 
+    def meet(self, writer: Writer, fetch: Callable[[], None]) -> None:
+        """Wait until the whole group has staged its panels, and `fetch` the next."""
+        writer.line(writer.dialect.local_barrier)
+        fetch()
+
     @abstractmethod
     def multiply(
         self, writer: Writer, tile: Tile, dtype: DType, worker: Worker, left: Panel, right: Panel
     ) -> None:
         """Add the products over the worker's slice of the panels' depth."""
+
+    def complete(self, writer: Writer, tile: Tile) -> None:  # noqa: B027
+        """Wait for the sums, if `multiply` only starts them."""
 
     @abstractmethod
     def spill(
@@ -102,14 +140,15 @@ class InnerProduct(ABC):
 
 @dataclass(frozen=True)
 class MultiplyAdd(InnerProduct):
-    """Each thread holds blocks of 4 by 4 sums, and reads its factors as vectors."""
+    """Each thread holds sums in blocks of four rows, and reads its factors as vectors."""
 
     takes: tuple[DType, ...] = dtypes.FLOATS
 
-    lanes, block_rows = 1, VECTOR
-    products_per_cycle = 130
+    lanes, block_rows, block_columns = 1, VECTOR, 1
+    pace = Pace(150, busy_threads=288)
     tiles = (
         Tile(128, 128, 8, 16, 16),
+        Tile(128, 128, 16, 16, 8),
         Tile(128, 64, 16, 16, 8),
         Tile(64, 128, 16, 8, 16),
         Tile(128, 32, 16, 16, 8),
@@ -132,7 +171,7 @@ class MultiplyAdd(InnerProduct):
         if not along_depth:
             return Panel(1, extent, depth * extent)
         # The padding puts the writes of 32 threads, which transpose a vector each, on 32 banks.
-        pitch, skew = extent + VECTOR, {8: 0, 16: 8}.get(depth, 4)
+        pitch, skew = ceiling(extent, 16) * 16 + VECTOR, {8: 0, 16: 8}.get(depth, 4)
         return Panel(1, pitch, depth * pitch + depth // VECTOR * skew, skew=skew)
 
     def declare(self, writer: Writer, tile: Tile, dtype: DType) -> None:
@@ -148,15 +187,13 @@ class MultiplyAdd(InnerProduct):
 
         def factors(panel: Panel, extent: int, workers: int, place: str) -> list[str]:
             pitch = panel.depth_stride
-            terms = [(worker.slice, steps * pitch + steps // VECTOR * panel.skew), (place, VECTOR)]
+            terms = [(worker.slice, steps * pitch + steps // VECTOR * panel.skew)]
             terms += [(step, pitch), (f"({step} >> 2)", panel.skew)]
-            return [
-                value
-                for start in range(0, extent, workers * VECTOR)
-                for value in writer.load(
-                    space, accumulator(dtype), panel.pointer, linear(terms, start), VECTOR
-                )
-            ]
+            values: list[str] = []
+            for first, width in _vectors(extent // workers):
+                at = linear([*terms, (place, width)], first * workers)
+                values += writer.load(space, accumulator(dtype), panel.pointer, at, width)
+            return values
 
         with writer.loop(0, steps, unroll=steps) as step:
             lefts = factors(left, tile.rows, tile.down, worker.down)
@@ -168,13 +205,22 @@ class MultiplyAdd(InnerProduct):
     def spill(
         self, writer: Writer, tile: Tile, dtype: DType, worker: Worker, band: int, to: Panel
     ) -> None:
-        terms = [(worker.down, VECTOR * to.own_stride), (worker.across, VECTOR)]
         for row in range(VECTOR):
             sums = _row_of_sums(tile, band * VECTOR + row)
-            for first in range(0, len(sums), VECTOR):
+            for first, width in _vectors(len(sums)):
+                terms = [(worker.down, VECTOR * to.own_stride), (worker.across, width)]
                 at = linear(terms, row * to.own_stride + first * tile.across)
-                vector = sums[first : first + VECTOR]
+                vector = sums[first : first + width]
                 writer.store(writer.dialect.local_space, accumulator(dtype), to.pointer, at, vector)
+
+
+def _vectors(count: int) -> Iterator[tuple[int, int]]:
+    """Cut a thread's rows or columns into vectors, and yield where each starts and its width."""
+    first = 0
+    while first < count:
+        width = min(VECTOR, power_below(count - first))
+        yield first, width
+        first += width
 
 
 def _row_of_sums(tile: Tile, row: int) -> list[str]:

@@ -27,7 +27,8 @@ from gingham.gpu.writer import VECTOR, ceiling
 _LAUNCH_CYCLES = 15_000  # What the host takes for one.
 _PASS_CYCLES = 1500  # A trip to memory and a barrier.
 _BYTES_PER_CYCLE = 48  # For one unit by itself,
-_SHARED_BYTES_PER_CYCLE = 24  # and for each when all read.
+_SHARED_BYTES_PER_CYCLE = 28  # and for each when all read.
+_CACHED_BYTES = 200_000  # Of the weights, what a unit still holds from the turn before.
 _PRODUCTS_PER_CYCLE = 100
 _MOST_CYCLES = 10**8  # A desktop kills a kernel that runs for seconds, even on a slow GPU.
 _MOST_GROUPS = 1024
@@ -112,7 +113,8 @@ def _cycles_in_groups(kernel: Nest | Anchored, groups: int, traits: GpuTraits) -
         if not streaming.fits(rows // groups, depth, kernel.input_dtypes[0], traits):
             return math.inf
         pace = max(1 / _BYTES_PER_CYCLE, groups / traits.units / _SHARED_BYTES_PER_CYCLE)
-        cycles = max(cycles, pace * columns * depth * dtypes.itemsize(kernel.input_dtypes[1]))
+        weights = columns * depth * dtypes.itemsize(kernel.input_dtypes[1])
+        cycles = max(cycles, pace * (weights - _CACHED_BYTES))
         passes += 1
     return cycles + waves * passes * _PASS_CYCLES
 

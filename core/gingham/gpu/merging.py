@@ -1,4 +1,7 @@
-"""Let independent nests share a launch, which costs more than a small kernel does."""
+"""Let independent kernels share a launch, which costs more than a small kernel does.
+
+Nests go with nests, and contractions with contractions, whose groups need far more of a unit.
+"""
 
 from __future__ import annotations
 
@@ -10,10 +13,14 @@ from gingham.compiler.kernels import Anchored, Nest, Scattering
 from gingham.compiler.program import Branch, Call, Launch, Loop, Step, walk
 from gingham.gpu.launches import Merged, Parameters, nest_of, written_by
 from gingham.gpu.looping import as_one_launch
+from gingham.gpu.tiling import Problem, choose_tilings
 from gingham.gpu.traits import GpuTraits
 
 _FARTHEST = 12  # Moving a launch keeps its memory alive for longer, so it passes only this many.
 _MOST_INSTRUCTIONS = 600  # Of distinct code. Larger kernels are slow to compile and seldom reused.
+_MOST_PRODUCTS = 4  # Likewise.
+_LAUNCH_CYCLES = 6000  # On an H100, between the gap on the device and the host's time for one.
+_LONG_CYCLES = 100_000  # A longer contraction gains little from company.
 
 
 @dataclass
@@ -25,6 +32,7 @@ class _Slot:
     writes: set[Hashable]
     codes: set[tuple[str, ...]] = field(default_factory=set)  # None, unless it holds nests.
     parameters: Parameters = field(default_factory=Parameters)
+    problems: tuple[Problem, ...] = ()
 
     @classmethod
     def of(cls, step: Step) -> _Slot:
@@ -39,17 +47,19 @@ class _Slot:
         }
         writes = {used[operand] for operand in written_by(kernel)}
         if isinstance(kernel, Anchored):
-            return cls([step], reads.union(used[: len(kernel.input_dtypes)]), writes)
+            reads.update(used[: len(kernel.input_dtypes)])
+            parameters = Parameters.of(kernel.epilogue, step.places)
+            return cls([step], reads, writes, set(), parameters, (Problem.of(kernel),))
         assert isinstance(kernel, Nest)
         functions = tuple([each.function for each in code])
         return cls([step], reads, writes, {functions}, Parameters.of(kernel, step.places))
 
     def has_room_for(self, other: _Slot, traits: GpuTraits) -> bool:
-        return (
-            bool(self.codes and other.codes)
-            and (self.parameters + other.parameters).fit(traits)
-            and sum(map(len, self.codes | other.codes)) <= _MOST_INSTRUCTIONS
-        )
+        if self.codes and other.codes:
+            is_worthwhile = sum(map(len, self.codes | other.codes)) <= _MOST_INSTRUCTIONS
+        else:
+            is_worthwhile = _are_faster_together(self.problems, other.problems, traits)
+        return is_worthwhile and (self.parameters + other.parameters).fit(traits)
 
     def absorb(self, other: _Slot) -> None:
         self.steps += other.steps
@@ -57,11 +67,24 @@ class _Slot:
         self.writes |= other.writes
         self.codes |= other.codes
         self.parameters += other.parameters
+        self.problems += other.problems
 
     def step(self) -> Step:
         if len(self.steps) == 1:
             return self.steps[0]
         return Merged.of([step for step in self.steps if isinstance(step, Launch)])
+
+
+def _are_faster_together(
+    some: tuple[Problem, ...], others: tuple[Problem, ...], traits: GpuTraits
+) -> bool:
+    both = some + others
+    if not (some and others) or some[0].dtype != others[0].dtype or len(both) > _MOST_PRODUCTS:
+        return False
+    apart = [choose_tilings(each, traits)[0] for each in (some, others)]
+    return (
+        max(apart) < _LONG_CYCLES and choose_tilings(both, traits)[0] < sum(apart) + _LAUNCH_CYCLES
+    )
 
 
 def _pulled_forward(slots: Sequence[_Slot], traits: GpuTraits) -> list[_Slot]:

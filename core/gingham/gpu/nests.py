@@ -44,7 +44,8 @@ class _Layout:
 
     @classmethod
     def of(cls, nest: Nest, traits: GpuTraits) -> _Layout:
-        is_large = nest.size * 2 >= traits.busy_threads  # Else more threads beat wider ones.
+        # In a small nest, more threads beat wider ones.
+        is_large = nest.size >= max(traits.busy_threads // 2, VECTOR * traits.group_size)
         is_dense = any(each.at and each.at.strides[-1] == 1 for each in nest.code)
         width = VECTOR if is_large and is_dense else 1
         while nest.extents[-1] % width:

@@ -137,6 +137,7 @@ class _Replay:
         self._sizes = [*[spec.nbytes for spec in program.outputs], program.arena_bytes]
         self._launches: list[Launch] = []
         self._outline = _outline(program.steps, self._launches)
+        self._only_launches = all(isinstance(item, range) for item in self._outline)
         while True:
             dialect = device.dialect_for(traits)
             dispatches = [to_dispatch(each, traits, dialect) for each in self._launches]
@@ -163,10 +164,13 @@ class _Replay:
             assert timed is not None
             timed.extend((self._launches[n], self._launcher.time(n, turns)) for n in numbers)
 
-        launch = self._launcher.launch if timed is None else launch_timed
-        with self._launcher.running(buffers, steady):
-            everything = ChainMap(buffers, steady.buffers)  # type: ignore[arg-type]
-            _Pass(self._device, everything, launch, timed).run(self._outline, ())
+        def start() -> None:
+            launch = self._launcher.launch if timed is None else launch_timed
+            with self._launcher.running(buffers, steady):
+                everything = ChainMap(buffers, steady.buffers)  # type: ignore[arg-type]
+                _Pass(self._device, everything, launch, timed).run(self._outline, ())
+
+        self._device.session().submit(start, may_wait=self._only_launches and timed is None)
         return fresh[:-1]
 
 

@@ -1,11 +1,13 @@
-"""What every open GPU needs: a pool of memory, and a bound on how far the host runs ahead."""
+"""What every open GPU needs: a pool of memory, and a say in when the host starts its runs."""
 
 from __future__ import annotations
 
 import contextlib
 import itertools
+import math
 import os
 import threading
+import time
 from abc import ABC, abstractmethod
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
@@ -15,11 +17,13 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from gingham.errors import DeviceError, OutOfMemoryError
+from gingham.tensor.interrupts import Uninterrupted
 
 _SMALLEST_BYTES = 256
 _SIZES_PER_DOUBLING = 8  # Rounding sizes up lets memory be reused, and wastes at most an eighth.
 _IDLE_SHARE = 8  # Once 1/8 of the device's memory lies idle, it is freed before more is taken.
 _RUNS_AHEAD = 2  # Enough to keep the device busy, and few enough for Ctrl-C to act soon.
+_SOON_SECONDS = 1e-3  # A loop that only cuts its next batch comes back within this.
 
 Mark = Any
 """A driver's own name for a point in its queue."""
@@ -57,6 +61,8 @@ class GpuSession(ABC):
         self._ends: deque[Mark] = deque(maxlen=_RUNS_AHEAD)
         self._last_end: Mark | None = None
         self._working = threading.RLock()
+        self._held: Callable[[], None] | None = None
+        self._expects_copy, self._submitted = False, -math.inf
 
     @abstractmethod
     def reserve(self, size: int) -> Any | None:
@@ -95,6 +101,35 @@ class GpuSession(ABC):
             finally:
                 self._last_end = self.mark()
                 self._ends.append(self._last_end)
+
+    def submit(self, run: Callable[[], None], may_wait: bool) -> None:
+        """Have `run` put its work in the queue, now or, if it `may_wait`, in `catch_up`.
+
+        Launching a step takes the host about as long as copying a batch. So while each run is soon
+        followed by a long copy, the next is held back, to be launched `while_copying`.
+        """
+        with self._working:
+            self.catch_up()
+            if may_wait and self._expects_copy:
+                self._held = run
+            else:
+                run()
+            self._expects_copy, self._submitted = False, time.perf_counter()
+
+    def while_copying(self) -> None:
+        """Make use of the time for which other threads copy an upload."""
+        self._expects_copy |= time.perf_counter() - self._submitted < _SOON_SECONDS
+        self.catch_up()
+
+    def catch_up(self) -> None:
+        """Start the run that is held back. Whatever reads, writes or waits must call this first."""
+        if self._held:
+            with self._working, Uninterrupted():
+                try:
+                    if self._held is not None:
+                        self._held()
+                finally:
+                    self._held = None  # Only now, so that other threads wait for the lock.
 
     def take_back(self, memory: Memory) -> None:
         memory.last_use = self._last_end

@@ -1,7 +1,8 @@
 """The template for a contraction of a few rows by one group, as in a step of a recurrent layer.
 
 Each element of the right operand is used only once for each row, so it goes straight from memory
-to the thread that owns its column. The left operand waits in local memory.
+to the thread that owns its column. The left operand waits in local memory. Every other turn of
+the loop walks the depth backwards, and so starts with what the unit's cache still holds.
 """
 
 from __future__ import annotations
@@ -17,10 +18,11 @@ from gingham.compiler.memory import Block
 from gingham.compiler.pieces import carried_as
 from gingham.compiler.program import Launch, Place
 from gingham.dtypes import DType
-from gingham.gpu.contraction import Axes, run_epilogue
+from gingham.gpu.contraction import begin_epilogue
 from gingham.gpu.dialect import TYPES, Dialect
 from gingham.gpu.evaluation import reach_of
 from gingham.gpu.inner import MultiplyAdd
+from gingham.gpu.loading import Axes
 from gingham.gpu.traits import GpuTraits
 from gingham.gpu.writer import VECTOR, Operand, Routine, Writer, ceiling, linear, power_above
 from gingham.ops.reductions import accumulator
@@ -91,6 +93,9 @@ def write_streamed(
     shared = writer.scratch(wide, rows * max(padded, threads * VECTOR))
     own_slice, own_vector = writer.split("lane", [across])
 
+    def mirrored(count: str) -> str:
+        return writer.position(f"{writer.turn()} & 1 ? {padded - batch} - ({count}) : {count}")
+
     def stage_left() -> None:
         with writer.loop(0, ceiling(rows * padded, threads), unroll=_MOST_SLICES) as turn:
             flat = writer.position(f"{turn} * {threads} + lane")
@@ -104,7 +109,7 @@ def write_streamed(
     def fetch_right(first: str, vector: str) -> list[str]:
         """Load a batch of vectors. Past either end they repeat the first, and are never used."""
         column = writer.position(f"{vector} < {vectors} ? {vector} * {VECTOR} : 0")
-        start, values = writer.position(f"{first} < {depth} ? {first} : 0"), []
+        start, values = mirrored(f"({first} < {depth} ? {first} : 0)"), []
         for step in range(batch):
             row = f"{start} + {step}"
             row = f"{row} < {depth} ? {row} : 0" if depth % batch else row
@@ -112,29 +117,43 @@ def write_streamed(
             values += writer.load(dialect.global_space, operands[1].dtype, "p1", at, VECTOR)
         return values
 
-    def multiply(vector: str, waiting: list[str]) -> list[list[str]]:
-        """Return the sums of this thread's slice, fetching each batch during the one before."""
+    def add_batch(sums: list[list[str]], first: str, fetched: list[str]) -> None:
+        rights = []
+        for number, name in enumerate(fetched):
+            value = plain.staged(writer, dtype, name)
+            masked = f"{first} + {number // VECTOR} < {depth} ? {value} : 0"
+            rights.append(writer.let(type, masked if depth % batch else value))
+        for start in range(0, batch, VECTOR):
+            for row, names in enumerate(sums):
+                lefts = writer.load(
+                    local, wide, shared, f"{first} + {row * padded + start}", VECTOR
+                )
+                for step, factor in enumerate(lefts, start):
+                    for name, other in zip(names, rights[step * VECTOR :], strict=False):
+                        writer.line(f"{name} = {fma}({factor}, {other}, {name});")
+
+    def multiply(vector: str, fetched: list[str]) -> list[list[str]]:
+        """Return the sums of this thread's slice.
+
+        Two sets of registers take turns, so one batch is on its way even while another is awaited.
+        """
         sums = [[writer.let(type, "0", "sum") for _ in range(VECTOR)] for _ in range(rows)]
+        stride = slices * batch
+        sets = [fetched, [writer.let(TYPES[operands[1].dtype], "0", "next") for _ in fetched]]
         with (
             writer.only_if(f"{vector} < {vectors}"),
-            writer.loop(f"{own_slice} * {batch}", depth, slices * batch) as first,
+            writer.loop(f"{own_slice} * {batch}", depth, 2 * stride) as start,
         ):
-            rights = []
-            for number, name in enumerate(waiting):
-                value = plain.staged(writer, dtype, name)
-                masked = f"{first} + {number // VECTOR} < {depth} ? {value} : 0"
-                rights.append(writer.let(type, masked if depth % batch else value))
-            following = writer.position(f"{first} + {slices * batch}")
-            with writer.only_if(f"{following} < {depth}"):
-                for name, value in zip(waiting, fetch_right(following, vector), strict=True):
-                    writer.line(f"{name} = {value};")
-            for start in range(0, batch, VECTOR):
-                for row, names in enumerate(sums):
-                    at = f"{first} + {row * padded + start}"
-                    lefts = writer.load(local, wide, shared, at, VECTOR)
-                    for step, factor in enumerate(lefts, start):
-                        for name, other in zip(names, rights[step * VECTOR :], strict=False):
-                            writer.line(f"{name} = {fma}({factor}, {other}, {name});")
+            for number in range(1 + (stride < depth)):
+                count = writer.position(f"{start} + {number * stride}")
+                if number and depth % (2 * stride):
+                    writer.line(f"if ({count} >= {depth}) break;")
+                following = writer.position(f"{count} + {stride}")
+                with writer.only_if(f"{following} < {depth}"):
+                    values = fetch_right(following, vector)
+                    for name, value in zip(sets[1 - number], values, strict=True):
+                        writer.line(f"{name} = {value};")
+                add_batch(sums, mirrored(count), sets[number])
         return sums
 
     def finish(first_column: str) -> None:
@@ -147,7 +166,8 @@ def write_streamed(
             starts = [linear(terms, each * across * VECTOR) for each in range(slices)]
             with writer.only_if(f"{row} < {rows}", f"{column} < {columns}"):
                 partials = [writer.load(local, wide, shared, at, width) for at in starts]
-                run_epilogue(writer, kernel.epilogue, wide, partials, row, column)
+                begun = begin_epilogue(writer, kernel.epilogue, wide, partials, row, column)
+                begun.run(kernel.epilogue.indices_of("store"))
 
     with writer.loop(0, vectors, across) as first_vector:
         vector = writer.position(f"{first_vector} + {own_vector}", "vector")

@@ -23,7 +23,9 @@ class GpuTarget(Target):
         self._traits = traits
 
     def depth_parts(self, product: Contract, dtype: DType) -> int:
-        return tiling.depth_parts(product.sizes, dtype, self._traits)
+        batch, rows, columns, depth = product.sizes
+        problem = tiling.Problem(batch, rows, columns, depth, 1, dtype)
+        return tiling.depth_parts(problem, self._traits)
 
     def reduction_parts(self, nest: Nest) -> int:
         return nests.reduction_parts(nest, self._traits)

@@ -31,7 +31,7 @@ class Scalar(NamedTuple):
 
 @dataclass(frozen=True)
 class Routine:
-    """It takes `group`, `lane`, `scratch` if it needs any, the operands, and the scalars."""
+    """It takes `group`, `lane`, `scratch` and `turn` if it needs them, operands, and scalars."""
 
     name: str
     text: str
@@ -40,6 +40,7 @@ class Routine:
     groups: int
     threads: int
     scratch_bytes: int
+    takes_turn: bool
 
 
 def ceiling(count: int, unit: int) -> int:
@@ -100,7 +101,7 @@ class Writer(Lines):
         self.index = "int" if reach < 2**31 - 2**24 else "long"  # Loops overshoot by a step.
         self._numbers = itertools.count()
         self._scalars: dict[str, Scalar] = {}
-        self._scratch_bytes = 0
+        self._scratch_bytes, self._takes_turn = 0, False
 
     def name(self, hint: str) -> str:
         return f"{hint}_{next(self._numbers)}"
@@ -118,6 +119,11 @@ class Writer(Lines):
         name = self.name(hint)
         self._scalars[name] = Scalar(type or self.index, value)
         return name
+
+    def turn(self) -> str:
+        """Return a name for the finished turns of the loop that the routine's launch runs."""
+        self._takes_turn = True
+        return "turn"
 
     def split(self, flat: str, inner_extents: Sequence[int | str]) -> list[str]:
         """Return the coordinates of a row-major position, given all extents but the first."""
@@ -177,10 +183,12 @@ class Writer(Lines):
         ]
         parameters = [f"{self.index} group", "int lane"]
         parameters += [f"{dialect.local_space} float4* scratch"] * bool(self._scratch_bytes)
+        parameters += ["int turn"] * self._takes_turn
         for number, (type, operand) in enumerate(zip(types, self.operands, strict=True)):
             parameters.append(f"{type} {'' if operand.is_aliased else dialect.restrict} p{number}")
         parameters += [f"{scalar.type} {name}" for name, scalar in self._scalars.items()]
         rest = f"({', '.join(parameters)}) {{\n{self}\n}}\n"
         name = f"{kind}_{digest(rest)}"
         text, scalars = f"{dialect.routine} void {name}{rest}", tuple(self._scalars.values())
-        return Routine(name, text, tuple(types), scalars, groups, threads, self._scratch_bytes)
+        needs = self._scratch_bytes, self._takes_turn
+        return Routine(name, text, tuple(types), scalars, groups, threads, *needs)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from gingham.dtypes import HALVES, DType
-from gingham.gpu.inner import InnerProduct, Panel, Tile, Worker
+from gingham.gpu.inner import InnerProduct, Pace, Panel, Tile, Worker
 from gingham.gpu.writer import VECTOR, Writer, linear
 
 _SIDE = 8
@@ -20,9 +20,9 @@ class SimdgroupMatrices(InnerProduct):
 
     takes: tuple[DType, ...] = ("float32", *HALVES)
 
-    lanes, block_rows = 32, _SIDE
+    lanes, block_rows, block_columns = 32, _SIDE, _SIDE
     # Not measured. These are the figures of plain multiply-adds, whose arithmetic units it shares.
-    products_per_cycle = 128
+    pace = Pace(128, fetched_bytes_per_cycle=52)
     tiles = (
         Tile(64, 64, 16, 2, 2),
         Tile(64, 32, 16, 2, 2),

@@ -8,6 +8,7 @@ from __future__ import annotations
 import itertools
 import os
 import threading
+from collections.abc import Callable
 from queue import SimpleQueue
 
 import numpy as np
@@ -33,19 +34,21 @@ def _help(jobs: _Jobs) -> None:
         _copy(*jobs.get())
 
 
-def copy_in_threads(target: np.ndarray, source: np.ndarray) -> None:
-    """Copy one vector of bytes to another."""
-    count = max(1, min(_MOST_THREADS, source.size // _SHARE_BYTES))
-    while len(_helpers) < count - 1:
+def copy_in_threads(target: np.ndarray, source: np.ndarray, meanwhile: Callable[[], None]) -> None:
+    """Copy one vector of bytes to another. If it is long, this thread runs `meanwhile` instead."""
+    count = min(_MOST_THREADS, source.size // _SHARE_BYTES)
+    if count < 2:
+        target[:] = source
+        return
+    while len(_helpers) < count:
         jobs = _Jobs()
         threading.Thread(target=_help, args=(jobs,), name="gingham-upload", daemon=True).start()
         _helpers.append(jobs)
     cuts = [source.size * number // count for number in range(count + 1)]
-    own, *rest = itertools.starmap(slice, itertools.pairwise(cuts))
     done: SimpleQueue[Exception | None] = SimpleQueue()
-    for jobs, share in zip(_helpers, rest, strict=False):
-        jobs.put((target[share], source[share], done))
-    target[own] = source[own]
-    for _ in rest:
+    for jobs, (start, stop) in zip(_helpers, itertools.pairwise(cuts), strict=False):
+        jobs.put((target[start:stop], source[start:stop], done))
+    meanwhile()
+    for _ in range(count):
         if error := done.get():
             raise error

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -9,9 +10,12 @@ import numpy as np
 import pyopencl as cl
 
 from gingham import dtypes
+from gingham.devices import Executable, Roles
+from gingham.errors import DeviceError
 from gingham.gpu import Dispatch, GpuDevice, Launcher
 from gingham.gpu.session import Buffer, OnFirstUse
-from gingham.ops import Spec
+from gingham.ops import Graph, Spec
+from gingham_opencl import nvidia
 from gingham_opencl.building import Builder
 from gingham_opencl.launcher import OpenCLLauncher
 from gingham_opencl.session import Session
@@ -42,10 +46,28 @@ class OpenCLDevice(GpuDevice):
     def copy(self, buffer: Buffer, spec: Spec) -> Buffer:
         session, copy = self.session(), self.allocate(spec.nbytes)
         if spec.nbytes:
+            session.catch_up()
             with session.working():
                 handles = copy.memory.handle, buffer.memory.handle
                 cl.enqueue_copy(session.queue, *handles, byte_count=spec.nbytes)
         return copy
+
+    def compile(self, graph: Graph, roles: Roles) -> Executable:
+        """Do without what NVIDIA's driver does not promise, if a program fails only with that."""
+        try:
+            return super().compile(graph, roles)
+        except DeviceError as error:
+            bold = self.traits
+            if not nvidia.drives(self.handle) or bold.local_bytes <= self.handle.local_mem_size:
+                raise
+            self.traits = nvidia.documented_traits(self.handle, bold)
+            try:
+                executable = super().compile(graph, roles)
+            except BaseException:
+                self.traits = bold
+                raise
+            logging.getLogger("gingham").warning("%s\nSlower kernels are used instead.", error)
+            return executable
 
     def build(self, dispatches: Sequence[Dispatch]) -> Launcher:
         session, builder = self._opened()

@@ -6,7 +6,6 @@ import re
 import sys
 from collections import Counter
 from collections.abc import Hashable
-from dataclasses import replace
 
 import pyopencl as cl
 
@@ -106,4 +105,4 @@ def traits_of(handle: cl.Device) -> GpuTraits:
         most_buffers=handle.max_parameter_size // 8,
         parameter_bytes=min(handle.max_parameter_size, 4096) - 64,  # Some go to loops' turns.
     )
-    return replace(traits, **nvidia.traits(handle)) if is_nvidia else traits
+    return nvidia.traits(handle, traits) if is_nvidia else traits

@@ -57,6 +57,7 @@ class Session(GpuSession):
         mark.wait()
 
     def finish(self) -> None:
+        self.catch_up()
         with self.explaining():
             self.queue.finish()
 
@@ -77,7 +78,7 @@ class Session(GpuSession):
             source = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
             with self.explaining():
                 try:
-                    sent = self._uploader.send(buffer.memory.handle, source)
+                    sent = self._uploader.send(buffer.memory.handle, source, self.while_copying)
                     cl.enqueue_barrier(self.queue, [sent])
                 except KeyboardInterrupt:  # The buffer is about to be lent again.
                     self._uploader.queue.finish()
@@ -86,6 +87,7 @@ class Session(GpuSession):
 
     def transfer(self, buffer: Buffer, offset: int, array: np.ndarray, to_host: bool) -> None:
         """Copy between a buffer and a contiguous array, after the work in the queue, and wait."""
+        self.catch_up()
         if array.size:
             handle, host = buffer.memory.handle, array.reshape(-1).view(np.uint8)
             with self.explaining():
