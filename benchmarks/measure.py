@@ -99,5 +99,7 @@ if __name__ == "__main__":
     parser.add_argument("workload", choices=WORKLOADS)
     parser.add_argument("--gpu-sizes", action="store_true")
     parser.add_argument("--seconds", type=float, default=2.0)
+    parser.add_argument("--policy", default="float32", help="such as mixed_bfloat16")
     options = parser.parse_args()
+    keras.config.set_dtype_policy(options.policy)
     print(json.dumps(measure(options.workload, options.gpu_sizes, options.seconds)))
