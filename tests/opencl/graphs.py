@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from gingham import ops
 from gingham.compiler.program import Launch, walk
+from gingham.devices import find_device
 from gingham.ops import Graph, views
 from gingham.ops.control import scan
 from gingham.ops.elementwise import Tanh
@@ -19,7 +20,8 @@ def with_traits(device, **traits):
 
 def as_gpu(device, **traits):
     """Return the device, with the groups and tiles that a GPU would get."""
-    return with_traits(device, **{"group_size": 256, "accumulators": 64, "units": 4} | traits)
+    usual = {"group_size": 256, "accumulators": 64, "units": 4, "barriers_in_branches": True}
+    return with_traits(device, **usual | traits)
 
 
 def check(device, build):
@@ -49,6 +51,12 @@ def reductions(inputs):
     return [ops.Reduce("sum", (0,))(x), x - views.reshape(ops.Reduce("max", (1,))(x), (40, 1))]
 
 
+def padded_sums(inputs):
+    """Maps share a launch with a reduction, whose last group has idle teams."""
+    sums = ops.Reduce("sum", (3,))(inputs.normal((17, 4, 3, 17)))
+    return [views.Pad(((0, 1), (0, 3), (0, 3)))(sums, inputs.normal(()))]
+
+
 def scatter(inputs):
     ids = inputs.indices((150,), 9)
     return [ops.Scatter("sum")(inputs.whole((9, 5)), ids, inputs.whole((150, 5)))]
@@ -63,4 +71,11 @@ def recurrence(inputs, rows=8, width=18, mix=lambda state: state):
     return list(scan(body, [first], [steps], [weights], 3))
 
 
-COOPERATIVE = [product, branches, reductions, scatter, recurrence]
+COOPERATIVE = [product, branches, reductions, padded_sums, scatter, recurrence]
+
+
+def check_cooperative():
+    """For a child process, since PoCL reads its build flags only once."""
+    for build in COOPERATIVE:
+        check(find_device("opencl"), build)
+        yield build.__name__

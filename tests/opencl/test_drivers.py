@@ -13,13 +13,14 @@ import pytest
 
 import gingham_opencl
 from gingham.devices.hooks import DeviceRegistrar
+from gingham.devices.isolation import isolated
 from gingham.errors import DeviceError, OutOfMemoryError
 from gingham.gpu import tiling
 from gingham.gpu.inner import MultiplyAdd
 from gingham.ops import Spec, views
 from gingham.testing import Case
 from gingham_opencl import building, nvidia
-from opencl.graphs import COOPERATIVE, as_gpu, check, product, with_traits
+from opencl.graphs import COOPERATIVE, as_gpu, check, check_cooperative, product, with_traits
 
 NVIDIA_EXTENSION = "cl_nv_device_attribute_query"
 
@@ -200,6 +201,11 @@ def test_16_kb_of_local_memory(device, dispatched):
         check(small, build)
     sizes = [k.text.partition("scratch[")[2].partition("]")[0] for k in dispatched]
     assert 0 < max(16 * int(size or 0) for size in sizes) <= 16384
+
+
+def test_cooperative_kernels_survive_the_drivers_optimiser():
+    account = isolated(check_cooperative, environment={"POCL_EXTRA_BUILD_FLAGS": ""})
+    assert (account.failure, len(account.items)) == (None, len(COOPERATIVE))
 
 
 @pytest.mark.parametrize("build", COOPERATIVE)

@@ -91,6 +91,18 @@ def test_independent_products_share_a_launch_and_dependent_ones_do_not(device):
     check(gpu, branches)
 
 
+def test_no_vector_in_local_memory_is_wider_than_its_alignment(device):
+    def sums(inputs):
+        return [ops.Reduce("sum", (0,))(inputs.whole((200, 32), "int64"))]
+
+    gpu = as_gpu(device)
+    kernels = [to_dispatch(each, gpu.traits, gpu.dialect).kernel for each in launches_of(gpu, sums)]
+    text = "".join(routine for kernel in kernels for routine in kernel.routines)
+    assert "global const long4*" in text and "local long2*" in text
+    assert "local long4*" not in text and "local const long4*" not in text
+    check(gpu, sums)
+
+
 def test_float32_is_rounded_to_tf32_only_on_request(device, monkeypatch):
     require_matrix_units(device)
 

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 
-from gingham.compiler.kernels import Anchored, Nest, Scattering
+from gingham.compiler.kernels import Anchored, Scattering
 from gingham.compiler.program import Branch, Call, Launch, Loop, Step, walk
 from gingham.gpu.launches import Merged, Parameters, nest_of, written_by
 from gingham.gpu.looping import as_one_launch
@@ -35,7 +35,7 @@ class _Slot:
     problems: tuple[Problem, ...] = ()
 
     @classmethod
-    def of(cls, step: Step) -> _Slot:
+    def of(cls, step: Step, traits: GpuTraits) -> _Slot:
         used = [place.buffer for place in step.places]
         if type(step) is not Launch or isinstance(kernel := step.kernel, Scattering):
             return cls([step], set(used), set(used))
@@ -48,9 +48,11 @@ class _Slot:
         writes = {used[operand] for operand in written_by(kernel)}
         if isinstance(kernel, Anchored):
             reads.update(used[: len(kernel.input_dtypes)])
+        if not traits.barriers_in_branches and (isinstance(kernel, Anchored) or kernel.phases):
+            return cls([step], reads, writes)
+        if isinstance(kernel, Anchored):
             parameters = Parameters.of(kernel.epilogue, step.places)
             return cls([step], reads, writes, set(), parameters, (Problem.of(kernel),))
-        assert isinstance(kernel, Nest)
         functions = tuple([each.function for each in code])
         return cls([step], reads, writes, {functions}, Parameters.of(kernel, step.places))
 
@@ -121,5 +123,5 @@ def merge(steps: Sequence[Step], traits: GpuTraits, depth: int = 0) -> tuple[Ste
         else:
             inner.append(step)
     # Hazards are the same in both directions, so the second pass moves work later.
-    slots = _pulled_forward(list(map(_Slot.of, inner)), traits)
+    slots = _pulled_forward([_Slot.of(step, traits) for step in inner], traits)
     return tuple([slot.step() for slot in _pulled_forward(slots[::-1], traits)[::-1]])

@@ -23,6 +23,8 @@ class GpuTraits(Traits):
     most_buffers: int = 30
     parameter_bytes: int = 1024
     """The room for a kernel's buffers and scalars, at up to 8 bytes each."""
+    barriers_in_branches: bool = True
+    """Whether a barrier may lie in a branch that only some groups take, as in a shared launch."""
     matrix_units: tuple[InnerProduct, ...] = ()
     """Inner products to use in place of multiply-adds, each for the dtypes that it takes."""
     tf32_units: tuple[InnerProduct, ...] = ()

@@ -158,11 +158,19 @@ class Writer(Lines):
                 width //= 2
         return width
 
+    def _outgrows_scratch(self, space: str, dtype: DType, width: int) -> bool:
+        """Whether a vector needs more alignment than local memory has."""
+        return space == self.dialect.local_space and width * dtypes.itemsize(dtype) > SCRATCH_UNIT
+
     def load(self, space: str, dtype: DType, pointer: str, at: str, width: int) -> list[str]:
         """Return the `width` neighbours that start at an aligned position."""
         type = stored_type(dtype)
         if width == 1:
             return [self.let(type, f"{pointer}[{at}]")]
+        if self._outgrows_scratch(space, dtype, width):
+            half = width // 2
+            first = self.load(space, dtype, pointer, at, half)
+            return first + self.load(space, dtype, pointer, f"{at} + {half}", half)
         name = self.let(f"{type}{width}", f"*({space} const {type}{width}*)({pointer} + ({at}))")
         return [f"{name}.{component}" for component in "xyzw"[:width]]
 
@@ -170,6 +178,11 @@ class Writer(Lines):
         type = stored_type(dtype)
         if len(values) == 1:
             self.line(f"{pointer}[{at}] = {values[0]};")
+            return
+        if self._outgrows_scratch(space, dtype, len(values)):
+            half = len(values) // 2
+            self.store(space, dtype, pointer, at, values[:half])
+            self.store(space, dtype, pointer, f"{at} + {half}", values[half:])
             return
         items = ", ".join(f"({type}){value}" for value in values)
         vector = self.dialect.vector.format(type=f"{type}{len(values)}", items=items)

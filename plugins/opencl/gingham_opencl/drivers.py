@@ -104,5 +104,6 @@ def traits_of(handle: cl.Device) -> GpuTraits:
         accumulators=64 if is_gpu and handle.vendor_id != _INTEL else 32,
         most_buffers=handle.max_parameter_size // 8,
         parameter_bytes=min(handle.max_parameter_size, 4096) - 64,  # Some go to loops' turns.
+        barriers_in_branches=is_gpu,  # PoCL 3 optimises them into wrong results.
     )
     return nvidia.traits(handle, traits) if is_nvidia else traits
