@@ -69,6 +69,24 @@ def test_without_jit_compile_a_step_that_needs_values_runs_eagerly():
         fit(model, X, Y)
 
 
+def test_without_jit_compile_a_layer_can_log_to_what_a_callback_opens():
+    logs = []
+
+    class Logging(keras.Layer):
+        def call(self, x):
+            for log in logs:
+                log.append(float(ops.sum(x)))
+            return x
+
+    model = keras.Sequential([keras.Input((3,)), Logging(), linear()])
+    model.compile("sgd", "mse", jit_compile=False)
+    fit(model, X, Y, batch_size=5)
+    opening = keras.callbacks.LambdaCallback(on_train_begin=lambda _: logs.append([]))
+    with pytest.warns(UserWarning, match="not compiled"):
+        fit(model, X, Y, batch_size=5, callbacks=[opening])
+    assert_close(logs[0], [X[:5].sum(), X[5:10].sum(), X[10:].sum()])
+
+
 def test_numpy_still_reads_tensors_that_have_values():
     tensor = ops.convert_to_tensor(X)
     assert_close(np.concatenate([np.sin(tensor), tensor]), np.concatenate([np.sin(X), X]))

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from keras.src.callbacks import CallbackList
+from keras.src.callbacks import CallbackList, History, ProgbarLogger
 from keras.src.utils.python_utils import pythonify_logs
 
 from gingham.feeds import FeedError, Source
@@ -32,6 +32,7 @@ class Phase:
         require_no_sharding()
         self._model, self._name = model, name
         self.cut: Cut = Examples.take
+        self._has_run = False
         getattr(model, f"make_{name}_function")()
         self._step: Step = model._gingham.steps.get(name) or model._step_type(model, name)
         programs = self._step.programs
@@ -118,6 +119,10 @@ class Phase:
         self, callbacks: CallbackList, to_logs: Callable[[Any], Logs] = lambda logs: logs
     ) -> Logs | None:
         """Run every step of an epoch, and return the last one's logs, still on the device."""
+        stock = (History, ProgbarLogger)
+        if not self._has_run and any(type(each) not in stock for each in callbacks.callbacks):
+            self._step.programs.current().notice_callbacks()
+        self._has_run = True
         function, hooks, logs = self._function(), BatchHooks(callbacks, self._name), None
         with contextlib.closing(self.feed.epoch()) as groups:
             for begin, end, batches in groups:

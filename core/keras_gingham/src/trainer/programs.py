@@ -87,9 +87,28 @@ class Program:
     def run(self, batch: Any) -> Any:
         if self._cut:
             batch = self._cut.look_up(batch)
-        if self._is_eager:
-            return self._step(_eager_tensors(batch))
-        return self._compiled(batch)[0]
+        if not self._is_eager:
+            try:
+                return self._compiled(batch)[0]
+            except TracingError as error:
+                self._turn_eager(error)
+        return self._step(_eager_tensors(batch))
+
+    def notice_callbacks(self) -> None:
+        """Trace again if the step may run eagerly: callbacks can make it want values, to log."""
+        if not self._model.jit_compile and model_supports_jit(self._model):
+            self._compiled = gingham.jit(self._traced)
+
+    def _turn_eager(self, error: TracingError) -> None:
+        if not _may_run_eagerly(self._model, error):
+            raise error
+        self._is_eager = True
+        warnings.warn(
+            f"Model {self._model.name!r} has jit_compile=False and needs values while it runs, so "
+            f"its {self._phase} steps are not compiled, which is slow. No gradient flows through "
+            f"a value that is read.\n{error}",
+            stacklevel=2,
+        )
 
     def _limits(self, batch: Any) -> ids.Limits:
         self._built.get((), lambda: self._build(batch))
@@ -97,15 +116,7 @@ class Program:
             try:
                 return self._compiled.compiled_for(batch).traced.results[-1]
             except TracingError as error:
-                if not _may_run_eagerly(self._model, error):
-                    raise
-                self._is_eager = True
-                warnings.warn(
-                    f"Model {self._model.name!r} has jit_compile=False and needs values while it "
-                    f"runs, so its {self._phase} steps are not compiled, which is slow. No "
-                    f"gradient flows through a value that is read.\n{error}",
-                    stacklevel=2,
-                )
+                self._turn_eager(error)
         if not self._is_traceable or not self._is_stock:
             return ids.Limits()
         step = Steps.predict_step if self._phase == "predict" else Steps.test_step
