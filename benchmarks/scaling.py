@@ -58,7 +58,7 @@ def inference_step(model: keras.Model) -> tuple[Step, int]:
 def time_ratio(first: Step, second: Step) -> float:
     """Take turns, so that a machine whose speed drifts slows both alike."""
     return statistics.median(
-        median_seconds(first, 0.1) / median_seconds(second, 0.1) for _ in range(5)
+        median_seconds(first, 0.1) / median_seconds(second, 0.1) for _ in range(9)
     )
 
 
