@@ -125,3 +125,14 @@ with ledger.lock:
 forking.join()
 """
     subprocess.run([sys.executable, "-c", program], check=True, timeout=120)
+
+
+@pytest.mark.parametrize(("name", "first_peak"), [("sin", 0.5), ("cos", 0.0)])
+def test_sines_are_exactly_one_at_their_peaks_and_accurate_between(name, first_peak):
+    peaks = ((np.arange(-50, 50) + first_peak) * np.pi).astype("float32")
+    angles = np.concatenate([peaks, np.linspace(-1e4, 1e4, 10**5, dtype="float32")])
+    with using(cpu(1)):
+        found = gingham.jit(getattr(keras.ops, name))(as_tensor(angles)).numpy()
+    assert (np.abs(found[: len(peaks)]) == 1).all() and np.abs(found).max() == 1
+    exact = getattr(np, name)(angles.astype("float64")).astype("float32")
+    np.testing.assert_array_max_ulp(found, exact, 2)

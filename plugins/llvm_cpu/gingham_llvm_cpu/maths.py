@@ -21,8 +21,9 @@ _ERF_ABOVE = (
 _ERF_BELOW = (1.0, 0.5020781690, 0.1141100583, 0.01496940351, 1.162555533e-3, 3.809136252e-5)
 _ERF_END = 3.92
 
-# (sin(r) - r) / r^3 in powers of r^2. Taylor's terms are exact enough up to a quarter turn.
-_SINE = tuple((-1) ** n / math.factorial(2 * n + 1) for n in range(1, 7))
+# (sin(r) - r) / r^3 and cos(r) in powers of r^2. Taylor's terms serve up to an eighth of a turn.
+_SINE = tuple((-1) ** n / math.factorial(2 * n + 1) for n in range(1, 5))
+_COSINE = tuple((-1) ** n / math.factorial(2 * n) for n in range(6))
 _PI_HIGH, _PI_LOW = 3.1415926553308964, -1.7411031391008332e-09
 LARGEST_ANGLE = 2.0**20  # Up to here, a count of half turns times _PI_HIGH is exact in float64.
 
@@ -125,16 +126,20 @@ def erf(x: Value) -> Value:
     return function.intrinsic("copysign", value, x)
 
 
-def _sine(x: Value, half_turns: float) -> Value:
-    """Return sin(x + half_turns * pi). The angle is reduced in float64."""
+def _sine(x: Value, quarter_turns: int) -> Value:
+    """Return sin(x + quarter_turns * pi / 2). The angle is reduced in float64.
+
+    Near a peak it is a cosine's series, which is 1 at the top and never more.
+    """
     function, wide, rounder = x.function, x.convert("fpext", "float64"), 1.5 * 2**52
-    shifted = function.fma(wide, 1 / math.pi, half_turns) + rounder
-    count = shifted - rounder - half_turns
+    shifted = function.fma(wide, 2 / math.pi, rounder)
+    count = (shifted - rounder) * 0.5
     rest = (wide - count * _PI_HIGH - count * _PI_LOW).convert("fptrunc", "float32")
     square = rest * rest
-    value = function.fma(rest * square, _polynomial(square, _SINE), rest)
-    sign = shifted.bits_as("uint64").resized("uint32") << 31
-    return (value.bits_as("uint32") ^ sign).bits_as("float32")
+    sine = function.fma(rest * square, _polynomial(square, _SINE), rest)
+    quadrant = shifted.bits_as("uint64").resized("uint32") + quarter_turns
+    value = function.select((quadrant & 1).equals(0), sine, _polynomial(square, _COSINE))
+    return (value.bits_as("uint32") ^ ((quadrant & 2) << 30)).bits_as("float32")
 
 
 def sin(x: Value) -> Value:
@@ -142,4 +147,4 @@ def sin(x: Value) -> Value:
 
 
 def cos(x: Value) -> Value:
-    return _sine(x, 0.5)
+    return _sine(x, 1)
