@@ -5,13 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from gingham import dtypes
 from gingham.dtypes import DType
-from gingham.gpu.inner import InnerProduct, Pace, Panel, Tile, Worker
+from gingham.gpu.inner import Pace, Panel, Tile, Worker
 from gingham.gpu.writer import Writer, linear
-from gingham_opencl.warps import PTX_TYPES, bound, sums_of
-
-_CHUNK_BYTES = 16
+from gingham_opencl.warps import PTX_TYPES, MatrixUnits, bound, sums_of
 
 
 def _instruction(text: str) -> str:
@@ -19,7 +16,7 @@ def _instruction(text: str) -> str:
 
 
 @dataclass(frozen=True)
-class _Warpgroups(InnerProduct):
+class _Warpgroups(MatrixUnits):
     """One `wgmma` starts the product of 64 rows by up to 256 columns, over 32 bytes of depth.
 
     It runs while the threads stage the next panels. A panel is a grid of cores, each of which is
@@ -27,10 +24,7 @@ class _Warpgroups(InnerProduct):
     """
 
     lanes, block_rows, block_columns = 128, 64, 8
-    is_asynchronous = True
-
-    def _chunk(self) -> int:
-        return _CHUNK_BYTES // dtypes.itemsize(self.takes[0])
+    is_asynchronous, tf32_rounding = True, "rn"
 
     def panel(self, extent: int, depth: int, along_depth: bool) -> Panel:
         # An odd number of lines between cores puts the writes of eight neighbours on all banks.
@@ -139,25 +133,8 @@ class Tf32Warpgroups(_Warpgroups):
         Tile(64, 16, 128, 1, 1, 2),
     )
 
-    def staged_dtype(self, dtype: DType) -> DType:
-        return "uint32"
-
-    def staged(self, writer: Writer, dtype: DType, value: str) -> str:
-        # The units would cut off the low bits, which shrinks every product a little.
-        rounded = writer.name("rounded")
-        writer.line(
-            f'uint {rounded}; asm("cvt.rn.tf32.f32 %0, %1;" : "=r"({rounded}) : "f"({value}));'
-        )
-        return rounded
-
 
 @dataclass(frozen=True)
 class HalfWarpgroups(_Warpgroups):
     pace = Tf32Warpgroups.pace._replace(products_per_cycle=2400)
     tiles = tuple([tile._replace(depth=2 * tile.depth) for tile in Tf32Warpgroups.tiles])
-
-    def staged_dtype(self, dtype: DType) -> DType:
-        return "uint16"
-
-    def staged(self, writer: Writer, dtype: DType, value: str) -> str:
-        return value

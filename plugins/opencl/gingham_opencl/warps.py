@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 from gingham import dtypes
 from gingham.dtypes import DType
@@ -13,17 +14,34 @@ PTX_TYPES = {"float32": "tf32", "float16": "f16", "bfloat16": "bf16"}
 
 
 @dataclass(frozen=True)
-class _MatrixUnits(InnerProduct):
+class MatrixUnits(InnerProduct):
+    """What all generations share: factors are staged as bits, and read in chunks of 16 bytes."""
+
+    tf32_rounding: ClassVar[str] = "rna"
+
+    def _chunk(self) -> int:
+        return 16 // dtypes.itemsize(self.takes[0])
+
+    def staged_dtype(self, dtype: DType) -> DType:
+        return "uint32" if dtype == "float32" else "uint16"
+
+    def staged(self, writer: Writer, dtype: DType, value: str) -> str:
+        if dtype != "float32":
+            return value
+        # The units would cut off the low bits, which shrinks every product a little.
+        rounded, name = writer.name("rounded"), f"cvt.{self.tf32_rounding}.tf32.f32"
+        writer.line(f'uint {rounded}; asm("{name} %0, %1;" : "=r"({rounded}) : "f"({value}));')
+        return rounded
+
+
+@dataclass(frozen=True)
+class _Warps(MatrixUnits):
     """A warp multiplies 16 rows by 8 columns, over 32 bytes of depth, in one `mma.sync`.
 
     A panel keeps the orientation of its operand, and `ldmatrix` deals it out to the lanes.
     """
 
     lanes, block_rows, block_columns = 32, 16, 16
-
-    def _chunk(self) -> int:
-        """The elements in 16 bytes, the unit in which `ldmatrix` reads."""
-        return 16 // dtypes.itemsize(self.takes[0])
 
     def panel(self, extent: int, depth: int, along_depth: bool) -> Panel:
         # Either padding puts the eight lines of one read on different banks.
@@ -107,7 +125,7 @@ def bound(constraint: str, names: list[str]) -> str:
 
 
 @dataclass(frozen=True)
-class Tf32Units(_MatrixUnits):
+class Tf32Units(_Warps):
     pace = Pace(700, 41, results_per_cycle=6.7, start_cycles=290, wait_cycles=360)
     tiles = (
         Tile(128, 128, 16, 2, 2),
@@ -130,25 +148,8 @@ class Tf32Units(_MatrixUnits):
         Tile(16, 16, 128, 1, 1, 8),
     )
 
-    def staged_dtype(self, dtype: DType) -> DType:
-        return "uint32"
-
-    def staged(self, writer: Writer, dtype: DType, value: str) -> str:
-        # The units would cut off the low bits, which shrinks every product a little.
-        rounded = writer.name("rounded")
-        writer.line(
-            f'uint {rounded}; asm("cvt.rna.tf32.f32 %0, %1;" : "=r"({rounded}) : "f"({value}));'
-        )
-        return rounded
-
 
 @dataclass(frozen=True)
-class HalfUnits(_MatrixUnits):
+class HalfUnits(_Warps):
     pace = Tf32Units.pace._replace(products_per_cycle=1200)
     tiles = tuple([tile._replace(depth=2 * tile.depth) for tile in Tf32Units.tiles])
-
-    def staged_dtype(self, dtype: DType) -> DType:
-        return "uint16"
-
-    def staged(self, writer: Writer, dtype: DType, value: str) -> str:
-        return value
