@@ -10,6 +10,7 @@ from typer.testing import CliRunner
 from gingham import dtypes, ops
 from gingham.devices import Executable, Interpreter, Traits, find_device, using
 from gingham.ops.graph import run_reference
+from gingham.ops.node import parameter
 from gingham.testing import (
     Case,
     DeviceConformance,
@@ -19,6 +20,7 @@ from gingham.testing import (
     run_cases,
     uncovered_ops,
 )
+from gingham.testing.bounds import Bounded, evaluate
 from gingham.testing.generator import random_trial
 
 
@@ -198,6 +200,13 @@ def test_the_fuzzer_reports_success_and_a_missing_device():
     result = run_fuzzer("--device", "numpy", "--seconds", "0", "--seed", "7")
     assert (result.exit_code, result.output) == (0, "Ran seeds 7 to 7 on numpy. Failed: none.\n")
     assert run_fuzzer("--device", "abacus").exit_code == 2
+
+
+def test_a_quotient_is_unbounded_only_where_its_divisor_may_be_zero():
+    divisor = parameter(ops.Spec((2,), "float32"))
+    doubtful = Bounded(np.float32([1, 1]), np.array([0.25, 3.0]))
+    (quotient,) = evaluate(ops.Graph([divisor], [1 / divisor]), [doubtful])
+    assert quotient.excludes(np.float32([2, 2])).tolist() == [True, False]
 
 
 def test_a_seed_always_gives_the_same_trial():

@@ -202,6 +202,9 @@ def _elementwise(node: Node, value: np.ndarray, operands: list[Bounded]) -> np.n
         close = _distance(operands[0].value, operands[1].value) <= doubt
         return np.where(close & (doubt > 0), UNKNOWN, 0)
     radius = np.where(doubt == UNKNOWN, UNKNOWN, 0)
+    if node.op.name == "divide":  # Around a pole, the ends of a range bound nothing.
+        divisor, spread = operands[1]
+        radius = np.where((spread > 0) & (_magnitude(divisor) <= spread), UNKNOWN, radius)
     if doubt.any():
         for corner in itertools.product(*map(_ends, operands)):
             radius = np.maximum(radius, _distance(run_reference(node, corner), value))
