@@ -20,7 +20,14 @@ import numpy as np
 GROUPS = {
     "training": ["mlp", "convnet", "lstm", "text_gru", "transformer", "tiny_yolo"],
     "inference": ["mobilenet", "resnet50", "inception_v3", "xception", "vgg16", "vgg19"],
+    "large_training": [
+        f"{model}_train"
+        for model in ("gpt2", "bert", "vit", "resnet50", "efficientnet", "convnext")
+    ],
+    "large_inference": ["bert", "vit", "convnext"],
+    "embedding_training": ["recommender"],
 }
+DEFAULT_GROUPS = ["training", "inference"]
 INFERENCE_ONLY = ("openvino",)
 CELL_LIMIT_SECONDS = 300
 
@@ -56,8 +63,10 @@ def table(header: list[str], rows: list[list[str]]) -> str:
 
 
 def compare(group: str, names: list[str], options: argparse.Namespace) -> bool:
-    peers = [peer for peer in options.peers if group == "inference" or peer not in INFERENCE_ONLY]
-    extra = ["--seconds", options.seconds, *["--gpu-sizes"] * options.gpu_sizes]
+    trains = group.endswith("training")
+    peers = [peer for peer in options.peers if not (trains and peer in INFERENCE_ONLY)]
+    extra = ["--seconds", options.seconds, "--policy", options.policy]
+    extra += ["--gpu-sizes"] if options.gpu_sizes else []
     steps, starts, speedups = [], [], []
     for name in names:
         limit = options.limit_gflops or blas_gflops()
@@ -96,10 +105,13 @@ def compare(group: str, names: list[str], options: argparse.Namespace) -> bool:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("peers", nargs="+", metavar="PEER")
-    parser.add_argument("--only", nargs="+", default=list(GROUPS), metavar="WORKLOAD_OR_GROUP")
+    parser.add_argument("--only", nargs="+", default=DEFAULT_GROUPS, metavar="WORKLOAD_OR_GROUP")
     parser.add_argument("--gpu-sizes", action="store_true", help="use the larger batches")
     parser.add_argument("--seconds", default="2", help="steady time measured for each cell")
-    parser.add_argument("--tolerance", type=float, default=1e-3, help="use 1e-2 beside TF32")
+    parser.add_argument("--policy", default="float32", help="a dtype policy, for every backend")
+    parser.add_argument(
+        "--tolerance", type=float, default=1e-3, help="use 1e-2 beside TF32, 5e-2 in bfloat16"
+    )
     parser.add_argument("--limit-gflops", type=float, help="by default, that of NumPy's BLAS")
     options = parser.parse_args()
     chosen = {

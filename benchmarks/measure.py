@@ -48,7 +48,7 @@ def examples(model: keras.Model, count: int, vocabulary: int = 0) -> tuple[np.nd
         if vocabulary
         else rng.standard_normal(shape, "float32")
     )
-    return x, rng.integers(0, CLASSES, count, "int32")
+    return x, rng.integers(0, CLASSES, (count, *model.output_shape[1:-1]), "int32")
 
 
 def compile_for_training(model: keras.Model) -> None:
@@ -73,12 +73,13 @@ def measure(name: str, gpu_sizes: bool, budget: float) -> dict[str, Any]:
     set_known_weights(model, np.random.default_rng(0))
     build = time.perf_counter() - start
     # Short steps get a longer epoch, or the fixed cost of calling fit would be all that is timed.
-    steps = STEPS_PER_FIT * (8 if name == "mlp" or gpu_sizes else 1) if work.train else 1
+    epoch = work.steps or STEPS_PER_FIT * (8 if name == "mlp" or gpu_sizes else 1)
+    steps = epoch if work.train else 1
     x, y = examples(model, steps * batch, work.vocabulary)
 
     def run(count: int) -> list[float]:
         if not work.train:
-            return model.predict_on_batch(x)[0, :64].tolist()
+            return model.predict_on_batch(x)[0, :64].astype("float32").tolist()
         rows = slice(count * batch)
         return model.fit(x[rows], y[rows], batch, shuffle=False, verbose=0).history["loss"]
 
@@ -90,7 +91,8 @@ def measure(name: str, gpu_sizes: bool, budget: float) -> dict[str, Any]:
     figures["step_ms"] = 1e3 * median_seconds(lambda: run(steps), budget) / steps
     figures["peak_mb"] = peak_megabytes()
     if keras.backend.backend() == "gingham":
-        figures["flops"] = arithmetic(model, x[:batch], *[y[:batch]] * work.train)
+        feed = (x[:batch], y[:batch]) if work.train else (x,)
+        figures["flops"] = arithmetic(model, *feed)
     return figures
 
 
