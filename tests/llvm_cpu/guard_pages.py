@@ -16,8 +16,7 @@ import typer
 
 from gingham import dtypes
 from gingham.compiler import planning
-from gingham.compiler.memory import Block
-from gingham.compiler.program import Place, relocated
+from gingham.compiler.program import Block, Place, relocated
 from gingham.testing import fuzz
 from gingham_llvm_cpu import device, executable, memory, pool
 

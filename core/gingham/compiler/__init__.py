@@ -1,7 +1,8 @@
 """From a graph to a schedule of fused kernels. A library for device plugins, which may do without.
 
-`plan` lowers (`lowering`), picks the values that get memory (`stored`), writes a piece of code for
-each (`pieces`), fuses them (`fusion`), orders them (`scheduling`) and packs the memory (`memory`).
+`plan` runs the `passes`: it lowers (`lowering`), moves invariant work out (`hoisting`), picks the
+values that get memory (`materialization`), writes a loop nest for each (`statements`), fuses them
+(`fusion`), orders them (`scheduling`) and packs the memory (`memory`).
 A plugin gives it a `Target`, and turns the `kernels` of the resulting `program` into its own code.
 """
 

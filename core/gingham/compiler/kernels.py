@@ -8,9 +8,16 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from gingham.compiler.affine import Affine, Extents, coalesce
-from gingham.dtypes import DType
+from gingham.dtypes import FLOAT8, HALVES, DType
 from gingham.lru import cached_property
 from gingham.ops import Op
+
+COMBINERS = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
+
+
+def carried_as(dtype: DType) -> DType:
+    """Return the dtype that a kernel's instructions use for values of `dtype`."""
+    return "uint16" if dtype in HALVES else "uint8" if dtype in FLOAT8 else dtype
 
 
 class Instruction(NamedTuple):
@@ -62,8 +69,8 @@ class Nest:
     At one index, all loads come before all stores: two operands may be the same memory if they are
     accessed at the same positions and there is one phase.
 
-    With `parts` above 1, the device cuts the reduced space into that many shares, any way it likes.
-    A store of a fold then writes its share's result `part * kept_size` further on.
+    With `parts` above 1, the device cuts the reduced space into that many parts, any way it likes.
+    A store of a fold then writes its part's result `part * kept_size` further on.
     """
 
     extents: Extents

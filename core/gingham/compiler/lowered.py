@@ -123,7 +123,7 @@ class Contract(Anchor):
 
     Each index runs, row-major, through a group of strided axes, which may be empty. That makes one
     kernel serve all matrix products, all convolutions of padded inputs, and their gradients. The
-    device cuts `k` into `parts` shares, any way it likes. Half floats give float32.
+    device cuts `k` into `parts` ranges, any way it likes. Half floats give float32.
     """
 
     batch: tuple[Axis, ...]

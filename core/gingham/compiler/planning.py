@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from gingham.collector import collector_paused
-from gingham.compiler.lowering import lower
-from gingham.compiler.memory import allocate
+from gingham.compiler.passes.hoisting import hoist
+from gingham.compiler.passes.lowering import lower
+from gingham.compiler.passes.memory import allocate
+from gingham.compiler.passes.scheduling import schedule
 from gingham.compiler.program import Place, Plan, Program
-from gingham.compiler.scheduling import schedule
-from gingham.compiler.steady import split_steady
 from gingham.compiler.target import Target
 from gingham.devices import Roles
 from gingham.ops import Graph
@@ -17,7 +17,7 @@ from gingham.ops import Graph
 def plan(graph: Graph, roles: Roles, target: Target) -> Plan:
     arguments, fixed, updated = roles.split(graph.inputs)
     lowered = lower(graph, target, fixed)
-    before, prepared = split_steady(lowered, fixed)
+    before, prepared = hoist(lowered, fixed)
     main = Graph.between([*arguments, *fixed, *prepared, *updated], lowered.outputs)
     return Plan(_program(before, 0, target), _program(main, roles.updated, target))
 

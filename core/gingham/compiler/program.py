@@ -10,6 +10,13 @@ from gingham.compiler.kernels import Kernel
 from gingham.ops import Node, Spec
 
 
+@dataclass(frozen=True, eq=False)
+class Block:
+    """Memory that has no address yet."""
+
+    size: int
+
+
 class Place(NamedTuple):
     """Where a dense array starts: `offset` bytes into one of the program's buffers.
 

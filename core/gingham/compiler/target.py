@@ -33,16 +33,16 @@ class Target:
     def __init__(self, device: Device) -> None:
         self.device = device
 
-    def lower(self, node: Node, is_steady: Callable[[Node], bool]) -> Node | None:
+    def lower(self, node: Node, is_invariant: Callable[[Node], bool]) -> Node | None:
         """Return a better way to compute `node` on this device, if there is one.
 
         This sees each node before the compiler's own rules do, their results included. Work on
-        steady nodes, such as packing weights, is moved out of the step or the loop afterwards.
+        invariant nodes, such as packing weights, is moved out of the step or the loop afterwards.
         """
         return None
 
-    def depth_parts(self, product: Contract, dtype: DType) -> int:
-        """Return into how many shares to cut a contraction's sum, to have enough parallel work."""
+    def split_k(self, product: Contract, dtype: DType) -> int:
+        """Return into how many parts to cut a contraction's sum, to have enough parallel work."""
         return 1
 
     def reduction_parts(self, nest: Nest) -> int:

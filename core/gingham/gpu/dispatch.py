@@ -10,8 +10,7 @@ from dataclasses import dataclass, replace
 from itertools import accumulate, groupby, pairwise
 from typing import NamedTuple
 
-from gingham.compiler.kernels import Anchored, Kernel, Nest, Scattering
-from gingham.compiler.pieces import carried_as
+from gingham.compiler.kernels import Anchored, Kernel, Nest, Scattering, carried_as
 from gingham.compiler.program import Launch, Place
 from gingham.gpu.contraction import write_contraction
 from gingham.gpu.dialect import Dialect

@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from gingham.compiler.kernels import Anchored, Kernel, Nest, Scattering
-from gingham.compiler.memory import Block
-from gingham.compiler.program import Launch, Place
+from gingham.compiler.program import Block, Launch, Place
 from gingham.gpu.traits import GpuTraits
 
 _FIXED_SCALARS = 4  # What a routine takes beside its offsets and constants, at 8 bytes each.

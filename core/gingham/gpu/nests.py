@@ -9,8 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from gingham.compiler.kernels import Nest, needed_by
-from gingham.compiler.pieces import COMBINERS
+from gingham.compiler.kernels import COMBINERS, Nest, needed_by
 from gingham.gpu import expressions
 from gingham.gpu.dialect import TYPES, Dialect
 from gingham.gpu.evaluation import Evaluation, reach_of

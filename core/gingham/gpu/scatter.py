@@ -8,8 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from gingham.compiler.kernels import Scattering
-from gingham.compiler.pieces import COMBINERS
+from gingham.compiler.kernels import COMBINERS, Scattering
 from gingham.gpu import expressions
 from gingham.gpu.dialect import TYPES, Dialect
 from gingham.gpu.traits import GpuTraits

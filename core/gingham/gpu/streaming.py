@@ -12,11 +12,9 @@ from dataclasses import dataclass, replace
 
 from gingham import dtypes
 from gingham.compiler.affine import Affine
-from gingham.compiler.kernels import Anchored, Instruction, Nest
+from gingham.compiler.kernels import Anchored, Instruction, Nest, carried_as
 from gingham.compiler.lowered import Contract
-from gingham.compiler.memory import Block
-from gingham.compiler.pieces import carried_as
-from gingham.compiler.program import Launch, Place
+from gingham.compiler.program import Block, Launch, Place
 from gingham.dtypes import DType
 from gingham.gpu.contraction import begin_epilogue
 from gingham.gpu.dialect import TYPES, Dialect

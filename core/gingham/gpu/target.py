@@ -22,10 +22,10 @@ class GpuTarget(Target):
         super().__init__(device)
         self._traits = traits
 
-    def depth_parts(self, product: Contract, dtype: DType) -> int:
+    def split_k(self, product: Contract, dtype: DType) -> int:
         batch, rows, columns, depth = product.sizes
         problem = tiling.Problem(batch, rows, columns, depth, 1, dtype)
-        return tiling.depth_parts(problem, self._traits)
+        return tiling.split_k(problem, self._traits)
 
     def reduction_parts(self, nest: Nest) -> int:
         return nests.reduction_parts(nest, self._traits)

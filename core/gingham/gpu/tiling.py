@@ -171,7 +171,7 @@ def choose_tilings(problems: tuple[Problem, ...], traits: GpuTraits) -> tuple[fl
 
 
 @functools.lru_cache(1024)
-def depth_parts(problem: Problem, traits: GpuTraits) -> int:
+def split_k(problem: Problem, traits: GpuTraits) -> int:
     if problem.depth <= _SHORT_DEPTH:
         return 1
     options, results = [], problem.batch * problem.rows * problem.columns

@@ -68,7 +68,7 @@ class Numbers(NamedTuple):
     right_depth: Any
 
 
-def depth_parts(product: Contract, threads: int) -> int:
+def split_k(product: Contract, threads: int) -> int:
     """Split a long sum with a small result, such as a filter's gradient, among the threads."""
     batches, rows, columns, depth = product.sizes
     small = batches * rows * columns <= threads * 2**16 and depth >= 12 * (rows + columns)

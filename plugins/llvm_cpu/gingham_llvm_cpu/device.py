@@ -57,10 +57,10 @@ class CpuTarget(Target):
     device: CpuDevice
     fewest_columns = 2  # A nest would leave as many lanes idle, and reuse nothing.
 
-    def lower(self, node: Node, is_steady: Callable[[Node], bool]) -> Node | None:
+    def lower(self, node: Node, is_invariant: Callable[[Node], bool]) -> Node | None:
         if isinstance(node.op, Conv | KernelGradient):
             return winograd.lower(
-                node, is_steady, self.device.machine.instructions, self.device.threads
+                node, is_invariant, self.device.machine.instructions, self.device.threads
             )
         if type(node.op) is not Contract:
             return None
@@ -69,12 +69,12 @@ class CpuTarget(Target):
             return node.op(cast(left, node.dtype), cast(right, node.dtype))
         batch, _, columns, depth = node.op.sizes
         repeats = batch * columns * depth > right.size
-        if is_steady(right) and not repeats and right.spec.nbytes <= _MOST_PACKED_BYTES:
+        if is_invariant(right) and not repeats and right.spec.nbytes <= _MOST_PACKED_BYTES:
             return blocking.with_packed_right(node, self.device.machine.instructions)
         return None
 
-    def depth_parts(self, product: Contract, dtype: dtypes.DType) -> int:
-        return blocking.depth_parts(product, self.device.threads)
+    def split_k(self, product: Contract, dtype: dtypes.DType) -> int:
+        return blocking.split_k(product, self.device.threads)
 
     def reduction_parts(self, nest: Nest) -> int:
         return nests.reduction_parts(nest)

@@ -10,8 +10,7 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from gingham.compiler.kernels import Nest, needed_by
-from gingham.compiler.pieces import COMBINERS
+from gingham.compiler.kernels import COMBINERS, Nest, needed_by
 from gingham.ops.reductions import identity
 from gingham_llvm_cpu.body import Body, Columns, Known, Row, load
 from gingham_llvm_cpu.forms import Form

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from gingham.compiler.kernels import Scattering
-from gingham.compiler.pieces import COMBINERS
+from gingham.compiler.kernels import COMBINERS, Scattering
 from gingham.dtypes import DType
 from gingham_llvm_cpu.body import load, store
 from gingham_llvm_cpu.functions import FUNCTIONS

@@ -75,7 +75,7 @@ class WinogradGradient(Winograd):
 
 
 def lower(
-    node: Node, is_steady: Callable[[Node], bool], instructions: InstructionSet, threads: int
+    node: Node, is_invariant: Callable[[Node], bool], instructions: InstructionSet, threads: int
 ) -> Node | None:
     """Return a convolution, or its filters' gradient, by Winograd's method, if that is faster."""
     is_forward, (image, other) = isinstance(node.op, ops.Conv), node.inputs
@@ -91,8 +91,8 @@ def lower(
     operands = cast(image, FLOAT), cast(other, FLOAT)
     if is_forward:
         small = kernel.size * 4 * 4 <= _MOST_KEPT_BYTES
-        beforehand = geometry.tiles > MOST_TILES_TOGETHER or (is_steady(kernel) and small)
-        if not geometry.pays(not (beforehand and is_steady(kernel))):
+        beforehand = geometry.tiles > MOST_TILES_TOGETHER or (is_invariant(kernel) and small)
+        if not geometry.pays(not (beforehand and is_invariant(kernel))):
             return None
         filters, layout = (
             (_moved(operands[1], instructions), None)
@@ -113,7 +113,7 @@ def lower(
 
 
 def _moved(filters: Node, instructions: InstructionSet) -> Node:
-    """Move filters into Winograd's space by ordinary ops, which run once if they are steady."""
+    """Move filters into Winograd's space by ordinary ops, which run once if they are fixed."""
     position, matrix = (
         views.reshape(views.Iota(SPAN * TAPS)(), (SPAN, TAPS)),
         views.full((), 0, FLOAT),

@@ -1,4 +1,4 @@
-"""Write the computation of one stored value as a small kernel: a piece, ready to be fused."""
+"""Write each materialized value as a statement: a loop nest with one store, ready to be fused."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from gingham import ops
 from gingham.compiler.affine import Affine, Extents, NeedsSplit, coalesce, compose
-from gingham.compiler.kernels import Instruction, Nest
+from gingham.compiler.kernels import COMBINERS, Instruction, Nest, carried_as
 from gingham.compiler.lowered import (
     Anchor,
     Assemble,
@@ -19,23 +19,16 @@ from gingham.compiler.lowered import (
     is_reshape,
     unreshaped,
 )
-from gingham.compiler.stored import is_unrolled
-from gingham.dtypes import FLOAT8, HALVES, DType
+from gingham.compiler.passes.materialization import is_unrolled
+from gingham.dtypes import HALVES, DType
 from gingham.lru import cached_property
 from gingham.ops import Node, Shape
 from gingham.ops.reductions import accumulator
 from gingham.ops.views import replaced, row_major
 
-COMBINERS = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
-
-
-def carried_as(dtype: DType) -> DType:
-    """Return the dtype that a kernel's instructions use for values of `dtype`."""
-    return "uint16" if dtype in HALVES else "uint8" if dtype in FLOAT8 else dtype
-
 
 @dataclass(frozen=True, eq=False)
-class Piece:
+class Statement:
     """A nest whose last instruction is its one store. Operands are still nodes."""
 
     target: Node
@@ -80,37 +73,39 @@ class _NotAffine(Exception):
         self.node = node
 
 
-class PieceWriter:
-    """Writes pieces, last value first: a value that no affine access reaches joins `stored`."""
+class StatementWriter:
+    """Writes statements, last value first. What no affine access reaches is materialized."""
 
-    def __init__(self, stored: set[Node], users: Counter[Node]) -> None:
-        self._stored, self._users = stored, users
+    def __init__(self, materialized: set[Node], users: Counter[Node]) -> None:
+        self._materialized, self._users = materialized, users
 
-    def pieces(self, node: Node) -> list[Piece]:
+    def statements(self, node: Node) -> list[Statement]:
         op = node.op
         if isinstance(op, Anchor):
-            return [_anchor_piece(node)]
+            return [_anchor_statement(node)]
         if isinstance(op, Assemble):
             strides = row_major(node.shape)
             offsets = [sum(a * b for a, b in zip(at, strides, strict=True)) for at in op.starts]
             return [
-                self._piece(node, part, Affine(offset, strides))
+                self._statement(node, part, Affine(offset, strides))
                 for part, offset in zip(node.inputs, offsets, strict=True)
             ]
         if isinstance(op, Overwrite):
-            return [self._piece(node, node.inputs[1], Affine.dense(node.shape), node.inputs[2])]
+            return [self._statement(node, node.inputs[1], Affine.dense(node.shape), node.inputs[2])]
         if isinstance(op, ops.Reduce) and not is_unrolled(node):
             kept = iter(row_major(node.shape))
             strides = tuple([0 if a in op.axes else next(kept) for a in range(node.inputs[0].rank)])
-            return [self._piece(node, node.inputs[0], Affine(0, strides))]
-        return [self._piece(node, node, Affine.dense(node.shape))]
+            return [self._statement(node, node.inputs[0], Affine(0, strides))]
+        return [self._statement(node, node, Affine.dense(node.shape))]
 
-    def _piece(self, target: Node, source: Node, where: Affine, shift: Node | None = None) -> Piece:
+    def _statement(
+        self, target: Node, source: Node, where: Affine, shift: Node | None = None
+    ) -> Statement:
         """Store, or fold, each element of `source` at its place in `target`."""
         extents, axes = coalesce(source.shape, [where.strides])
         strides = tuple([where.strides[axis] for axis in axes])
         while True:
-            writer = _Expressions(self._stored, self._users, extents, target)
+            writer = _Expressions(self._materialized, self._users, extents, target)
             try:
                 arguments = [writer.value(source, Affine.dense(extents))]
                 if shift is not None:
@@ -122,7 +117,7 @@ class PieceWriter:
                 strides = replaced(strides, axis, strides[axis] * inner, strides[axis])
             except _NotAffine as failure:
                 if failure.node is not target:
-                    self._stored.add(failure.node)
+                    self._materialized.add(failure.node)
                     continue
                 # An input's axes have crowded out the target's own, so start again from those.
                 axes = [axis for axis, extent in enumerate(source.shape) if extent > 1]
@@ -133,14 +128,14 @@ class PieceWriter:
             arguments = [writer.emit("fold", dtype, *arguments, detail=target.op.kind)]
         writer.emit("store", dtype, *arguments, at=Affine(where.offset, strides), detail=target)
         code = tuple(writer.code.instructions)
-        return Piece(target, extents, reduced, code, (*writer.nodes, target))
+        return Statement(target, extents, reduced, code, (*writer.nodes, target))
 
 
-def _anchor_piece(node: Node) -> Piece:
+def _anchor_statement(node: Node) -> Statement:
     extents = tuple([n for n in (node.size // node.shape[-1], node.shape[-1]) if n > 1])
     store = Instruction("store", node.dtype, (0,), Affine.dense(extents), node)
     product = Instruction("product", node.dtype)
-    return Piece(node, extents, (False,) * len(extents), (product, store), (node,))
+    return Statement(node, extents, (False,) * len(extents), (product, store), (node,))
 
 
 def copy_nest(spec: ops.Spec) -> Nest:
@@ -154,9 +149,14 @@ class _Expressions:
     """Turns a node and an access to it into instructions, following views down to memory."""
 
     def __init__(
-        self, stored: set[Node], users: Counter[Node], extents: Extents, root: Node
+        self, materialized: set[Node], users: Counter[Node], extents: Extents, root: Node
     ) -> None:
-        self._stored, self._users, self._extents, self._root = stored, users, extents, root
+        self._materialized, self._users, self._extents, self._root = (
+            materialized,
+            users,
+            extents,
+            root,
+        )
         self._values: dict[tuple[Node, Affine], int] = {}
         self.code = Code()
         self.nodes: dict[Node, None] = {}
@@ -173,7 +173,7 @@ class _Expressions:
 
     def value(self, node: Node, at: Affine) -> int:
         if (known := self._values.get((node, at))) is None:
-            if node in self._stored and node is not self._root:
+            if node in self._materialized and node is not self._root:
                 known = self.emit("load", carried_as(node.dtype), at=at, detail=node)
             else:
                 self.nodes[node] = None
@@ -216,7 +216,7 @@ class _Expressions:
         return self.value(node.inputs[0], at)  # Dense.
 
     def _is_private_product(self, node: Node) -> bool:
-        private = self._users[node] == 1 and node not in self._stored
+        private = self._users[node] == 1 and node not in self._materialized
         return (
             isinstance(node.op, ops.Multiply) and private and node.dtype in ("float32", "float64")
         )

@@ -1,4 +1,4 @@
-"""Move work that needs only steady inputs, such as weights, out of a step or a loop."""
+"""Move work that needs only invariant inputs, such as weights, out of a step or a loop."""
 
 from __future__ import annotations
 
@@ -9,24 +9,24 @@ from gingham.compiler.lowered import Copy, Strided
 from gingham.ops import Fusion, Graph, Node
 
 
-class Steadiness:
-    """Which nodes follow from the steady inputs alone. Ask about a node only after its inputs."""
+class Invariance:
+    """Which nodes follow from the invariant inputs alone. Ask about a node after its inputs."""
 
     def __init__(self, inputs: Iterable[Node]) -> None:
-        self._steady = set(inputs)
+        self._invariant = set(inputs)
         self._constant: set[Node] = set()
 
     def note(self, node: Node) -> None:
         if self._constant.issuperset(node.inputs):
             self._constant.add(node)
         elif _is_worth_keeping(node) and all(map(self.holds_for, node.inputs)):
-            self._steady.add(node)
+            self._invariant.add(node)
 
     def holds_for(self, node: Node) -> bool:
-        return node in self._steady or node in self._constant
+        return node in self._invariant or node in self._constant
 
     def is_movable(self, node: Node) -> bool:
-        return node in self._steady
+        return node in self._invariant
 
 
 def _is_worth_keeping(node: Node) -> bool:
@@ -44,19 +44,19 @@ def _stored_size(node: Node) -> int:
     return min(node.size, node.inputs[0].size) if isinstance(node.op, Strided) else node.size
 
 
-def split_steady(graph: Graph, steady: list[Node]) -> tuple[Graph, list[Node]]:
-    """Return the graph of what can be computed from `steady` beforehand, and those nodes."""
-    steadiness = Steadiness(steady)
+def hoist(graph: Graph, invariant: list[Node]) -> tuple[Graph, list[Node]]:
+    """Return the graph of what can be computed from `invariant` beforehand, and those nodes."""
+    invariance = Invariance(invariant)
     for node in graph.nodes:
-        steadiness.note(node)
+        invariance.note(node)
     wanted = list(graph.outputs)
     for node in graph.nodes:
-        if not steadiness.is_movable(node):
+        if not invariance.is_movable(node):
             wanted += node.inputs
     moved: dict[Node, None] = {}
-    for node in filter(steadiness.is_movable, wanted):
+    for node in filter(invariance.is_movable, wanted):
         while isinstance(node.op, Strided):  # A view costs nothing where it is.
             node = node.inputs[0]
         if node.inputs:
             moved[node] = None
-    return Graph(steady, moved), list(moved)
+    return Graph(invariant, moved), list(moved)

@@ -1,7 +1,7 @@
-"""Gather pieces into groups, each of which becomes one step.
+"""Gather statements into groups, each of which becomes one step.
 
-Groups keep an order in which each follows all that it needs. A piece may join a group that comes
-after everything else it needs, so no fusion can make a cycle, and each decision is local.
+Groups keep an order in which each follows all that it needs. A statement may join a group that
+comes after everything else it needs, so no fusion can make a cycle, and each decision is local.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from typing import NamedTuple
 from gingham.compiler.affine import Affine, Extents, common_refinement, refinement
 from gingham.compiler.kernels import Instruction, Nest
 from gingham.compiler.lowered import Anchor, Assemble, Copy, Overwrite
-from gingham.compiler.pieces import Code, Piece
+from gingham.compiler.passes.statements import Code, Statement
 from gingham.ops import Node
 
 _MOST_INSTRUCTIONS = 320  # Past this, registers spill and compile time grows faster than the gain.
@@ -33,19 +33,21 @@ class Space(NamedTuple):
     def kept(self) -> Extents:
         return tuple([n for n, gone in zip(self.extents, self.reduced, strict=True) if not gone])
 
-    def joined(self, piece: Piece) -> Space | None:
-        """Return a space that serves `piece` too: over all indices, or over the kept ones."""
-        if piece.size == math.prod(self.extents):
-            extents = common_refinement(self.extents, piece.extents)
+    def joined(self, statement: Statement) -> Space | None:
+        """Return a space that serves `statement` too: over all indices, or over the kept ones."""
+        if statement.size == math.prod(self.extents):
+            extents = common_refinement(self.extents, statement.extents)
             if extents is None:
                 return None
             ours = tuple([self.reduced[axis] for axis, _ in refinement(self.extents, extents)])
-            theirs = tuple([piece.reduced[axis] for axis, _ in refinement(piece.extents, extents)])
+            theirs = tuple(
+                [statement.reduced[axis] for axis, _ in refinement(statement.extents, extents)]
+            )
             agree = ours == theirs or not any(ours) or not any(theirs)
             return Space(extents, max(ours, theirs)) if agree else None
-        if any(piece.reduced) or piece.size != math.prod(self.kept):
+        if any(statement.reduced) or statement.size != math.prod(self.kept):
             return None
-        if (kept := common_refinement(self.kept, piece.extents)) is None:
+        if (kept := common_refinement(self.kept, statement.extents)) is None:
             return None
         parts: defaultdict[int, list[int]] = defaultdict(list)
         for extent, (axis, _) in zip(kept, refinement(self.kept, kept), strict=True):
@@ -58,12 +60,12 @@ class Space(NamedTuple):
         ]
         return Space(tuple([n for n, _ in axes]), tuple([gone for _, gone in axes]))
 
-    def translator(self, piece: Piece) -> Callable[[Affine | None], Affine | None]:
-        """Return the function that restates an access of `piece` in this space."""
-        if piece.extents == self.extents:
+    def translator(self, statement: Statement) -> Callable[[Affine | None], Affine | None]:
+        """Return the function that restates an access of `statement` in this space."""
+        if statement.extents == self.extents:
             return lambda at: at
-        whole = piece.size == math.prod(self.extents)
-        parts = iter(refinement(piece.extents, self.extents if whole else self.kept))
+        whole = statement.size == math.prod(self.extents)
+        parts = iter(refinement(statement.extents, self.extents if whole else self.kept))
         axes = [next(parts) if whole or not gone else None for gone in self.reduced]
 
         def translate(at: Affine | None) -> Affine | None:
@@ -76,29 +78,29 @@ class Space(NamedTuple):
 
 @dataclass(eq=False)
 class Group:
-    """One step: fused pieces, or a `node` that fuses with nothing. An anchor has both."""
+    """One step: fused statements, or a `node` that fuses with nothing. An anchor has both."""
 
     order: tuple[int, int]
     node: Node | None = None
     space: Space = field(default=Space((), ()))
-    pieces: list[Piece] = field(default_factory=list)
+    statements: list[Statement] = field(default_factory=list)
     needs: set[Group] = field(default_factory=set)
     operands: set[Node] = field(default_factory=set)
     after_fold: set[Node] = field(default_factory=set)
     instructions: int = 0
 
-    def producer(self, value: Node) -> Piece | None:
-        return next((piece for piece in self.pieces if piece.target is value), None)
+    def producer(self, value: Node) -> Statement | None:
+        return next((statement for statement in self.statements if statement.target is value), None)
 
     def nest(self, is_kept: Callable[[Node], bool]) -> Nest:
         """Return the fused code, with nodes as operands. It stores only the kept values."""
         code = Code()
         local: dict[Node, int] = {}
         stores = []
-        for piece in self.pieces:
-            translate = self.space.translator(piece)
+        for statement in self.statements:
+            translate = self.space.translator(statement)
             numbers: list[int] = []
-            for function, dtype, arguments, at, detail in piece.code:
+            for function, dtype, arguments, at, detail in statement.code:
                 arguments = tuple([numbers[each] for each in arguments])
                 instruction = Instruction(function, dtype, arguments, translate(at), detail)
                 if function == "store":
@@ -126,25 +128,27 @@ class Fuser:
         self._connect(group, reads, writes)
         return group
 
-    def add(self, piece: Piece) -> None:
-        reads = list(dict.fromkeys(load.detail for load in piece.loads))
+    def add(self, statement: Statement) -> None:
+        reads = list(dict.fromkeys(load.detail for load in statement.loads))
         needs = {group for value in reads for group in self.writers[value]}
-        for group in self._candidates(piece, reads, needs):
+        for group in self._candidates(statement, reads, needs):
             if all(other.order <= group.order for other in needs) and self._join(
-                group, piece, needs
+                group, statement, needs
             ):
                 break
         else:
-            early = piece.size <= _SMALL and (needs or piece.size == 1 or reads)
+            early = statement.size <= _SMALL and (needs or statement.size == 1 or reads)
             position = max((g.order[0] for g in needs), default=-1) if early else len(self.groups)
             group = self._open((position, len(self.groups)), None)
-            self.begin(group, piece)
-        self._connect(group, reads, [piece.target])
-        if piece.size == 1 and not group.after_fold:
+            self.begin(group, statement)
+        self._connect(group, reads, [statement.target])
+        if statement.size == 1 and not group.after_fold:
             self._scalars = group
 
-    def begin(self, group: Group, piece: Piece) -> None:
-        self._take(group, piece, Space(piece.extents, piece.reduced), any(piece.reduced))
+    def begin(self, group: Group, statement: Statement) -> None:
+        self._take(
+            group, statement, Space(statement.extents, statement.reduced), any(statement.reduced)
+        )
 
     def _open(self, order: tuple[int, int], node: Node | None) -> Group:
         self.groups.append(Group(order, node))
@@ -162,41 +166,43 @@ class Fuser:
             if group not in self.writers[value]:
                 self.writers[value].append(group)
 
-    def _candidates(self, piece: Piece, reads: list[Node], needs: set[Group]) -> list[Group]:
+    def _candidates(
+        self, statement: Statement, reads: list[Node], needs: set[Group]
+    ) -> list[Group]:
         """Return the groups worth joining: the last producer, then those that read the same."""
         found = [max(needs, key=lambda group: group.order)] if needs else []
-        if isinstance(piece.target.op, Copy) and piece.is_copy:
+        if isinstance(statement.target.op, Copy) and statement.is_copy:
             return found  # Left alone, the copy may not be needed at all.
         for value in reads:
-            if value.size * 2 > piece.size > 1:
+            if value.size * 2 > statement.size > 1:
                 found += self.readers[value][: -_SIBLINGS_TRIED - 1 : -1]
-        if piece.size == 1 and self._scalars:
+        if statement.size == 1 and self._scalars:
             found.append(self._scalars)
-        if piece.is_copy and self.groups:
+        if statement.is_copy and self.groups:
             found.append(self.groups[-1])
         return list(dict.fromkeys(found))
 
-    def _join(self, group: Group, piece: Piece, needs: set[Group]) -> bool:
-        if not group.pieces or isinstance(group.pieces[0].target.op, Overwrite):
+    def _join(self, group: Group, statement: Statement, needs: set[Group]) -> bool:
+        if not group.statements or isinstance(group.statements[0].target.op, Overwrite):
             return False
         if (
-            len(group.pieces) == 1
-            and group.pieces[0].is_copy
-            and isinstance(group.pieces[0].target.op, Copy)
+            len(group.statements) == 1
+            and group.statements[0].is_copy
+            and isinstance(group.statements[0].target.op, Copy)
         ):
             return False
-        operands = group.operands | {piece.target, *[load.detail for load in piece.loads]}
+        operands = group.operands | {statement.target, *[load.detail for load in statement.loads]}
         if len(operands) > self._most_operands:
             return False
-        if group.instructions + len(piece.code) > _MOST_INSTRUCTIONS:
+        if group.instructions + len(statement.code) > _MOST_INSTRUCTIONS:
             return False
-        if (space := group.space.joined(piece)) is None:
+        if (space := group.space.joined(statement)) is None:
             return False
-        whole = piece.size == math.prod(space.extents)
+        whole = statement.size == math.prod(space.extents)
         if group.node is not None:  # An epilogue: a map that keeps the anchor's columns together.
             if (
                 group not in needs
-                or any(piece.reduced)
+                or any(statement.reduced)
                 or space.extents[-1] != group.node.shape[-1]
             ):
                 return False
@@ -207,8 +213,8 @@ class Fuser:
         ):
             return False  # Sharing a read is not worth short vectors.
 
-        translate, after_fold = space.translator(piece), False
-        for load in piece.loads:
+        translate, after_fold = space.translator(statement), False
+        for load in statement.loads:
             if (producer := group.producer(load.detail)) is not None:
                 there = space.translator(producer)(producer.code[-1].at)
                 if (
@@ -220,15 +226,15 @@ class Fuser:
                 after_fold |= load.detail in group.after_fold
         if (after_fold and whole and not _is_rowwise(space)) or not (after_fold or whole):
             return False
-        self._take(group, piece, space, after_fold or any(piece.reduced))
+        self._take(group, statement, space, after_fold or any(statement.reduced))
         return True
 
-    def _take(self, group: Group, piece: Piece, space: Space, after_fold: bool) -> None:
+    def _take(self, group: Group, statement: Statement, space: Space, after_fold: bool) -> None:
         group.space = space
-        group.pieces.append(piece)
-        group.instructions += len(piece.code)
+        group.statements.append(statement)
+        group.instructions += len(statement.code)
         if after_fold:
-            group.after_fold.add(piece.target)
+            group.after_fold.add(statement.target)
 
 
 def _is_rowwise(space: Space) -> bool:

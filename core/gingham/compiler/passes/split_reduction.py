@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from gingham.compiler.affine import Affine
 from gingham.compiler.kernels import Instruction, Nest
-from gingham.compiler.memory import Block
+from gingham.compiler.program import Block
 from gingham.ops import Spec
 from gingham.ops.views import row_major
 

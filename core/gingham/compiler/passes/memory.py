@@ -5,16 +5,8 @@ from __future__ import annotations
 import bisect
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
-from gingham.compiler.program import Branch, Loop, Place, Step, relocated
-
-
-@dataclass(frozen=True, eq=False)
-class Block:
-    """Memory that has no address yet."""
-
-    size: int
+from gingham.compiler.program import Block, Branch, Loop, Place, Step, relocated
 
 
 def _uses(steps: Sequence[Step]) -> Iterator[tuple[Place, ...]]:

@@ -61,18 +61,18 @@ def _repeats(node: Node, source: Node) -> bool:
     return node.op.fusion is Fusion.ELEMENTWISE and node.size > source.size
 
 
-def choose_stored(graph: Graph, calls: set[Node]) -> set[Node]:
-    stored = {*graph.inputs, *graph.outputs}
+def choose_materialized(graph: Graph, calls: set[Node]) -> set[Node]:
+    materialized = {*graph.inputs, *graph.outputs}
     users: Counter[Node] = Counter()
     repeated = set()
     for node in graph.nodes:
         if node in calls or not is_inlinable(node):
-            stored.add(node)
-        stored.update(map(unreshaped, memory_inputs(node, calls)))
+            materialized.add(node)
+        materialized.update(map(unreshaped, memory_inputs(node, calls)))
         users.update(set(node.inputs))
     for node in reversed(graph.nodes):  # A view's users are its source's users.
         for source in node.inputs:
-            through = isinstance(node.op, Strided) and node not in stored
+            through = isinstance(node.op, Strided) and node not in materialized
             if _repeats(node, source) or (through and node in repeated):
                 repeated.add(source)
             if through:
@@ -80,7 +80,7 @@ def choose_stored(graph: Graph, calls: set[Node]) -> set[Node]:
 
     expressions: dict[Node, _Expression] = {}
     for node in graph.nodes:
-        if node in stored:
+        if node in materialized:
             continue
         expression = _expression(node, expressions)
         is_free = isinstance(node.op, Strided) or not node.inputs
@@ -94,10 +94,10 @@ def choose_stored(graph: Graph, calls: set[Node]) -> set[Node]:
                 or (users[node] > 1 and not (cheap and read_bytes < 2 * node.size * _width(node)))
             )
         ):
-            stored.add(node)
+            materialized.add(node)
         else:
             expressions[node] = expression
-    return stored
+    return materialized
 
 
 def _width(node: Node) -> int:

@@ -20,10 +20,10 @@ from gingham.compiler.lowered import (
     Strided,
     strided,
 )
-from gingham.compiler.products import lower_dot
-from gingham.compiler.rewrite import rewrite
-from gingham.compiler.simplify import simplify
-from gingham.compiler.steady import Steadiness, split_steady
+from gingham.compiler.passes.hoisting import Invariance, hoist
+from gingham.compiler.passes.products import lower_dot
+from gingham.compiler.passes.rewrite import rewrite
+from gingham.compiler.passes.simplify import simplify
 from gingham.compiler.target import Target
 from gingham.errors import DeviceError
 from gingham.ops import Fusion, Graph, Node, views
@@ -54,23 +54,23 @@ def is_call(node: Node, target: Target) -> bool:
     return node.op.fusion is Fusion.HOST or type(node.op) in target.device.kernels
 
 
-def lower(graph: Graph, target: Target, steady: list[Node]) -> Graph:
-    return rewrite(prune(graph), _Lowering(target, steady).rule)
+def lower(graph: Graph, target: Target, invariant: list[Node]) -> Graph:
+    return rewrite(prune(graph), _Lowering(target, invariant).rule)
 
 
 class _Lowering:
-    def __init__(self, target: Target, steady: list[Node]) -> None:
+    def __init__(self, target: Target, invariant: list[Node]) -> None:
         self._target = target
-        self._steadiness = Steadiness(steady)
+        self._invariance = Invariance(invariant)
         self._lowered: dict[int, ops.Op] = {}  # Loops and branches that are done, by identity.
 
     def rule(self, node: Node) -> Node | list[Node] | None:
         replacement = simplify(node)
         if replacement is None and not is_call(node, self._target):
-            replacement = self._target.lower(node, self._steadiness.holds_for) or self._lower(node)
+            replacement = self._target.lower(node, self._invariance.holds_for) or self._lower(node)
         if replacement is None:
             self._require_dtype(node)
-            self._steadiness.note(node)
+            self._invariance.note(node)
         return replacement
 
     def _require_dtype(self, node: Node) -> None:
@@ -138,7 +138,7 @@ class _Lowering:
         stepped = op.carries + getattr(op, "sequences", 0)
         invariants = list(op.body.inputs[stepped:])
         body = lower(op.body, self._target, invariants)
-        before, moved = split_steady(body, invariants)
+        before, moved = hoist(body, invariants)
         loop = self._done(op.with_graphs(Graph.between([*body.inputs, *moved], body.outputs)))
         carries = [Copy()(carry) for carry in node.inputs[: op.carries]]
         rest = [*node.inputs[op.carries :], *before.inline(*node.inputs[stepped:])]

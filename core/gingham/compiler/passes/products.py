@@ -54,7 +54,7 @@ def lower_dot(node: Node, target: Target) -> Node:
         )
 
     product = Contract(*map(axes, (batch, rows, columns, depth)), left.offset, right.offset)  # type: ignore[call-arg, arg-type]
-    product = replace(product, parts=target.depth_parts(product, node.dtype))
+    product = replace(product, parts=target.split_k(product, node.dtype))
     result = product(left.source, right.source)
     result = cast(ops.Reduce("sum", (0,))(result) if product.parts > 1 else result, node.dtype)
     order = batch + rows + columns

@@ -9,15 +9,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from gingham import ops
-from gingham.compiler.fusion import Fuser, Group
 from gingham.compiler.kernels import Anchored, Kernel, Nest, Scattering
 from gingham.compiler.lowered import Anchor, Copy, Dense, Overwrite, unreshaped
-from gingham.compiler.lowering import is_call
-from gingham.compiler.memory import Block
-from gingham.compiler.pieces import Piece, PieceWriter, copy_nest
-from gingham.compiler.program import Branch, Call, Launch, Loop, Place, Step
-from gingham.compiler.reduction import split_reduction
-from gingham.compiler.stored import choose_stored, memory_inputs
+from gingham.compiler.passes.fusion import Fuser, Group
+from gingham.compiler.passes.lowering import is_call
+from gingham.compiler.passes.materialization import choose_materialized, memory_inputs
+from gingham.compiler.passes.split_reduction import split_reduction
+from gingham.compiler.passes.statements import Statement, StatementWriter, copy_nest
+from gingham.compiler.program import Block, Branch, Call, Launch, Loop, Place, Step
 from gingham.compiler.target import Target
 from gingham.ops import Graph, Node
 from gingham.ops.control import HigherOrder
@@ -59,7 +58,7 @@ class _Scheduler:
         self._fuser = Fuser(target.most_operands)
         self._fuse()
         self._nests = {
-            group: group.nest(self._is_kept) for group in self._fuser.groups if group.pieces
+            group: group.nest(self._is_kept) for group in self._fuser.groups if group.statements
         }
 
     def _own_outputs(self, graph: Graph, places: Sequence[Place]) -> list[Node]:
@@ -85,38 +84,40 @@ class _Scheduler:
 
     def _fuse(self) -> None:
         nodes, fuser = self._graph.nodes, self._fuser
-        stored = choose_stored(self._graph, self._calls)
-        writer = PieceWriter(stored, Counter(source for node in nodes for source in node.inputs))
+        materialized = choose_materialized(self._graph, self._calls)
+        writer = StatementWriter(
+            materialized, Counter(source for node in nodes for source in node.inputs)
+        )
         unfused = (HigherOrder, Result, ops.Scatter, ops.Barrier)
-        pieces: dict[Node, list[Piece]] = {}
+        statements: dict[Node, list[Statement]] = {}
         results = {(n.inputs[0], n.op.index): n for n in nodes if isinstance(n.op, Result)}
         for node in reversed(nodes):
             if (
-                node in stored
+                node in materialized
                 and node.size
                 and not (node in self._calls or isinstance(node.op, unfused))
             ):
-                pieces[node] = writer.pieces(node)
+                statements[node] = writer.statements(node)
 
         for node in nodes:
-            if node in pieces and not isinstance(node.op, Anchor | Overwrite):
-                for piece in pieces[node]:
-                    fuser.add(piece)
-            elif node in pieces or node in self._calls or isinstance(node.op, unfused):
+            if node in statements and not isinstance(node.op, Anchor | Overwrite):
+                for statement in statements[node]:
+                    fuser.add(statement)
+            elif node in statements or node in self._calls or isinstance(node.op, unfused):
                 if isinstance(node.op, Result):
                     continue
                 made = [results.get((node, i), each) for i, each in enumerate(node.results())]
-                self._add_alone(node, made, pieces.get(node, []))
+                self._add_alone(node, made, statements.get(node, []))
         for alias, value in self._same_as.items():
             fuser.readers[value] += fuser.readers[alias]
 
-    def _add_alone(self, node: Node, results: list[Node], pieces: list[Piece]) -> None:
+    def _add_alone(self, node: Node, results: list[Node], statements: list[Statement]) -> None:
         self._results[node] = results
         inputs = [unreshaped(source) for source in memory_inputs(node, self._calls)]
-        loaded = [load.detail for piece in pieces for load in piece.loads]
+        loaded = [load.detail for statement in statements for load in statement.loads]
         group = self._fuser.add_alone(node, inputs + loaded, results)
-        for piece in pieces:
-            self._fuser.begin(group, piece)
+        for statement in statements:
+            self._fuser.begin(group, statement)
         if isinstance(node.op, ops.Barrier):
             for result, source in zip(results, inputs, strict=True):
                 self._same_as[result] = self._same_as.get(source, source)
@@ -242,7 +243,7 @@ class _Scheduler:
 
     def _steps_of(self, group: Group) -> list[Step]:
         node = group.node
-        if group.pieces:
+        if group.statements:
             return self._launches(group)
         assert node is not None
         inputs = tuple(map(self._place, node.inputs))
@@ -279,7 +280,7 @@ class _Scheduler:
 
     def _launches(self, group: Group) -> list[Step]:
         nest = self._nests[group]
-        nodes = tuple({node: None for piece in group.pieces for node in piece.nodes})
+        nodes = tuple({node: None for statement in group.statements for node in statement.nodes})
         if group.node and isinstance(group.node.op, Anchor):
             epilogue, places = self._numbered(nest, group.node.inputs)
             dtypes = tuple([source.dtype for source in group.node.inputs])
