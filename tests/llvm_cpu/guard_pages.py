@@ -51,7 +51,7 @@ def guarded(seed=0):
         array = _mapped(end + PAGE, [0, end])
         return np.ndarray(spec.shape, dtypes.numpy_dtype(spec.dtype), array, start_of(spec.nbytes))
 
-    def allocate(steps, arena, alignment):
+    def allocate(steps, arena, alignment, most_bytes):
         offsets, guards = {}, [0]
 
         def move(place):
@@ -65,7 +65,7 @@ def guarded(seed=0):
         steps, size = relocated(steps, move), guards[-1] + PAGE
         while guards_by_size.setdefault(size, guards) != guards:  # The size names the layout.
             size += 1
-        return steps, size
+        return steps, (size,)
 
     @contextlib.contextmanager
     def workspace(size):

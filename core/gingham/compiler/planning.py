@@ -27,6 +27,6 @@ def _program(graph: Graph, updated: int, target: Target) -> Program:
     inputs = [Place(number) for number in range(count)]
     outputs = [Place(count + number) for number in range(len(fresh))] + inputs[count - updated :]
     steps = target.arrange(schedule(graph, target, inputs, outputs))
-    steps, arena_bytes = allocate(steps, count + len(fresh), target.alignment)
+    steps, arenas = allocate(steps, count + len(fresh), target.alignment, target.allocation_bytes)
     specs = [tuple([node.spec for node in nodes]) for nodes in (graph.inputs, fresh)]
-    return Program(specs[0], specs[1], arena_bytes, steps)
+    return Program(specs[0], specs[1], arenas, steps)

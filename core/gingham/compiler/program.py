@@ -74,12 +74,16 @@ Step = Launch | Loop | Branch | Call
 
 @dataclass(frozen=True)
 class Program:
-    """Its buffers are numbered: the inputs, then the outputs, then an arena for everything else."""
+    """Its buffers are numbered: the inputs, then the outputs, then arenas for everything else."""
 
     inputs: tuple[Spec, ...]
     outputs: tuple[Spec, ...]  # Apart from those that overwrite an input.
-    arena_bytes: int
+    arenas: tuple[int, ...]  # In bytes. There is one, unless the target limits an allocation.
     steps: tuple[Step, ...]
+
+    @property
+    def arena_bytes(self) -> int:
+        return sum(self.arenas)
 
 
 @dataclass(frozen=True)

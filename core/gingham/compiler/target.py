@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 
 from gingham.compiler.kernels import Nest
@@ -29,6 +30,8 @@ class Target:
     """A convolution with fewer filters in each group is a nest, not a contraction."""
     alignment = 64
     """In bytes, of the arrays in the arena. The slices that a loop steps through may have less."""
+    allocation_bytes: float = math.inf
+    """The largest buffer that the driver gives. Temporaries spread over as many as they need."""
 
     def __init__(self, device: Device) -> None:
         self.device = device

@@ -1,8 +1,9 @@
-"""Pack the values of a program into one arena, by lifetime."""
+"""Pack the values of a program into arenas, by lifetime."""
 
 from __future__ import annotations
 
 import bisect
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
@@ -24,19 +25,31 @@ class _Arena:
         self.size = 0
         self._gaps: list[tuple[int, int]] = []  # Starts and ends, in order.
 
-    def take(self, size: int) -> int:
+    def _best_gap(self, size: int) -> int | None:
         fitting = [
             (end - start, index)
             for index, (start, end) in enumerate(self._gaps)
             if end - start >= size
         ]
-        if fitting:
-            index = min(fitting)[1]
+        return min(fitting)[1] if fitting else None
+
+    @property
+    def _top(self) -> int:
+        """Where the last block that is in use ends."""
+        return self._gaps[-1][0] if self._gaps and self._gaps[-1][1] == self.size else self.size
+
+    def growth(self, size: int) -> int:
+        """Return by how much `take` would make the arena larger."""
+        return self._top + size - self.size if self._best_gap(size) is None else 0
+
+    def take(self, size: int) -> int:
+        if (index := self._best_gap(size)) is not None:
             start, end = self._gaps[index]
-            self._gaps[index : index + 1] = [(start + size, end)] * (start + size < end)
+            self._gaps[index : index + 1] = [(start + size, end)] if start + size < end else []
             return start
-        at_end = self._gaps and self._gaps[-1][1] == self.size
-        start = self._gaps.pop()[0] if at_end else self.size
+        start = self._top
+        if start < self.size:
+            self._gaps.pop()
         self.size = start + size
         return start
 
@@ -50,8 +63,28 @@ class _Arena:
         self._gaps.insert(index, (start, end))
 
 
-def allocate(steps: Sequence[Step], arena: int, alignment: int) -> tuple[tuple[Step, ...], int]:
-    """Give each block an offset in the buffer numbered `arena`. Also return the arena's size."""
+def _choose(arenas: list[_Arena], size: int, most_bytes: float) -> int:
+    """Return the arena that has to grow least, or a new one. An empty one takes any size."""
+    if most_bytes == math.inf:
+        return 0
+    options = [
+        (growth, number)
+        for number, arena in enumerate(arenas)
+        if not (growth := arena.growth(size)) or not arena.size or arena.size + growth <= most_bytes
+    ]
+    if options:
+        return min(options)[1]
+    arenas.append(_Arena())
+    return len(arenas) - 1
+
+
+def allocate(
+    steps: Sequence[Step], first_arena: int, alignment: int, most_bytes: float = math.inf
+) -> tuple[tuple[Step, ...], tuple[int, ...]]:
+    """Place each block in a buffer numbered from `first_arena`, and also return their sizes.
+
+    No arena is larger than `most_bytes`, unless one block is.
+    """
     moments = [[p.buffer for p in places if isinstance(p.buffer, Block)] for places in _uses(steps)]
     ends: defaultdict[int, list[Block]] = defaultdict(list)
     for block, moment in {b: i for i, blocks in enumerate(moments) for b in blocks}.items():
@@ -60,18 +93,21 @@ def allocate(steps: Sequence[Step], arena: int, alignment: int) -> tuple[tuple[S
     def padded(block: Block) -> int:
         return max(1, -(-block.size // alignment)) * alignment
 
-    memory = _Arena()
-    offsets: dict[Block, int] = {}
+    arenas = [_Arena()]
+    homes: dict[Block, tuple[int, int]] = {}
     for moment, blocks in enumerate(moments):
         for block in blocks:
-            if block not in offsets:
-                offsets[block] = memory.take(padded(block))
+            if block not in homes:
+                number = _choose(arenas, padded(block), most_bytes)
+                homes[block] = number, arenas[number].take(padded(block))
         for block in ends[moment]:
-            memory.give_back(offsets[block], offsets[block] + padded(block))
+            number, offset = homes[block]
+            arenas[number].give_back(offset, offset + padded(block))
 
     def move(place: Place) -> Place:
         if not isinstance(place.buffer, Block):
             return place
-        return Place(arena, offsets[place.buffer] + place.offset, place.steps)
+        number, offset = homes[place.buffer]
+        return Place(first_arena + number, offset + place.offset, place.steps)
 
-    return relocated(steps, move), memory.size
+    return relocated(steps, move), tuple([arena.size for arena in arenas])
