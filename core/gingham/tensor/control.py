@@ -166,7 +166,7 @@ def while_loop(condition: Callable[[Any], Any], function: Callable[[Any], Any], 
 def switch(index: Any, branches: Sequence[Callable[[], Any]]) -> Any:
     """Call the branch that `index` picks, or the nearest. If its value is known, only that one."""
     chooser = arithmetic.reshape(as_tensor(index).astype("int32"), ())
-    if chooser.trace is None:
+    if chooser.traced_by is None:
         return branches[min(max(int(chooser), 0), len(branches) - 1)]()
     return _apply_case(chooser.node, branches)
 
@@ -284,4 +284,4 @@ def _shaped_like(argument: Tensor, gradient: Any) -> Tensor:
     tensor = as_tensor(gradient, argument.dtype)
     shape = ops.elementwise.broadcast_shapes("A custom gradient", tensor.shape, argument.shape)
     summed = ops.views.sum_to(arithmetic.broadcast_to(tensor, shape).node, argument.shape)
-    return Tensor(summed, tensor.trace)
+    return Tensor(summed, tensor.traced_by)

@@ -33,6 +33,14 @@ _REFLECTED = {
     np.equal: "__eq__",
     np.not_equal: "__ne__",
 }
+# These call a method of their argument if it has one, but their callers expect NumPy's arrays.
+_DELEGATING = frozenset(
+    {
+        *(np.argmax, np.argmin, np.argsort, np.around, np.clip, np.cumprod, np.cumsum, np.imag),
+        *(np.nonzero, np.real, np.repeat, np.round, np.squeeze, np.std, np.swapaxes, np.take),
+        np.var,
+    }
+)
 _KERAS_NAMES = {
     "cat": "concatenate",
     "concat": "concatenate",
@@ -97,6 +105,8 @@ class Foreign:
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         with _blaming("NumPy", lambda: function.__name__):
+            if function in _DELEGATING and args:
+                args = (np.asarray(args[0]), *args[1:])
             return getattr(function, "_implementation", function)(*args, **kwargs)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:

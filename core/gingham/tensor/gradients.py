@@ -32,7 +32,7 @@ class _Watch:
                 raise GradientError(
                     f"Only floats have gradients, but one was asked of {tensor.spec}."
                 )
-            marked = Tensor(ops.Reshape(tensor.shape)(tensor.node), tensor.trace, self._tape)
+            marked = Tensor(ops.Reshape(tensor.shape)(tensor.node), tensor.traced_by, self._tape)
             if state is not None:
                 self._values[state] = marked
         self.sources.append(marked if state is None else self._values[state])
@@ -53,14 +53,23 @@ class _Watch:
 
 
 def value_and_grad(
-    function: Callable[..., Any], wrt: int | Sequence[Any] = 0, has_aux: bool = False
+    function: Callable[..., Any],
+    wrt: int | Sequence[Any] = 0,
+    has_aux: bool = False,
+    *,
+    argnums: int | Sequence[int] | None = None,
 ) -> Callable[..., tuple[Any, Any]]:
     """Return a function that gives `function`'s value and the gradient of its sum.
 
     `wrt` is the position of an argument, a tuple of positions, or a list of variables. Gradients
     are nested as those are, with zeros where there is no dependence. With `has_aux`, `function`
     returns a pair whose second part is passed through: the result is `(value, aux), gradients`.
+    `argnums` is JAX's name for `wrt`.
     """
+    if argnums is not None:
+        if wrt != 0:
+            raise GradientError("`wrt` and `argnums` mean the same. Pass only one of them.")
+        wrt = argnums
     positions = [wrt] if isinstance(wrt, int) else list(wrt)
     by_position = bool(positions) and all(isinstance(each, int) for each in positions)
     if not by_position and not all(map(state_of, positions)):
@@ -92,7 +101,7 @@ def value_and_grad(
         nodes = [
             views.zeros_like(s) if g is None else g for g, s in zip(found, sources, strict=True)
         ]
-        gradients = trees.unflatten(structure, adopt(nodes, value.trace, outer_tape))
+        gradients = trees.unflatten(structure, adopt(nodes, value.traced_by, outer_tape))
         if outer_tape is None and context.trace is None:
             for leaf in trees.flatten(returned)[0]:
                 if isinstance(leaf, Tensor) and leaf.storage is None:
@@ -119,10 +128,14 @@ def _value_of(returned: Any, has_aux: bool) -> Tensor:
 
 
 def grad(
-    function: Callable[..., Any], wrt: int | Sequence[Any] = 0, has_aux: bool = False
+    function: Callable[..., Any],
+    wrt: int | Sequence[Any] = 0,
+    has_aux: bool = False,
+    *,
+    argnums: int | Sequence[int] | None = None,
 ) -> Callable[..., Any]:
     """As `value_and_grad`, giving only the gradients, or with `has_aux`, `gradients, aux`."""
-    both = value_and_grad(function, wrt, has_aux)
+    both = value_and_grad(function, wrt, has_aux, argnums=argnums)
 
     def differentiated(*args: Any, **kwargs: Any) -> Any:
         value, gradients = both(*args, **kwargs)

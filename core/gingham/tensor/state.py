@@ -73,7 +73,7 @@ class State:
             return self._value
 
     def write_now(self, value: Tensor) -> None:
-        if value.trace is not None:
+        if value.traced_by is not None:
             value.computed()  # Raises: a traced tensor has no value to keep.
         # A tensor of its own, so that no attribute of `value`, such as a mask, sticks to it.
         kept = Tensor(value.storage) if value.storage else adopt([value.node], None, None)[0]

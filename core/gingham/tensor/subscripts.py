@@ -86,7 +86,7 @@ def _unmasked(x: Tensor, parts: list[Any]) -> tuple[Tensor, list[Any]]:
 def _window_length(part: Any) -> int | None:
     """Return `n` for the slice `i : i + n`, where `i` is traced and `n` is a number."""
     ends = (part.start, part.stop) if isinstance(part, slice) and part.step is None else (None,)
-    if not all(isinstance(end, Tensor) and end.trace for end in ends):
+    if not all(isinstance(end, Tensor) and end.traced_by for end in ends):
         return None
     start, stop = part.start.node, part.stop.node
     lengths = [node.op for node in stop.inputs if isinstance(node.op, ops.Constant)]

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from gingham import dtypes, ops
+from gingham.devices import current_device
 from gingham.dtypes import DType
 from gingham.errors import TracingError
 from gingham.feeds import to_array
@@ -57,10 +58,17 @@ def _reduction(name: str) -> Callable[..., Tensor]:
     return method
 
 
+def _method(name: str) -> Callable[..., Any]:
+    def method(self: Tensor, *args: Any, **kwargs: Any) -> Any:
+        return getattr(arrays, name)(self, *args, **kwargs)
+
+    return method
+
+
 class Tensor(Foreign):
     """An array whose value never changes. It may be computed, put off, or part of a trace."""
 
-    __slots__ = ("__dict__", "__weakref__", "_node", "spec", "storage", "tape", "trace")
+    __slots__ = ("__dict__", "__weakref__", "_node", "spec", "storage", "tape", "traced_by")
     __array_priority__ = 100  # So that `array * tensor` is a tensor.
 
     def __init__(
@@ -69,7 +77,7 @@ class Tensor(Foreign):
         self.spec: Spec = source.spec
         self.storage = source if isinstance(source, Storage) else None
         self._node = source if isinstance(source, Node) else None
-        self.trace = trace  # The innermost trace whose parameters the value depends on.
+        self.traced_by = trace  # The innermost trace whose parameters the value depends on.
         self.tape = tape
 
     @property
@@ -89,8 +97,22 @@ class Tensor(Foreign):
         return self.spec.size
 
     @property
+    def itemsize(self) -> int:
+        return dtypes.itemsize(self.dtype)
+
+    @property
+    def nbytes(self) -> int:
+        return self.spec.nbytes
+
+    @property
+    def device(self) -> str:
+        """The name of the device that holds the values, or else of the one that ops run on."""
+        resident = self.storage and self.storage.resident
+        return (resident[0] if resident else current_device()).name
+
+    @property
     def node(self) -> Node:
-        if self.trace is not None and not self.trace.active:
+        if self.traced_by is not None and not self.traced_by.active:
             raise TracingError(
                 f"This tensor, {self.spec}, was made inside a compiled function, loop or branch "
                 "and is used after it. Return it from there, or assign it to a variable."
@@ -111,7 +133,7 @@ class Tensor(Foreign):
     def computed(self) -> Storage:
         """Return the values, running whatever was put off."""
         if self.storage is None:
-            if self.trace is not None and self.node:
+            if self.traced_by is not None and self.node:
                 raise TracingError(
                     f"The value of a tensor ({self.spec}) is needed, but it has none while a step "
                     "is being compiled. Use keras.ops functions on it, such as ops.where or "
@@ -166,14 +188,54 @@ class Tensor(Foreign):
     def T(self) -> Tensor:
         return self.transpose()
 
+    @property
+    def mT(self) -> Tensor:
+        return self.swapaxes(-2, -1)
+
     def flatten(self) -> Tensor:
         return self.reshape(-1)
+
+    ravel = flatten
+
+    def copy(self) -> Tensor:
+        """Return the same values. A tensor never changes, and is never complex."""
+        return self
+
+    conj = conjugate = copy
+    real = property(copy)
+
+    @property
+    def imag(self) -> Tensor:
+        return arithmetic.broadcast_to(scalar(0, self.dtype), self.shape)
+
+    def clip(self, min: Any = None, max: Any = None) -> Tensor:
+        return arrays.clip(self, min, max)
+
+    def view(self, dtype: Any = None, *extents: int) -> Tensor:
+        """Return the same bytes as another dtype, or as in torch, the values in another shape."""
+        is_shape = isinstance(dtype, int | tuple | list)
+        return self.reshape(dtype, *extents) if is_shape else arrays.view(self, dtype)
+
+    argmax, argmin, argsort, sort = map(_method, ("argmax", "argmin", "argsort", "sort"))
+    cumsum, cumprod, std, var = map(_method, ("cumsum", "cumprod", "std", "var"))
+    diagonal, trace, dot, round = map(_method, ("diagonal", "trace", "dot", "round"))
+    nonzero, repeat, take = map(_method, ("nonzero", "repeat", "take"))
+    squeeze, swapaxes = map(_method, ("squeeze", "swapaxes"))
 
     sum, prod, mean = _reduction("sum"), _reduction("prod"), _reduction("mean")
     max, min, any, all = _reduction("max"), _reduction("min"), _reduction("any"), _reduction("all")
 
     def __getitem__(self, key: Any) -> Tensor:
         return subscripts.subscript(self, key)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        raise TypeError(
+            "A tensor's values never change. Make a new one with keras.ops.where, slice_update or "
+            "scatter_update, or change a copy from tensor.numpy()."
+        )
+
+    def __contains__(self, value: Any) -> bool:
+        return bool(as_tensor(self == value).any())
 
     def __len__(self) -> int:
         if not self.shape:
@@ -192,6 +254,15 @@ class Tensor(Foreign):
     def __float__(self) -> float:
         return float(self.item())
 
+    def __round__(self, decimals: int | None = None) -> Tensor:
+        return self.round().astype(int) if decimals is None else self.round(decimals)
+
+    def __divmod__(self, other: Any) -> tuple[Tensor, Tensor]:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: Any) -> tuple[Tensor, Tensor]:
+        return other // self, other % self
+
     def __index__(self) -> int:
         if self.shape or not dtypes.is_integer(self.dtype):
             raise TypeError(f"Only an integer scalar can be an index, but this is {self.spec}.")
@@ -201,11 +272,11 @@ class Tensor(Foreign):
         return format(self.item(), specification) if specification else str(self)
 
     def __str__(self) -> str:
-        return repr(self) if self.trace else str(self.computed().array())
+        return repr(self) if self.traced_by else str(self.computed().array())
 
     def __repr__(self) -> str:
         values = (
-            "traced" if self.trace else np.array2string(self.computed().array(), prefix=" " * 7)
+            "traced" if self.traced_by else np.array2string(self.computed().array(), prefix=" " * 7)
         )
         return f"Tensor({values}, shape={self.shape}, dtype={self.dtype})"
 
@@ -257,11 +328,11 @@ def scalar(value: float, dtype: DType) -> Tensor:
 
 def apply(op: Op, *operands: Tensor) -> Any:
     """Return the tensor, or the list of tensors, that `op` gives. Bad operands raise at once."""
-    if context.trace is None and (arrays := _host_arrays(operands)) is not None:
+    if context.trace is None and (values := _host_arrays(operands)) is not None:
         node = op(*[Node(_UNKNOWN, (), operand.spec) for operand in operands])
         is_free = isinstance(op, ops.Reshape | ops.Slice)
         if (is_free or op.work(node) <= evaluation.SMALL_OP) and not evaluation.compile_all():
-            value = run_reference(node, arrays)
+            value = run_reference(node, values)
             if node.has_several_results:
                 return [Tensor(Storage.of_array(part)) for part in value]
             return Tensor(Storage(node.spec, value))
@@ -276,20 +347,22 @@ def build(function: Callable[..., Node], *operands: Tensor) -> Tensor:
 
 
 def _host_arrays(operands: Sequence[Tensor]) -> list[np.ndarray] | None:
-    arrays = []
+    values = []
     for operand in operands:
         storage = operand.storage
         if storage is None or storage.host is None or operand.is_taped:
             return None
-        arrays.append(storage.host)
-    return arrays
+        values.append(storage.host)
+    return values
 
 
 def _record(nodes: Sequence[Node], operands: Sequence[Tensor]) -> list[Tensor]:
     trace, tape = None, None
     for operand in operands:
-        if operand.trace is not None and (trace is None or operand.trace.depth > trace.depth):
-            trace = operand.trace
+        if operand.traced_by is not None and (
+            trace is None or operand.traced_by.depth > trace.depth
+        ):
+            trace = operand.traced_by
         if operand.is_taped:
             tape = operand.tape
         elif operand.storage is not None and context.trace is None:
@@ -338,4 +411,4 @@ def _compute(tensors: Sequence[Tensor]) -> None:
 
 
 # These are written in terms of Tensor, and Tensor's operators in terms of them.
-from gingham.tensor import arithmetic, subscripts  # noqa: E402
+from gingham.tensor import arithmetic, arrays, subscripts  # noqa: E402

@@ -59,12 +59,12 @@ class Trace:
     def read(self, state: State) -> Tensor:
         value = self._current(state)
         self._first_seen.setdefault(state, value)
-        return Tensor(value.node, value.trace, value.tape)
+        return Tensor(value.node, value.traced_by, value.tape)
 
     def write(self, state: State, value: Tensor) -> None:
         self._current(state)
         self._values[state] = value
-        if state in self.created and value.trace is None:
+        if state in self.created and value.traced_by is None:
             state.write_now(value)  # Part of setting the variable up.
 
     def note_created(self, state: State, value: Tensor) -> None:
@@ -79,7 +79,7 @@ class Trace:
         Adding a constant to a new counter is such an assignment.
         """
         for state in self.created.intersection(states, self._first_seen):
-            if self._values[state].trace is None and self._first_seen[state].trace is None:
+            if self._values[state].traced_by is None and self._first_seen[state].traced_by is None:
                 state.write_now(self._first_seen[state])
 
     def writes(self) -> dict[State, Node]:

@@ -21,7 +21,7 @@ def _x64_mode() -> str:
 
 def _is_traced(x: Any = None) -> bool:
     """AugMix asks before it reads a value. With no `x`, Keras asks whether state would be lost."""
-    return isinstance(x, Tensor) and x.trace is not None
+    return isinstance(x, Tensor) and x.traced_by is not None
 
 
 class _IfImported(LazyModule):

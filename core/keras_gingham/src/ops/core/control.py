@@ -95,7 +95,7 @@ def fori_loop(lower: Any, upper: Any, body_fun: Callable[[Any, Any], Any], init_
     def advance(carry: tuple[Tensor, Any]) -> tuple[Tensor, Any]:
         return carry[0] + 1, body_fun(*carry)
 
-    if lower.trace or upper.trace:
+    if lower.traced_by or upper.traced_by:
         return tensor.while_loop(lambda carry: carry[0] < upper, advance, (lower, init_val))[1]
     steps = max(int(upper) - int(lower), 0)
     return tensor.scan(lambda carry, _: (advance(carry), None), (lower, init_val), None, steps)[0][

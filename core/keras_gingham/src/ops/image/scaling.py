@@ -67,7 +67,7 @@ def _taps(
     centres = (positions(new).astype(scale.dtype) + 0.5 - shift) / scale - 0.5
     stretch = maximum(1 / scale, 1) if antialias else scalar(1, scale.dtype)
     reach = kernel.radius * stretch
-    count = old if reach.trace else min(2 * math.ceil(min(float(reach), old)), old)
+    count = old if reach.traced_by else min(2 * math.ceil(min(float(reach), old)), old)
     first = clip(floor(centres - reach) + 1, 0, old - count).astype("int32")
     sources = first + positions(count, 1)
     distances = abs(centres - sources.astype(scale.dtype)) / stretch

@@ -178,7 +178,7 @@ def elastic_transform(
 
     order, (batch, layout) = _order_of(interpolation), as_batch(images, data_format)
     # RandomElasticTransform draws `sigma`. A kernel as wide as the image holds any that it draws.
-    is_traced = isinstance(sigma, Tensor) and sigma.trace is not None
+    is_traced = isinstance(sigma, Tensor) and sigma.traced_by is not None
     width = min(batch.shape[1:3]) if is_traced else int(6 * float(sigma))
     noise = normal((2 * len(batch), *batch.shape[1:3], 1), 0.0, sigma, "float32", seed)
     smooth = gaussian_blur(noise, width | 1, sigma, "channels_last")

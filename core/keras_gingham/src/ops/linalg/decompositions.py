@@ -47,7 +47,7 @@ def _run_as_given(op: MatrixOp, *values: Any) -> list[Tensor]:
 
 def _failed(result: Tensor) -> bool:
     """In a compiled step this cannot be known, and the result's NaNs are the only sign."""
-    return result.trace is None and bool(isnan(result).any())
+    return result.traced_by is None and bool(isnan(result).any())
 
 
 def cholesky(a: Any, upper: bool = False) -> Tensor:

@@ -80,7 +80,7 @@ def sparse_categorical_crossentropy(
             "Arguments `target` and `output` must have the same shape up until the last "
             f"dimension, but the labels have {labels.shape} and the predictions {output.shape}."
         )
-    if labels.trace is not None:
+    if labels.traced_by is not None:
         note_lookup(labels.node, classes, is_class=True)
     is_label = one_hot(labels.reshape(shape), classes, axis, "bool")
     picked = arithmetic.where(is_label, _log_probabilities(output, from_logits, axis), 0)

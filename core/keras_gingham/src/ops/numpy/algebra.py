@@ -7,10 +7,12 @@ from typing import Any
 
 from gingham import dtypes, ops
 from gingham.errors import DTypeError
-from gingham.tensor import Tensor, apply, arithmetic, scalar, while_loop
+from gingham.tensor import Tensor, apply, arithmetic, arrays, scalar, while_loop
 from gingham.tensor.arithmetic import where
+from gingham.tensor.arrays import length_of as length_of
 from keras_gingham.src.ops.core import convert_to_tensor
 from keras_gingham.src.ops.numpy.operands import (
+    converting,
     detached,
     float_info,
     floats,
@@ -41,12 +43,6 @@ def divide_no_nan(x1: Any, x2: Any) -> Tensor:
     x1, x2 = floats(x1, x2)
     is_zero = x2 == 0
     return where(is_zero, 0, x1 / where(is_zero, 1, x2))
-
-
-def length_of(squares: Tensor) -> Tensor:
-    """Return the root of a sum of squares, with the gradient 0 where the sum is 0."""
-    is_zero = squares == 0
-    return where(is_zero, 0, sqrt(where(is_zero, 1, squares)))
 
 
 def fmod(x1: Any, x2: Any) -> Tensor:
@@ -100,12 +96,8 @@ def heaviside(x1: Any, x2: Any) -> Tensor:
 
 
 def clip(x: Any, x_min: Any, x_max: Any) -> Tensor:
-    (x,) = numbers(x)
-    for limit, bound in ((maximum, x_min), (minimum, x_max)):
-        if type(bound) is int and dtypes.is_integer(x.dtype):
-            bound = min(max(bound, dtypes.lowest(x.dtype)), dtypes.highest(x.dtype))
-        x = x if bound is None else limit(x, bound)
-    return x
+    bounds = [None if bound is None else operand(bound) for bound in (x_min, x_max)]
+    return arrays.clip(convert_to_tensor(x), *bounds)
 
 
 def trunc(x: Any) -> Tensor:
@@ -113,23 +105,7 @@ def trunc(x: Any) -> Tensor:
     return where(x < 0, ceil(x), floor(x)) if dtypes.is_float(x.dtype) else x
 
 
-def round(x: Any, decimals: int = 0) -> Tensor:
-    x = convert_to_tensor(x)
-    if not dtypes.is_float(x.dtype):
-        return x if decimals >= 0 else _nearest_multiple(x, 10**-decimals)
-    if not decimals:
-        return apply(ops.Round(), x)
-    scale, unscale = (multiply, divide) if decimals > 0 else (divide, multiply)
-    factor = 10.0 ** max(decimals, -decimals)
-    return unscale(apply(ops.Round(), scale(widened(x), factor)), factor).astype(x.dtype)
-
-
-def _nearest_multiple(x: Tensor, unit: int) -> Tensor:
-    if unit > dtypes.highest(x.dtype):
-        return x * False
-    count, rest = x // unit, x % unit
-    rounds_up = (rest > unit // 2) | ((rest == unit // 2) & (count & 1 == 1))
-    return (count + rounds_up) * unit
+round = converting(arrays.round)
 
 
 def nan_to_num(x: Any, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Tensor:

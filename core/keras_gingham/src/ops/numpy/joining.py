@@ -86,7 +86,7 @@ def roll(x: Any, shift: Any, axis: Any = None) -> Tensor:
     if axis is None:
         return roll(x.flatten(), shift, 0).reshape(x.shape)
     shifts, axes = convert_to_tensor(shift), integers(axis)
-    shifts = shifts.flatten() if shifts.trace else shifts.numpy().ravel()
+    shifts = shifts.flatten() if shifts.traced_by else shifts.numpy().ravel()
     for which, each in np.broadcast(np.arange(len(shifts)), axes):
         each = normalize_axis(each, x.ndim)
         extent, amount = x.shape[each], shifts[which]

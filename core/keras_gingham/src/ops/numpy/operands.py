@@ -3,24 +3,36 @@
 from __future__ import annotations
 
 import functools
-import operator
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, TypeVar
 
 import ml_dtypes
-import numpy as np
 
 from gingham import dtypes, ops
-from gingham.errors import ShapeError, TracingError
+from gingham.errors import ShapeError
 from gingham.ops import Shape
-from gingham.ops.reductions import accumulator
 from gingham.tensor import Tensor, apply, arithmetic
+from gingham.tensor.arguments import along as along
+from gingham.tensor.arguments import integers as integers
+from gingham.tensor.arguments import known as known
+from gingham.tensor.arguments import ordered_axes as ordered_axes
+from gingham.tensor.arguments import positions as positions
+from gingham.tensor.arguments import require_rank as require_rank
+from gingham.tensor.arguments import sliced as sliced
+from gingham.tensor.arguments import widened as widened
 from keras_gingham.src.ops.core import convert_to_tensor
+
+Result = TypeVar("Result")
 
 
 def operand(value: Any) -> Any:
     """Return a tensor, or a Python number as it is, so that it stays weak."""
     return value if type(value) in (Tensor, bool, int, float) else convert_to_tensor(value)
+
+
+def converting(function: Callable[..., Result]) -> Callable[..., Result]:
+    """Let a function of a tensor take whatever Keras converts to one."""
+    return lambda x, *args, **kwargs: function(convert_to_tensor(x), *args, **kwargs)
 
 
 def unified(*values: Any) -> list[Tensor]:
@@ -34,11 +46,6 @@ def floats(*values: Any) -> list[Tensor]:
 def numbers(*values: Any) -> list[Tensor]:
     """As `unified`, with bools as int32."""
     return [each.astype("int32") if each.dtype == "bool" else each for each in unified(*values)]
-
-
-def widened(x: Tensor) -> Tensor:
-    """Return half floats as float32, so that a formula rounds to a half only once."""
-    return x.astype(accumulator(x.dtype))
 
 
 def float_formula(formula: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -56,58 +63,10 @@ def detached(x: Tensor) -> Tensor:
     return apply(ops.StopGradient(), x)
 
 
-def known(value: Any, what: str) -> np.ndarray:
-    """Return the values of something on which the shape of a result depends."""
-    if isinstance(value, list | tuple):
-        return np.array([known(each, what) for each in value])
-    if hasattr(value, "__gingham_tensor__") and value.__gingham_tensor__().trace is not None:
-        raise TracingError(
-            f"The shape of a result depends on the values of {what}, which are not known while a "
-            "step is being compiled. Use an op whose shape is fixed, such as ops.where(condition, "
-            "x1, x2), or compile the model with run_eagerly=True."
-        )
-    return np.asarray(value)
-
-
-def integers(value: Any) -> tuple[int, ...]:
-    """Return an int, or a sequence or a tensor of them, as a tuple."""
-    is_several = isinstance(value, Iterable) and getattr(value, "ndim", None) != 0
-    return tuple(map(operator.index, value if is_several else [value]))
-
-
 def as_shape(value: Any) -> Shape:
     if isinstance(value, list | tuple) and any(extent is None for extent in value):
         raise ShapeError(f"Every extent of a shape must be known, but got {tuple(value)}.")
     return integers(value)
-
-
-def ordered_axes(axis: Any, rank: int) -> list[int]:
-    """Return distinct axes, counted from the front, in the order given."""
-    axes = [arithmetic.normalize_axis(each, rank) for each in integers(axis)]
-    if len(set(axes)) < len(axes):
-        raise ShapeError(f"The axes {axis} have a repeated axis.")
-    return axes
-
-
-def along(x: Tensor, axis: int | None) -> tuple[Tensor, int]:
-    """Return `x` and an axis counted from the front. With no axis, `x` is flattened."""
-    if axis is None:
-        return x.flatten(), 0
-    return x, arithmetic.normalize_axis(axis, x.ndim)
-
-
-def sliced(x: Tensor, axis: int, start: int | None, stop: int | None, step: int = 1) -> Tensor:
-    return x[(*[slice(None)] * (axis % x.ndim), slice(start, stop, step))]
-
-
-def positions(length: int, trailing: int = 0) -> Tensor:
-    """Return 0 .. length - 1 as int32, followed by `trailing` axes of extent 1."""
-    return apply(ops.Iota(length)).reshape(length, *[1] * trailing)
-
-
-def require_rank(name: str, x: Tensor, least: int) -> None:
-    if x.ndim < least:
-        raise ShapeError(f"{name} needs at least {least} dimension(s), but the shape is {x.shape}.")
 
 
 def require_choice(name: str, value: Any, choices: Iterable[Any]) -> None:

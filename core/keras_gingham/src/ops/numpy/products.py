@@ -6,7 +6,7 @@ import string
 from typing import Any
 
 from gingham.errors import ShapeError
-from gingham.tensor import Tensor, arithmetic
+from gingham.tensor import Tensor, arithmetic, arrays
 from keras_gingham.src.ops.numpy.contraction import contract, widen_int8
 from keras_gingham.src.ops.numpy.joining import pad, stack
 from keras_gingham.src.ops.numpy.operands import numbers, ordered_axes, positions, unified
@@ -37,8 +37,7 @@ def tensordot(x1: Any, x2: Any, axes: Any = 2) -> Tensor:
 
 
 def dot(x1: Any, x2: Any) -> Tensor:
-    x1, x2 = unified(x1, x2)
-    return tensordot(x1, x2, (-1, -min(x2.ndim, 2))) if x1.ndim and x2.ndim else x1 * x2
+    return arrays.dot(*unified(x1, x2))
 
 
 def inner(x1: Any, x2: Any) -> Tensor:

@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any
 
 from keras.src.backend.common.variables import standardize_dtype
 
-from gingham import dtypes, ops
+from gingham import dtypes
 from gingham.errors import ShapeError
-from gingham.tensor import Tensor, apply, arithmetic
+from gingham.tensor import Tensor, arithmetic, arrays
 from gingham.tensor.arithmetic import normalize_axes, normalize_axis
 from keras_gingham.src.ops.core import convert_to_tensor
-from keras_gingham.src.ops.numpy.algebra import length_of, maximum, minimum
-from keras_gingham.src.ops.numpy.indexing import diagonal
-from keras_gingham.src.ops.numpy.joining import pad
+from keras_gingham.src.ops.numpy.algebra import maximum, minimum
 from keras_gingham.src.ops.numpy.operands import (
-    along,
+    converting,
     floats,
     integers,
     numbers,
@@ -24,7 +22,7 @@ from keras_gingham.src.ops.numpy.operands import (
     sliced,
     widened,
 )
-from keras_gingham.src.ops.numpy.shapes import expand_dims, moveaxis
+from keras_gingham.src.ops.numpy.shapes import moveaxis
 
 
 def reduced_axes(axis: Any, rank: int) -> tuple[int, ...]:
@@ -65,19 +63,7 @@ def _extreme(kind: str, pairwise: Callable[[Any, Any], Tensor]) -> Callable[...,
 max, min = _extreme("max", maximum), _extreme("min", minimum)
 
 
-def _position_of(kind: Literal["max", "min"]) -> Callable[..., Tensor]:
-    def function(x: Any, axis: int | None = None, keepdims: bool = False) -> Tensor:
-        x = convert_to_tensor(x)
-        axes = reduced_axes(axis, x.ndim) if x.ndim else ()
-        if not axes:
-            return convert_to_tensor(0)
-        position = apply(ops.ArgExtreme(kind, axes), x)
-        return expand_dims(position, axes) if keepdims else position
-
-    return function
-
-
-argmax, argmin = _position_of("max"), _position_of("min")
+argmax, argmin = converting(arrays.argmax), converting(arrays.argmin)
 
 
 def ptp(x: Any, axis: Any = None, keepdims: bool = False) -> Tensor:
@@ -88,19 +74,10 @@ def count_nonzero(x: Any, axis: Any = None) -> Tensor:
     return sum(convert_to_tensor(x).astype("bool"), axis)
 
 
-def _variance(x: Tensor, axis: Any, keepdims: bool) -> Tensor:
-    x = widened(x)
-    return mean((x - mean(x, axis, keepdims=True)) ** 2, axis, keepdims)
+var = converting(arrays.var)
 
 
-def var(x: Any, axis: Any = None, keepdims: bool = False) -> Tensor:
-    (x,) = floats(x)
-    return _variance(x, axis, keepdims).astype(x.dtype)
-
-
-def std(x: Any, axis: Any = None, keepdims: bool = False) -> Tensor:
-    (x,) = floats(x)
-    return length_of(_variance(x, axis, keepdims)).astype(x.dtype)
+std = converting(arrays.std)
 
 
 def average(x: Any, axis: Any = None, weights: Any = None) -> Tensor:
@@ -119,30 +96,15 @@ def average(x: Any, axis: Any = None, weights: Any = None) -> Tensor:
     return (sum(x * weights, axis) / sum(weights, axis)).astype(x.dtype)
 
 
-def trace(x: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
-    return sum(diagonal(x, offset, axis1, axis2), -1)
-
-
-def _running(x: Any, axis: int | None, dtype: Any) -> tuple[Tensor, int]:
-    x = convert_to_tensor(x)
-    x = x if dtype is None else x.astype(standardize_dtype(dtype))
-    return along(x.astype("int32") if x.dtype == "bool" else x, axis)
+trace = converting(arrays.trace)
 
 
 def cumsum(x: Any, axis: int | None = None, dtype: Any = None) -> Tensor:
-    x, axis = _running(x, axis, dtype)
-    return apply(ops.CumulativeSum(axis), x)
+    return arrays.cumsum(convert_to_tensor(x), axis, dtype and standardize_dtype(dtype))
 
 
 def cumprod(x: Any, axis: int | None = None, dtype: Any = None) -> Tensor:
-    # Doubling the reach needs no division, so the gradient is right at zeros.
-    x, axis = _running(x, axis, dtype)
-    product, reach = widened(x), 1
-    while reach < x.shape[axis]:
-        widths = [(reach * (each == axis), 0) for each in range(x.ndim)]
-        earlier = pad(sliced(product, axis, 0, -reach), widths, constant_values=1)
-        product, reach = product * earlier, 2 * reach
-    return product.astype(x.dtype)
+    return arrays.cumprod(convert_to_tensor(x), axis, dtype and standardize_dtype(dtype))
 
 
 def diff(a: Any, n: int = 1, axis: int = -1) -> Tensor:

@@ -6,16 +6,17 @@ from typing import Any
 
 from gingham import dtypes, ops
 from gingham.errors import ShapeError
-from gingham.tensor import Tensor, apply, scalar
+from gingham.tensor import Tensor, apply, arrays, scalar
 from gingham.tensor.arithmetic import where
 from keras_gingham.src.ops.core import convert_to_tensor
 from keras_gingham.src.ops.numpy import algebra, reductions
 from keras_gingham.src.ops.numpy.creation import full, ones_like, zeros
-from keras_gingham.src.ops.numpy.indexing import as_indices, pick_along
+from keras_gingham.src.ops.numpy.indexing import as_indices
 from keras_gingham.src.ops.numpy.joining import pad
 from keras_gingham.src.ops.numpy.logic import isnan
 from keras_gingham.src.ops.numpy.operands import (
     along,
+    converting,
     floats,
     known,
     numbers,
@@ -29,15 +30,10 @@ from keras_gingham.src.ops.numpy.shapes import merged_last, moveaxis
 _MOST_COMPARED = 32  # Up to this many, comparing with each value is quicker than a binary search.
 
 
-def argsort(x: Any, axis: int | None = -1) -> Tensor:
-    x = convert_to_tensor(x)
-    x, axis = along(x, axis if x.ndim else None)
-    return moveaxis(apply(ops.ArgSort(), moveaxis(x, axis, -1)), -1, axis)
+argsort = converting(arrays.argsort)
 
 
-def sort(x: Any, axis: int | None = -1) -> Tensor:
-    x, axis = along(convert_to_tensor(x), axis)
-    return pick_along(x, argsort(x, axis), axis)
+sort = converting(arrays.sort)
 
 
 def quantile(
