@@ -12,11 +12,11 @@ from gingham.ops.reductions import accumulator
 from gingham.ops.views import row_major
 from gingham.tensor import Tensor, apply, scalar
 from gingham.tensor.arithmetic import where
+from gingham.tensor.einsum import einsum
 from keras_gingham.src.ops.core import convert_to_tensor
 from keras_gingham.src.ops.image.filters import gaussian_blur
 from keras_gingham.src.ops.image.layout import as_batch
 from keras_gingham.src.ops.numpy.algebra import clip, floor, trunc
-from keras_gingham.src.ops.numpy.contraction import contract
 from keras_gingham.src.ops.numpy.joining import pad
 from keras_gingham.src.ops.numpy.operands import floats, positions, require_choice, widened
 from keras_gingham.src.ops.numpy.products import cross
@@ -133,7 +133,7 @@ def compute_homography_matrix(start_points: Any, end_points: Any) -> Tensor:
         return dual, (dual * points[..., 3:, :]).sum(-1, keepdims=True)
 
     (_, start_weights), (dual, end_weights) = basis(start), basis(end)
-    matrix = contract("...pi,...pj->...ij", start[..., :3, :], dual * (start_weights / end_weights))
+    matrix = einsum("...pi,...pj->...ij", start[..., :3, :], dual * (start_weights / end_weights))
     numbers = matrix.reshape(*matrix.shape[:-2], 9)
     return numbers[..., :8] / numbers[..., 8:]
 

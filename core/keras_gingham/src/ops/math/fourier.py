@@ -13,8 +13,8 @@ import numpy as np
 from gingham import dtypes
 from gingham.errors import DTypeError, ShapeError
 from gingham.tensor import Tensor, arithmetic
+from gingham.tensor.einsum import einsum
 from keras_gingham.src.ops.core import convert_to_tensor
-from keras_gingham.src.ops.numpy.contraction import contract
 from keras_gingham.src.ops.numpy.joining import pad
 from keras_gingham.src.ops.numpy.operands import floats, positions, require_rank, widened
 from keras_gingham.src.ops.numpy.shapes import swapaxes
@@ -99,7 +99,7 @@ def _transform(real: Tensor, imaginary: Tensor | None) -> Pair:
     if radix > _LONGEST_DIRECT:
         columns = _across(_transform, real, imaginary)
     else:
-        down_columns = functools.partial(contract, "...nr,nk->...kr")
+        down_columns = functools.partial(einsum, "...nr,nk->...kr")
         columns = _times(real, imaginary, _roots(radix, radix, radix), down_columns)
     real, imaginary = _transform(*_times(*columns, _roots(radix, rest, length)))
     return _turned(real).reshape(*batch, length), _turned(imaginary).reshape(*batch, length)

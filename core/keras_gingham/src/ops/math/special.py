@@ -10,11 +10,12 @@ import numpy as np
 from gingham import ops
 from gingham.tensor import Tensor, scan
 from gingham.tensor.arithmetic import broadcast_to, minimum, where
+from gingham.tensor.formulas import magnitude
 from keras_gingham.src.ops.core import convert_to_tensor
 from keras_gingham.src.ops.math.fits import fitted
 from keras_gingham.src.ops.numpy import algebra
 from keras_gingham.src.ops.numpy.algebra import sqrt
-from keras_gingham.src.ops.numpy.elementary import exp, log, log1p, magnitude, polynomial, sin
+from keras_gingham.src.ops.numpy.elementary import exp, log, log1p, polynomial, sin
 from keras_gingham.src.ops.numpy.logic import isinf, isposinf
 from keras_gingham.src.ops.numpy.operands import detached, float_formula, float_info
 

@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from typing import Any
 
 from gingham import ops
 from gingham.errors import ShapeError
-from gingham.tensor import Tensor, apply, custom_gradient
+from gingham.tensor import Tensor, apply, custom_gradient, formulas
 from gingham.tensor.arithmetic import normalize_axis, where
 from keras_gingham.src.ops import numpy
 from keras_gingham.src.ops.core import convert_to_tensor, stop_gradient
 from keras_gingham.src.ops.nn.precision import floating, in_full_precision
 
 _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805  # Klambauer et al., 2017.
-_GELU_CUBIC = 0.044715  # Hendrycks and Gimpel, 2016.
+
+gelu = in_full_precision(formulas.gelu)
+softplus = in_full_precision(formulas.softplus)
+elu = in_full_precision(formulas.elu)
+celu = in_full_precision(formulas.celu)
 
 
 def _clamp(x: Tensor, low: float, high: float) -> Tensor:
@@ -75,28 +78,12 @@ def hard_silu(x: Tensor) -> Tensor:
 
 
 @in_full_precision
-def gelu(x: Tensor, approximate: bool = True) -> Tensor:
-    if approximate:
-        odd = tanh(x * (1 + _GELU_CUBIC * (x * x)) * math.sqrt(2 / math.pi))
-    else:
-        odd = apply(ops.Erf(), x * math.sqrt(0.5))
-    return x * (0.5 + 0.5 * odd)
-
-
-@in_full_precision
 def glu(x: Tensor, axis: int = -1) -> Tensor:
     axis = normalize_axis(axis, x.ndim)
     if x.shape[axis] % 2:
         raise ShapeError(f"glu's axis size must be divisible by 2, but is {x.shape[axis]}.")
     value, gate = numpy.split(x, 2, axis)
     return value * sigmoid(gate)
-
-
-@in_full_precision
-def softplus(x: Tensor) -> Tensor:
-    # Each side is smooth through zero, so every derivative is right there. With abs, only one is.
-    is_positive = x > 0
-    return where(is_positive, x, 0) + numpy.log1p(numpy.exp(where(is_positive, -x, x)))
 
 
 def log_sigmoid(x: Any) -> Tensor:
@@ -119,21 +106,8 @@ def softsign(x: Tensor) -> Tensor:
 
 
 @in_full_precision
-def elu(x: Tensor, alpha: Any = 1.0) -> Tensor:
-    # The inner choice keeps an overflow on the unused side out of the gradient.
-    is_positive = x > 0
-    return where(is_positive, x, alpha * numpy.expm1(where(is_positive, 0, x)))
-
-
-@in_full_precision
 def selu(x: Tensor) -> Tensor:
     return _SELU_SCALE * elu(x, _SELU_ALPHA)
-
-
-@in_full_precision
-def celu(x: Tensor, alpha: Any = 1.0) -> Tensor:
-    is_positive = x > 0
-    return where(is_positive, x, alpha * numpy.expm1(where(is_positive, 0, x) / alpha))
 
 
 @in_full_precision

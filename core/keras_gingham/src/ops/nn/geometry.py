@@ -9,11 +9,9 @@ from typing import Any
 
 from keras.src.backend.common import standardize_data_format
 
-from gingham import ops
 from gingham.errors import ShapeError
-from gingham.tensor import Tensor, apply, scalar
-
-Padding = tuple[tuple[int, int], ...]
+from gingham.tensor import Tensor
+from gingham.tensor.windows import Padding, same_padding
 
 
 def spatial_axes(x: Tensor, data_format: str | None) -> range:
@@ -44,27 +42,4 @@ def padding_for(
         raise ShapeError(f"Strides must be positive, but are {tuple(strides)}.")
     if padding.lower() == "valid":
         return ((0, 0),) * len(space)
-    totals = [
-        max(reach - 1 - (extent - 1) % stride, 0)
-        for extent, reach, stride in zip(space, reaches, strides, strict=True)
-    ]
-    return tuple([(total // 2, total - total // 2) for total in totals])
-
-
-def windows(
-    x: Tensor,
-    axes: range,
-    sizes: Sequence[int],
-    strides: Sequence[int],
-    padding: Padding,
-    fill: float,
-    dilations: Sequence[int] | None = None,
-) -> Tensor:
-    """Replace each of `axes` by two: the windows along it, and the positions in a window."""
-    if any(map(any, padding)):
-        widths = ((0, 0),) * axes.start + padding + ((0, 0),) * (x.ndim - axes.stop)
-        x = apply(ops.Pad(widths), x, scalar(fill, x.dtype))
-    settings = zip(sizes, strides, dilations or [1] * len(axes), strict=True)
-    for number, setting in enumerate(settings):
-        x = apply(ops.Windows(axes.start + 2 * number, *setting), x)
-    return x
+    return same_padding(space, reaches, strides)

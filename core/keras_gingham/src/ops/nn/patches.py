@@ -8,8 +8,9 @@ from typing import Any
 from gingham import ops
 from gingham.errors import ShapeError
 from gingham.tensor import Tensor, apply, arithmetic, scalar
+from gingham.tensor.windows import windows
 from keras_gingham.src.ops.core import convert_to_tensor
-from keras_gingham.src.ops.nn.geometry import per_axis, windows
+from keras_gingham.src.ops.nn.geometry import per_axis
 
 
 def _patches(

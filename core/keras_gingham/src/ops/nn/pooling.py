@@ -11,8 +11,9 @@ from gingham import dtypes, ops
 from gingham.errors import ShapeError
 from gingham.ops.views import replaced
 from gingham.tensor import Tensor, apply, arithmetic, as_tensor, scalar
+from gingham.tensor.windows import windows
 from keras_gingham.src.ops.core import convert_to_tensor
-from keras_gingham.src.ops.nn.geometry import padding_for, per_axis, spatial_axes, windows
+from keras_gingham.src.ops.nn.geometry import padding_for, per_axis, spatial_axes
 from keras_gingham.src.ops.nn.precision import in_full_precision
 
 

@@ -39,7 +39,6 @@ from keras_gingham.src.ops.numpy.algebra import (
     true_divide,
     trunc,
 )
-from keras_gingham.src.ops.numpy.contraction import einsum
 from keras_gingham.src.ops.numpy.creation import (
     arange,
     array,
@@ -143,6 +142,7 @@ from keras_gingham.src.ops.numpy.mapping import vectorize
 from keras_gingham.src.ops.numpy.products import (
     cross,
     dot,
+    einsum,
     inner,
     kron,
     matmul,

@@ -10,7 +10,7 @@ import math
 from typing import Any
 
 from gingham import ops
-from gingham.tensor import Tensor, apply
+from gingham.tensor import Tensor, apply, formulas
 from gingham.tensor.arithmetic import maximum, where
 from keras_gingham.src.ops.numpy.algebra import length_of, sqrt, unary
 from keras_gingham.src.ops.numpy.logic import isinf
@@ -18,8 +18,14 @@ from keras_gingham.src.ops.numpy.operands import detached, float_formula, floats
 
 exp, expm1, log, log1p = map(unary, (ops.Exp(), ops.Expm1(), ops.Log(), ops.Log1p()))
 sin, cos, tanh = map(unary, (ops.Sin(), ops.Cos(), ops.Tanh()))
-
-_HUGE = 2.0**28  # From here on, x * x + 1 is x * x even in float64.
+tan = float_formula(formulas.tan)
+arcsin = float_formula(formulas.arcsin)
+arccos = float_formula(formulas.arccos)
+sinh = float_formula(formulas.sinh)
+cosh = float_formula(formulas.cosh)
+arcsinh = float_formula(formulas.arcsinh)
+arccosh = float_formula(formulas.arccosh)
+arctanh = float_formula(formulas.arctanh)
 
 
 def polynomial(x: Tensor, coefficients: Any) -> Tensor:
@@ -28,11 +34,6 @@ def polynomial(x: Tensor, coefficients: Any) -> Tensor:
     for coefficient in coefficients[-2::-1]:
         result = result * x + coefficient
     return result
-
-
-def magnitude(x: Tensor) -> Tensor:
-    """Return `abs(x)` with the slope 1 at zero, for formulas that put the sign back."""
-    return where(x < 0, -x, x)
 
 
 def exp2(x: Any) -> Tensor:
@@ -74,11 +75,6 @@ def hypot(x1: Tensor, x2: Tensor) -> Tensor:
 
 
 @float_formula
-def tan(x: Tensor) -> Tensor:
-    return sin(x) / cos(x)
-
-
-@float_formula
 def sinc(x: Tensor) -> Tensor:
     angle = math.pi * x
     small = abs(angle) < 0.5  # Below this, the gradient of the quotient cancels badly.
@@ -93,51 +89,6 @@ def arctan2(x1: Any, x2: Any) -> Tensor:
 
 def arctan(x: Any) -> Tensor:
     return arctan2(x, 1)
-
-
-@float_formula
-def arcsin(x: Tensor) -> Tensor:
-    return arctan2(x, sqrt((1 - x) * (1 + x)))
-
-
-@float_formula
-def arccos(x: Tensor) -> Tensor:
-    return arctan2(sqrt((1 - x) * (1 + x)), x)
-
-
-@float_formula
-def sinh(x: Tensor) -> Tensor:
-    # Halving the argument overflows no sooner than the result does.
-    up, down = expm1(x * 0.5), expm1(x * -0.5)
-    return (up - down) * 0.5 * (up + down + 2)
-
-
-@float_formula
-def cosh(x: Tensor) -> Tensor:
-    twice_sinh_of_half = expm1(x * 0.5) - expm1(x * -0.5)
-    return 1 + twice_sinh_of_half * 0.5 * twice_sinh_of_half
-
-
-@float_formula
-def arcsinh(x: Tensor) -> Tensor:
-    size = magnitude(x)
-    huge = size > _HUGE
-    near, far = where(huge, 0, size), where(huge, size, 1)
-    excess = near + near * near / (1 + sqrt(1 + near * near))
-    result = where(huge, log(far) + math.log(2), log1p(excess))
-    return where(x < 0, -result, result)
-
-
-@float_formula
-def arccosh(x: Tensor) -> Tensor:
-    huge = x > _HUGE
-    near, far = where(huge, 2, x), where(huge, x, 1)
-    return where(huge, log(far) + math.log(2), log1p(near - 1 + sqrt(near - 1) * sqrt(near + 1)))
-
-
-@float_formula
-def arctanh(x: Tensor) -> Tensor:
-    return (log1p(x) - log1p(-x)) * 0.5
 
 
 @float_formula

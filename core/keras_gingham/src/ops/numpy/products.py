@@ -7,11 +7,25 @@ from typing import Any
 
 from gingham.errors import ShapeError
 from gingham.tensor import Tensor, arithmetic, arrays
-from keras_gingham.src.ops.numpy.contraction import contract, widen_int8
+from gingham.tensor.einsum import einsum as contract
+from keras_gingham.src.ops.core import convert_to_tensor
 from keras_gingham.src.ops.numpy.joining import pad, stack
 from keras_gingham.src.ops.numpy.operands import numbers, ordered_axes, positions, unified
 from keras_gingham.src.ops.numpy.reductions import cumprod
 from keras_gingham.src.ops.numpy.shapes import flip, moveaxis
+
+
+def widen_int8(*values: Any) -> list[Tensor]:
+    """Keras has the products of int8 operands summed in int32."""
+    tensors = [convert_to_tensor(value) for value in values]
+    if all(each.dtype == "int8" for each in tensors):
+        return [each.astype("int32") for each in tensors]
+    return tensors
+
+
+def einsum(subscripts: str, *operands: Any, **hints: Any) -> Tensor:
+    """Other backends' hints, such as `optimize` and `precision`, change nothing here."""
+    return contract(subscripts, *widen_int8(*operands))
 
 
 def matmul(x1: Any, x2: Any) -> Tensor:

@@ -13,10 +13,9 @@ from typing import Any
 from gingham import ops
 from gingham.errors import ShapeError
 from gingham.ops import Shape
-from gingham.tensor import Tensor, apply, arithmetic
-from keras_gingham.src.ops.core import convert_to_tensor
-from keras_gingham.src.ops.numpy.indexing import diagonal
-from keras_gingham.src.ops.numpy.operands import unified
+from gingham.tensor import arithmetic
+from gingham.tensor.arrays import diagonal
+from gingham.tensor.tensor import Tensor, apply
 
 _TERM = r"[a-zA-Z]*(?:\.\.\.[a-zA-Z]*)?"
 _EQUATION = re.compile(rf"({_TERM}(?:,{_TERM})*)(?:->({_TERM}))?")
@@ -85,28 +84,10 @@ def _parse(subscripts: str, shapes: tuple[Shape, ...]) -> tuple[list[str], str, 
     return terms, out, extents
 
 
-def multiplicands(*values: Any) -> tuple[list[Tensor], str]:
-    """Return the operands of a sum of products, ready for `Dot`, and the result's dtype."""
-    operands = unified(*values)
-    dtype = operands[0].dtype
-    return [each.astype("int32") for each in operands] if dtype == "bool" else operands, dtype
-
-
-def widen_int8(*values: Any) -> list[Tensor]:
-    """Keras has the products of int8 operands summed in int32."""
-    tensors = [convert_to_tensor(value) for value in values]
-    if all(each.dtype == "int8" for each in tensors):
-        return [each.astype("int32") for each in tensors]
-    return tensors
-
-
-def einsum(subscripts: str, *operands: Any, **hints: Any) -> Tensor:
-    """Other backends' hints, such as `optimize` and `precision`, change nothing here."""
-    return contract(subscripts, *widen_int8(*operands))
-
-
-def contract(subscripts: str, *operands: Any) -> Tensor:
-    tensors, dtype = multiplicands(*operands)
+def einsum(subscripts: str, *operands: Any) -> Tensor:
+    tensors = arithmetic.unify(*operands)
+    if (dtype := tensors[0].dtype) == "bool":
+        tensors = [each.astype("int32") for each in tensors]
     labels, out, extents = _parse(subscripts, tuple([tensor.shape for tensor in tensors]))
     terms = [_Term(*pair).simplified(extents) for pair in zip(tensors, labels, strict=True)]
 
