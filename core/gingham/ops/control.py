@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -93,8 +93,13 @@ class Scan(HigherOrder):
         return self.length * self.body.work
 
     def gradient(self, upstream: Upstreams, result: Node, *inputs: Node) -> Gradients:
-        carries, slices, invariants = self.split(self.body.inputs)
-        first_carries, sequences, operands = self.split(inputs)
+        carries, slices, parameters = self.split(self.body.inputs)
+        first_carries, sequences, outside = self.split(inputs)
+        # What no step changes, such as a weight's cast, is differentiated once, after the loop.
+        fixed = invariant_nodes(self.body, parameters)
+        invariants = [n for n in ancestors(self.body.outputs, fixed.__contains__) if n in fixed]
+        sources = [Reshape(x.shape)(x) for x in outside]  # Distinct, even if two inputs are one.
+        operands = substitute(invariants, dict(zip(parameters, sources, strict=True)))
         stacks = dict(zip(slices, sequences, strict=True))
         for index, node in enumerate(self.body.outputs[self.carries :], self.carries):
             if node not in invariants:
@@ -108,7 +113,7 @@ class Scan(HigherOrder):
         for seed, given in zip(seeds[self.carries :], upstream[self.carries :], strict=True):
             if seed is not None and given is not None:
                 stacks[seed] = given
-        terms = gradient_terms(self.body.outputs, seeds, self.body.inputs)
+        terms = gradient_terms(self.body.outputs, seeds, [*carries, *slices, *invariants])
         to_carries, to_slices, to_invariants = self.split(terms)
 
         backward = _LoopBuilder(stacks, dict(zip(invariants, operands, strict=True)))
@@ -123,7 +128,7 @@ class Scan(HigherOrder):
         return (
             *[finals[floats.index(i)] if i in floats else None for i in range(self.carries)],
             *[None if node is None else stacks[node] for node in per_step],
-            *[backward.finish_sum(parts, finals) for parts in sums],
+            *backpropagate(operands, [backward.finish_sum(each, finals) for each in sums], sources),
         )
 
 
@@ -179,49 +184,19 @@ class _LoopBuilder:
         return reshape(whole(*[self.stacks[node] for node in core.inputs]), term.shape)
 
 
-def hoist_invariants(body: Graph, operands: dict[Node, Node]) -> dict[Node, Node]:
-    """Map each node of a loop's body that no step changes to its value outside the loop.
+def invariant_nodes(body: Graph, invariants: Iterable[Node]) -> set[Node]:
+    """Return some inputs of a loop's body, and all that follows from them and constants alone.
 
-    Constants and broadcasts stay inside, where they cost nothing.
+    Broadcasts and plain constants are left out, since they cost less than their values would.
     """
-    fixed = set(operands)
+    fixed, free = set(invariants), set()
     for node in body.nodes:
         if fixed.issuperset(node.inputs):
             fixed.add(node)
-    free = {node for node in body.nodes if not node.inputs}
-    for node in body.nodes:
         cheap = node.op.fusion in (Fusion.VIEW, Fusion.ELEMENTWISE) and free.issuperset(node.inputs)
-        if cheap or isinstance(node.op, Broadcast):
+        if cheap or not node.inputs or isinstance(node.op, Broadcast):
             free.add(node)
-    fixed -= free
-    moved = [node for node in body.nodes if node in fixed and not node.has_several_results]
-    return operands | dict(zip(moved, substitute(moved, operands), strict=True))
-
-
-def _hoist_products(body: Graph, stacks: dict[Node, Node], invariants: dict[Node, Node]) -> None:
-    """Add to `stacks` each product of a sequence and an invariant, made for all steps at once."""
-    outside = dict(stacks)
-    for node in body.nodes:
-        if not any(source in outside for source in node.inputs):
-            continue
-        constants = {source: source for source in node.inputs if source.op.name == "constant"}
-        if not all(s in outside or s in invariants or s in constants for s in node.inputs):
-            continue
-        operands = [outside.get(s) or invariants.get(s) or s for s in node.inputs]
-        stepped = [source in outside for source in node.inputs]
-        if isinstance(node.op, Dot):
-            time = node.op.unused_labels()[0]
-            left, right = time * stepped[0] + node.op.left, time * stepped[1] + node.op.right
-            stacks[node] = outside[node] = Dot(left, right, time + node.op.out)(*operands)
-        elif node.op.fusion is Fusion.ELEMENTWISE:
-            for index, source in enumerate(node.inputs):
-                if stepped[index]:
-                    ones = (1,) * (node.rank - source.rank)
-                    length = operands[index].shape[0]
-                    operands[index] = reshape(operands[index], (length, *ones, *source.shape))
-            outside[node] = node.op(*operands)
-            if any(s in stacks and s.inputs and s.shape == node.shape for s in node.inputs):
-                stacks[node] = outside[node]  # Such as a bias, which joins the product's kernel.
+    return fixed - free
 
 
 def _summed_products(nodes: list[Node]) -> list[Node]:
@@ -245,27 +220,17 @@ def scan(
     length: int,
     reverse: bool = False,
 ) -> list[Node]:
-    """Apply `Scan`, with all that needs no earlier step moved in front of the loop.
+    """Apply `Scan`, made to stack its carries and products too, which its gradient needs.
 
-    The loop also stacks its carries and products for the gradient. If no gradient is taken, the
-    compiler drops them again.
+    If no gradient is taken, the compiler drops them again.
     """
     shell = Scan(body, length, len(carries), len(sequences), reverse)
-    shell.infer(*carries, *sequences, *invariants)
-    carried, slices, fixed = shell.split(body.inputs)
-    outside = hoist_invariants(body, dict(zip(fixed, invariants, strict=True)))
-    stacks = dict(zip(slices, sequences, strict=True))
-    _hoist_products(body, stacks, outside)
-
-    used = ancestors(body.outputs, lambda node: node in stacks or node in outside)
-    slices, fixed = ([node for node in used if node in known] for known in (stacks, outside))
-    inside = [node for node in used if node not in stacks and node not in outside]
-    worth_keeping = dict.fromkeys(carried + _summed_products(inside))
-    kept = [node for node in worth_keeping if node not in body.outputs[len(carries) :]]
-    lean = Graph.between(carried + slices + fixed, [*body.outputs, *kept])
-    op = Scan(lean, length, len(carries), len(slices), reverse)
-    loop = op(*carries, *map(stacks.__getitem__, slices), *map(outside.__getitem__, fixed))
-    return [Result(index)(loop) for index in range(len(body.outputs))]
+    carried, _, inner_invariants = shell.split(body.inputs)
+    fixed = invariant_nodes(body, inner_invariants)
+    saved = carried + _summed_products([node for node in body.nodes if node not in fixed])
+    extra = [node for node in dict.fromkeys(saved) if node not in body.outputs[len(carries) :]]
+    op = shell.with_graphs(Graph(body.inputs, [*body.outputs, *extra]))
+    return op(*carries, *sequences, *invariants).results()[: len(body.outputs)]
 
 
 @register_op
@@ -304,13 +269,7 @@ class While(HigherOrder):
 
 
 def while_loop(body: Graph, carries: Sequence[Node], invariants: Sequence[Node]) -> list[Node]:
-    """Apply `While`, with all that no step changes moved in front of the loop."""
-    outside = hoist_invariants(
-        body, dict(zip(body.inputs[len(carries) :], invariants, strict=True))
-    )
-    fixed = [node for node in ancestors(body.outputs, outside.__contains__) if node in outside]
-    lean = Graph.between([*body.inputs[: len(carries)], *fixed], body.outputs)
-    return While(lean)(*carries, *map(outside.__getitem__, fixed)).results()
+    return While(body)(*carries, *invariants).results()
 
 
 @register_op

@@ -5,19 +5,27 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from gingham import dtypes, ops
-from gingham.compiler.lowered import Copy, Strided
+from gingham.compiler.lowered import Anchor, Assemble, Copy, Strided
 from gingham.ops import Fusion, Graph, Node
 
 
 class Invariance:
     """Which nodes follow from the invariant inputs alone. Ask about a node after its inputs."""
 
-    def __init__(self, inputs: Iterable[Node]) -> None:
+    def __init__(self, inputs: Iterable[Node], in_loop: bool = False) -> None:
+        self._in_loop = in_loop
         self._invariant = set(inputs)
         self._constant: set[Node] = set()
 
     def note(self, node: Node) -> None:
-        if self._constant.issuperset(node.inputs):
+        # A loop is rid of host ops too, and of tables made from constants. A step is not: it would
+        # hold them for good.
+        is_costly = node.op.fusion is Fusion.HOST or isinstance(
+            node.op, Anchor | Assemble | ops.Reduce
+        )
+        if self._in_loop and is_costly and all(map(self.holds_for, node.inputs)):
+            self._invariant.add(node)
+        elif self._constant.issuperset(node.inputs):
             self._constant.add(node)
         elif _is_worth_keeping(node) and all(map(self.holds_for, node.inputs)):
             self._invariant.add(node)
@@ -44,9 +52,9 @@ def _stored_size(node: Node) -> int:
     return min(node.size, node.inputs[0].size) if isinstance(node.op, Strided) else node.size
 
 
-def hoist(graph: Graph, invariant: list[Node]) -> tuple[Graph, list[Node]]:
+def hoist(graph: Graph, invariant: list[Node], in_loop: bool = False) -> tuple[Graph, list[Node]]:
     """Return the graph of what can be computed from `invariant` beforehand, and those nodes."""
-    invariance = Invariance(invariant)
+    invariance = Invariance(invariant, in_loop)
     for node in graph.nodes:
         invariance.note(node)
     wanted = list(graph.outputs)

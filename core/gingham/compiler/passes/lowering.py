@@ -21,6 +21,7 @@ from gingham.compiler.lowered import (
     strided,
 )
 from gingham.compiler.passes.hoisting import Invariance, hoist
+from gingham.compiler.passes.loops import batch_products
 from gingham.compiler.passes.products import lower_dot
 from gingham.compiler.passes.rewrite import rewrite
 from gingham.compiler.passes.simplify import simplify
@@ -111,7 +112,9 @@ class _Lowering:
                 return Overwrite()(Copy()(inputs[0]), inputs[1], shift)
             case ops.Scatter():
                 return _lower_scatter(node)
-            case ops.Scan() | ops.While():
+            case ops.Scan():
+                return batch_products(node) or self._lower_loop(node)
+            case ops.While():
                 return self._lower_loop(node)
             case ops.Case():
                 branches = [lower(branch, self._target, []) for branch in op.branches]
@@ -138,7 +141,7 @@ class _Lowering:
         stepped = op.carries + getattr(op, "sequences", 0)
         invariants = list(op.body.inputs[stepped:])
         body = lower(op.body, self._target, invariants)
-        before, moved = hoist(body, invariants)
+        before, moved = hoist(body, invariants, in_loop=True)
         loop = self._done(op.with_graphs(Graph.between([*body.inputs, *moved], body.outputs)))
         carries = [Copy()(carry) for carry in node.inputs[: op.carries]]
         rest = [*node.inputs[op.carries :], *before.inline(*node.inputs[stepped:])]
