@@ -37,6 +37,10 @@ class SettingsError(GinghamError, ValueError):
     """The settings file cannot be read, or cannot be written."""
 
 
+class OnnxError(GinghamError, ValueError):
+    """An ONNX file cannot be read or run, or a model cannot be written as one."""
+
+
 class NanError(GinghamError, FloatingPointError):
     """A result holds NaN, while `GINGHAM_DEBUG_NANS` is set."""
 

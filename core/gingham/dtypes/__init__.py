@@ -16,7 +16,14 @@ from gingham.dtypes.catalog import (
     name_of,
     numpy_dtype,
 )
-from gingham.dtypes.promotion import Kind, default_float, follow_default_float, narrow, promote
+from gingham.dtypes.promotion import (
+    Kind,
+    default_float,
+    follow_default_float,
+    keeping_64_bits,
+    narrow,
+    promote,
+)
 
 __all__ = [
     "ALL",
@@ -35,6 +42,7 @@ __all__ = [
     "is_float",
     "is_integer",
     "itemsize",
+    "keeping_64_bits",
     "lowest",
     "name_of",
     "narrow",

@@ -1,6 +1,8 @@
 """Which dtype mixed operands give: Keras's lattice, in which Python scalars are weak."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache
 
 from gingham.dtypes.catalog import DType
@@ -29,11 +31,22 @@ _STEPS_UP: dict[Kind, tuple[Kind, ...]] = {
 _NARROWER: dict[Kind, DType] = {"int64": "int32", "uint64": "uint32", "float64": "float32"}
 
 _default_float: Callable[[], DType] = lambda: "float32"  # noqa: E731
+_keeps_64_bits = ContextVar("gingham_keeps_64_bits", default=False)
 
 
 def default_float() -> DType:
     """Return the dtype of a Python float. While it is float64, 64-bit dtypes are kept."""
-    return _default_float()
+    return "float64" if _keeps_64_bits.get() else _default_float()
+
+
+@contextmanager
+def keeping_64_bits() -> Iterator[None]:
+    """Narrow nothing inside the block, as a front end must whose every dtype is declared."""
+    token = _keeps_64_bits.set(True)
+    try:
+        yield
+    finally:
+        _keeps_64_bits.reset(token)
 
 
 def follow_default_float(source: Callable[[], DType]) -> None:
