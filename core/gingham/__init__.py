@@ -4,7 +4,7 @@ from gingham.devices import hookimpl, use
 from gingham.errors import DeviceError, GinghamError, OutOfMemoryError, TracingError
 from gingham.feeds import FeedError
 from gingham.launch import install_backend
-from gingham.tensor import Tensor, grad, jit, value_and_grad
+from gingham.tensor import Tensor, grad, jacobian, jit, jvp, value_and_grad, vjp, vmap
 from gingham.version import __version__ as __version__
 
 __all__ = [
@@ -17,7 +17,11 @@ __all__ = [
     "grad",
     "hookimpl",
     "install_backend",
+    "jacobian",
     "jit",
+    "jvp",
     "use",
     "value_and_grad",
+    "vjp",
+    "vmap",
 ]

@@ -192,8 +192,7 @@ def test_vectorized_map_is_a_python_loop_over_rows(name):
     for found, wanted in zip(gingham.jit(together)(x), in_turn(x), strict=True):
         assert_close(found, wanted)
     graph = gingham.jit(together).compiled_for(x).traced.graph
-    has_loop = any(node.op.name == "scan" for node in graph.nodes)
-    assert has_loop == (name in ("own kernel", "branch"))
+    assert not any(node.op.name == "scan" for node in graph.nodes)
 
 
 def test_vectorized_map_gives_each_row_its_own_random_numbers():

@@ -57,6 +57,10 @@ def gradient_terms(
     return [terms.get(source, []) for source in sources]
 
 
+def or_zeros(gradients: Sequence[Node | None], like: Sequence[Node]) -> list[Node]:
+    return [found or views.zeros_like(node) for found, node in zip(gradients, like, strict=True)]
+
+
 def total(terms: Sequence[Node]) -> Node | None:
     """Add gradients. Those of slices that tile an axis are joined, not padded and added."""
     if len(terms) < 2:

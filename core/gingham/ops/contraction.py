@@ -15,7 +15,7 @@ from gingham.errors import ShapeError
 from gingham.ops import views
 from gingham.ops.elementwise import NUMBERS, Gradients
 from gingham.ops.graph import Graph
-from gingham.ops.node import Node, Op, Shape, Spec, parameter, register_op
+from gingham.ops.node import Batch, Node, Op, Shape, Spec, parameter, register_op
 from gingham.ops.views import reshape, transpose
 
 _PRODUCTS_PER_UNIT = 32  # A BLAS multiplies and adds about this much faster than a NumPy ufunc.
@@ -90,6 +90,12 @@ class Dot(Op):
     def work(self, result: Node) -> int:
         products = math.prod(self.extents(*[node.shape for node in result.inputs]).values())
         return max(super().work(result), products // _PRODUCTS_PER_UNIT)
+
+    def vectorize(self, batch: Batch, result: Node, left: Node, right: Node) -> Node:
+        row = self.unused_labels()[0]
+        left_labels = row + self.left if batch.varies(left) else self.left
+        right_labels = row + self.right if batch.varies(right) else self.right
+        return Dot(left_labels, right_labels, row + self.out)(batch[left], batch[right])
 
 
 @register_op
@@ -214,6 +220,12 @@ class Conv(Op):
     def work(self, result: Node) -> int:
         taps = math.prod(result.inputs[1].shape[:-1])
         return max(super().work(result), result.size * taps // _PRODUCTS_PER_UNIT)
+
+    def vectorize(self, batch: Batch, result: Node, x: Node, kernel: Node) -> Node | None:
+        if batch.varies(kernel):
+            return None
+        images = reshape(batch[x], (batch.count * x.shape[0], *x.shape[1:]))
+        return reshape(self(images, batch[kernel]), (batch.count, *result.shape))
 
 
 @register_op

@@ -5,20 +5,22 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from gingham import dtypes
 from gingham.errors import GradientError, ShapeError
-from gingham.ops.autodiff import backpropagate, gradient_terms, total
+from gingham.ops.autodiff import backpropagate, gradient_terms, or_zeros, total
 from gingham.ops.contraction import Conv, Dot
-from gingham.ops.elementwise import Add, Gradients
+from gingham.ops.elementwise import Add, Gradients, StopGradient, clamp, select
 from gingham.ops.graph import Graph, ancestors, substitute
-from gingham.ops.node import REGISTRY, Fusion, Node, Op, Result, Spec, parameter, register_op
-from gingham.ops.views import Broadcast, Reshape, reshape, zeros_like
+from gingham.ops.node import REGISTRY, Batch, Fusion, Node, Op, Result, Spec, parameter, register_op
+from gingham.ops.tangents import push_forward
+from gingham.ops.views import Broadcast, Reshape, move_axis, reshape, zeros_like
 
-Upstreams = list[Node | None]
+Upstreams = Tangents = list[Node | None]
 
 
 def _require_specs(what: str, given: Sequence[Node], expected: Sequence[Node]) -> None:
@@ -27,8 +29,46 @@ def _require_specs(what: str, given: Sequence[Node], expected: Sequence[Node]) -
         raise ShapeError(f"{what} must be ({wanted}), but are ({found}).")
 
 
-def _or_zeros(gradients: Sequence[Node | None], like: Sequence[Node]) -> list[Node]:
-    return [zeros_like(b) if a is None else a for a, b in zip(gradients, like, strict=True)]
+def _present(nodes: Sequence[Node | None]) -> list[Node]:
+    return [node for node in nodes if node is not None]
+
+
+def _aligned_with(template: Sequence[Node | None], nodes: Iterable[Node]) -> Tangents:
+    """Undo `_present`: put `nodes` where `template` has its own."""
+    remaining = iter(nodes)
+    return [None if each is None else next(remaining) for each in template]
+
+
+def _body_tangents(body: Graph, given: Tangents, carries: int = 0) -> tuple[Tangents, Tangents]:
+    """Return parameters for the tangents of a body's inputs, and the tangents of its outputs."""
+    seeds = [t and parameter(node.spec) for node, t in zip(body.inputs, given, strict=True)]
+    while True:  # A carry has a tangent if any step gives it one.
+        found = push_forward(body.outputs, seeds, body.inputs)
+        gained = [index for index in range(carries) if found[index] and not seeds[index]]
+        if not gained:
+            kept = [
+                s and (t or zeros_like(s)) for s, t in zip(seeds[:carries], found, strict=False)
+            ]
+            return seeds, kept + found[carries:]
+        for index in gained:
+            seeds[index] = parameter(body.inputs[index].spec)
+
+
+def _varying_in_loop(batch: Batch, body: Graph, inputs: Sequence[Node], carries: int) -> list[bool]:
+    """Return which inputs vary from row to row. A carry does if any step makes it."""
+    varying = list(map(batch.varies, inputs))
+    while True:
+        outputs = batch.graph(body, varying).outputs
+        gained = [i for i in range(carries) if outputs[i].rank > inputs[i].rank and not varying[i]]
+        if not gained:
+            return varying
+        for index in gained:
+            varying[index] = True
+
+
+def _loop_operands(batch: Batch, inputs: Sequence[Node], varying: Sequence[bool]) -> list[Node]:
+    pairs = zip(inputs, varying, strict=True)
+    return [batch.stacked(node) if varies else batch[node] for node, varies in pairs]
 
 
 @dataclass(frozen=True)
@@ -117,9 +157,9 @@ class Scan(HigherOrder):
         to_carries, to_slices, to_invariants = self.split(terms)
 
         backward = _LoopBuilder(stacks, dict(zip(invariants, operands, strict=True)))
-        starts = _or_zeros(upstream[: self.carries], first_carries)
+        starts = or_zeros(upstream[: self.carries], first_carries)
         for index in floats:
-            (gradient,) = _or_zeros([total(to_carries[index])], [carries[index]])
+            (gradient,) = or_zeros([total(to_carries[index])], [carries[index]])
             backward.carry(seeds[index], starts[index], gradient)
         per_step = [total(terms) for terms in to_slices]
         sums = [backward.sum_over_steps(terms) for terms in to_invariants]
@@ -130,6 +170,35 @@ class Scan(HigherOrder):
             *[None if node is None else stacks[node] for node in per_step],
             *backpropagate(operands, [backward.finish_sum(each, finals) for each in sums], sources),
         )
+
+    def tangent(self, tangents: Tangents, result: Node, *inputs: Node) -> Tangents:
+        seeds, found = _body_tangents(self.body, tangents, self.carries)
+        given = [
+            s and (t or zeros_like(x)) for s, t, x in zip(seeds, tangents, inputs, strict=True)
+        ]
+
+        def paired(values: Sequence[Node], slopes: Tangents) -> list[list[Node]]:
+            groups = zip(self.split(values), self.split(slopes), strict=True)
+            return [[*own, *_present(others)] for own, others in groups]
+
+        carried, slices, fixed = paired(self.body.inputs, seeds)
+        outputs = [*self.body.outputs[: self.carries], *_present(found)]
+        carries, sequences, invariants = paired(inputs, given)
+        body = Graph(carried + slices + fixed, outputs)
+        results = scan(body, carries, sequences, invariants, self.length, self.reverse)
+        return _aligned_with(found, results[self.carries :])
+
+    def vectorize(self, batch: Batch, result: Node, *inputs: Node) -> list[Node]:
+        varying = _varying_in_loop(batch, self.body, inputs, self.carries)
+        body = batch.graph(self.body, varying, varying[: self.carries])
+        carries, sequences, invariants = self.split(_loop_operands(batch, inputs, varying))
+        stepped = zip(sequences, self.split(varying)[1], strict=True)
+        sequences = [move_axis(node, 0, 1) if varies else node for node, varies in stepped]
+        results = scan(body, carries, sequences, invariants, self.length, self.reverse)
+        for index in range(self.carries, len(results)):
+            if results[index].rank > len(result.spec[index].shape):
+                results[index] = move_axis(results[index], 1, 0)
+        return results
 
 
 class _LoopBuilder:
@@ -267,6 +336,35 @@ class While(HigherOrder):
             "Use scan or fori_loop, or give maximum_iterations as a Python int."
         )
 
+    def tangent(self, tangents: Tangents, result: Node, *inputs: Node) -> Tangents:
+        seeds, found = _body_tangents(self.body, tangents, self.carries)
+        given = [
+            s and (t or zeros_like(x)) for s, t, x in zip(seeds, tangents, inputs, strict=True)
+        ]
+
+        def paired(values: Sequence[Node], slopes: Tangents) -> list[list[Node]]:
+            groups = slice(self.carries), slice(self.carries, None)
+            return [[*values[group], *_present(slopes[group])] for group in groups]
+
+        carried, fixed = paired(self.body.inputs, seeds)
+        body = Graph(carried + fixed, [*self.body.outputs, *_present(found)])
+        return _aligned_with(found, while_loop(body, *paired(inputs, given))[self.carries :])
+
+    def vectorize(self, batch: Batch, result: Node, *inputs: Node) -> list[Node]:
+        body, count = self.body, self.carries
+        varying = _varying_in_loop(batch, body, inputs, count)
+        if varying[0]:  # A row that has finished keeps its values while the others go on.
+            kept = map(partial(select, body.inputs[0]), body.outputs, body.inputs)
+            body, varying[:count] = Graph(body.inputs, kept), [True] * count
+        body = batch.graph(body, varying, varying[:count])
+        operands = _loop_operands(batch, inputs, varying)
+        if not varying[0]:
+            return while_loop(body, operands[:count], operands[count:])
+        any_row = REGISTRY["reduce"]("max", (0,))  # type: ignore[call-arg]
+        goes_on = parameter(inputs[0].spec)
+        body = Graph([goes_on, *body.inputs], [any_row(body.outputs[0]), *body.outputs])
+        return while_loop(body, [any_row(operands[0]), *operands[:count]], operands[count:])[1:]
+
 
 def while_loop(body: Graph, carries: Sequence[Node], invariants: Sequence[Node]) -> list[Node]:
     return While(body)(*carries, *invariants).results()
@@ -305,8 +403,39 @@ class Case(HigherOrder):
             seeds = [None if node is None else parameter(node.spec) for node in upstream]
             gradients = backpropagate(branch.outputs, seeds, branch.inputs)
             inputs = [*branch.inputs, *[seed for seed in seeds if seed is not None]]
-            branches.append(Graph(inputs, _or_zeros(gradients, branch.inputs)))
+            branches.append(Graph(inputs, or_zeros(gradients, branch.inputs)))
         return None, *Case(tuple(branches))(index, *operands, *given).results()
+
+    def tangent(self, tangents: Tangents, result: Node, index: Node, *operands: Node) -> Tangents:
+        pushed = [_body_tangents(branch, tangents[1:]) for branch in self.branches]
+        columns = zip(*[found for _, found in pushed], strict=True)
+        moving = [next(filter(None, column), None) for column in columns]
+        branches = []
+        for branch, (seeds, found) in zip(self.branches, pushed, strict=True):
+            outputs = [own or zeros_like(m) for own, m in zip(found, moving, strict=True) if m]
+            branches.append(Graph([*branch.inputs, *_present(seeds)], outputs))
+        chosen = Case(tuple(branches))(index, *operands, *_present(tangents))
+        return _aligned_with(moving, chosen.results())
+
+    def vectorize(
+        self, batch: Batch, result: Node, index: Node, *operands: Node
+    ) -> list[Node] | None:
+        if not batch.varies(index):
+            varying, stacked = list(map(batch.varies, operands)), [True] * len(result.spec)
+            branches = tuple([batch.graph(each, varying, stacked) for each in self.branches])
+            return Case(branches)(batch[index], *[batch[node] for node in operands]).results()
+        # Every row takes every branch only where that is cheap, and is sure to end.
+        nodes = [node for branch in self.branches for node in branch.nodes if node.inputs]
+        if not all(node.op.fusion in (Fusion.ELEMENTWISE, Fusion.VIEW) for node in nodes):
+            return None
+        number = clamp(index, 0, len(self.branches) - 1)
+        results = [zeros_like(node) for node in self.branches[0].outputs]
+        for position, branch in enumerate(self.branches):
+            taken = number.equals(position)
+            # This keeps a NaN in the gradient of a branch that is not taken from spreading.
+            guarded = [select(taken, node, StopGradient()(node)) for node in operands]
+            results = list(map(partial(select, taken), branch.inline(*guarded), results))
+        return batch.follow(results)
 
 
 @register_op
@@ -321,6 +450,12 @@ class Barrier(Op):
 
     def gradient(self, upstream: Upstreams, result: Node, *inputs: Node) -> Gradients:
         return tuple(upstream)
+
+    def tangent(self, tangents: Tangents, result: Node, *inputs: Node) -> Tangents:
+        return tangents
+
+    def vectorize(self, batch: Batch, result: Node, *inputs: Node) -> list[Node]:
+        return self(*[batch[node] for node in inputs]).results()
 
 
 @register_op
@@ -344,6 +479,15 @@ class Remat(HigherOrder):
         sources, given = hidden[: len(inputs)], iter(hidden[len(inputs) :])
         seeds = [None if node is None else next(given) for node in upstream]
         return tuple(backpropagate(self.body.inline(*sources), seeds, sources))
+
+    def tangent(self, tangents: Tangents, result: Node, *inputs: Node) -> Tangents:
+        seeds, found = _body_tangents(self.body, tangents)
+        body = Graph([*self.body.inputs, *_present(seeds)], _present(found))
+        return _aligned_with(found, Remat(body)(*inputs, *_present(tangents)).results())
+
+    def vectorize(self, batch: Batch, result: Node, *inputs: Node) -> list[Node]:
+        body = batch.graph(self.body, list(map(batch.varies, inputs)))
+        return Remat(body)(*[batch[node] for node in inputs]).results()
 
 
 @register_op
@@ -369,5 +513,13 @@ class CustomGradient(Op):
 
     def gradient(self, upstream: Upstreams, result: Node, *inputs: Node) -> Gradients:
         saved = inputs[self.results + len(self.backward.outputs) :]
-        gradients = self.backward.inline(*_or_zeros(upstream, inputs[: self.results]), *saved)
+        gradients = self.backward.inline(*or_zeros(upstream, inputs[: self.results]), *saved)
         return *[None] * self.results, *gradients, *[None] * len(saved)
+
+    def vectorize(self, batch: Batch, result: Node, *inputs: Node) -> list[Node]:
+        own = self.results + len(self.backward.outputs)
+        saved = inputs[own:]
+        varying = [True] * self.results + list(map(batch.varies, saved))
+        backward = batch.graph(self.backward, varying, [True] * len(self.backward.outputs))
+        operands = *map(batch.stacked, inputs[:own]), *[batch[node] for node in saved]
+        return replace(self, backward=backward)(*operands).results()

@@ -11,7 +11,7 @@ import numpy as np
 from gingham import dtypes
 from gingham.dtypes import ALL, FLOATS, HALVES, INTEGERS, DType
 from gingham.errors import DTypeError, ShapeError
-from gingham.ops.node import Fusion, Node, Op, Shape, Spec, constant, register_op
+from gingham.ops.node import Batch, Fusion, Node, Op, Shape, Spec, constant, register_op
 
 NUMBERS = INTEGERS + FLOATS
 BITS = ("bool", *INTEGERS)
@@ -59,6 +59,9 @@ class Elementwise(Op):
         if arrays[0].itemsize == 2 and dtypes.name_of(arrays[0].dtype) in HALVES:
             arrays = tuple([array.astype("float32") for array in arrays])
         return type(self).function(*arrays)
+
+    def vectorize(self, batch: Batch, result: Node, *inputs: Node) -> Node:
+        return self(*[batch.aligned(source, result.rank) for source in inputs])
 
 
 class Binary(Elementwise):

@@ -22,7 +22,7 @@ from gingham.ops.elementwise import (
     cast,
     select,
 )
-from gingham.ops.node import Node, Op, Shape, Spec, constant, register_op
+from gingham.ops.node import Batch, Node, Op, Shape, Spec, constant, register_op
 from gingham.ops.views import replaced, require_axes, zeros_like
 
 
@@ -34,6 +34,19 @@ def clamp_index(index: Node, last: int) -> Node:
 
 def _clamped(index: np.ndarray, last: int) -> np.ndarray:
     return np.clip(index, 0, min(last, np.iinfo(index.dtype).max)).astype(np.intp)
+
+
+def _end_to_end(tables: Node, axis: int) -> Node:
+    """Join the tables along the first axis of `tables` into one, along its `axis`."""
+    count, *shape = tables.shape
+    joined = replaced(shape, axis, count * shape[axis])
+    return views.reshape(views.move_axis(tables, 0, axis), joined)
+
+
+def _joined_positions(indices: Node, extent: int) -> Node:
+    """Turn each row's indices into those of its table among the joined ones."""
+    dtype = "int32" if indices.shape[0] * extent < 2**31 else "int64"
+    return cast(indices, dtype) + cast(views.positions(indices.shape, 0), dtype) * extent
 
 
 @register_op
@@ -64,6 +77,15 @@ class Gather(Op):
 
     def work(self, result: Node) -> int:
         return result.size
+
+    def vectorize(self, batch: Batch, result: Node, table: Node, indices: Node) -> Node:
+        axis, extent = self.axis, table.shape[self.axis]
+        if not batch.varies(indices):
+            return Gather(axis + 1)(batch[table], batch[indices])
+        if not batch.varies(table):
+            return views.move_axis(self(batch[table], batch[indices]), axis, 0)
+        joined = _joined_positions(clamp_index(batch[indices], extent - 1), extent)
+        return views.move_axis(self(_end_to_end(batch[table], axis), joined), axis, 0)
 
 
 @register_op
@@ -134,6 +156,21 @@ class Scatter(Op):
             to_target, to_updates = kept * share, wins * take(share, indices)
         return to_target, None, select(counts, to_updates, 0)
 
+    def vectorize(
+        self, batch: Batch, result: Node, target: Node, indices: Node, updates: Node
+    ) -> Node:
+        axis, extent = self.axis, target.shape[self.axis]
+        targets, values = batch.stacked(target), batch.stacked(updates)
+        if not extent:
+            return targets
+        if not batch.varies(indices):
+            return Scatter(self.kind, axis + 1)(targets, batch[indices], values)
+        inside = clamp_index(batch[indices], extent - 1)
+        joined = select(inside.equals(batch[indices]), _joined_positions(inside, extent), -1)
+        whole = self(_end_to_end(targets, axis), joined, views.move_axis(values, 0, axis))
+        parted = views.reshape(whole, replaced(target.shape, axis, batch.count, extent))
+        return views.move_axis(parted, axis, 0)
+
 
 def _require_window(op: Op, x: Node, shape: Shape, starts: tuple[Node, ...]) -> None:
     fits = len(shape) == x.rank and all(0 <= a <= b for a, b in zip(shape, x.shape, strict=True))
@@ -162,6 +199,14 @@ def window_offset(whole: Shape, part: Shape, starts: tuple[Node, ...]) -> Node:
     return offset
 
 
+def _window_positions(whole: Shape, part: Shape, starts: tuple[Node, ...]) -> Node:
+    """Return the flat position of each element of a dynamic window."""
+    found = window_offset(whole, part, starts)
+    for axis, stride in enumerate(views.row_major(whole)):
+        found = found + cast(views.positions(part, axis), found.dtype) * stride
+    return found
+
+
 @register_op
 @dataclass(frozen=True)
 class DynamicSlice(Op):
@@ -178,6 +223,13 @@ class DynamicSlice(Op):
 
     def gradient(self, upstream: Node, result: Node, x: Node, *starts: Node) -> Gradients:
         return DynamicUpdate()(zeros_like(x), upstream, *starts), *[None] * len(starts)
+
+    def vectorize(self, batch: Batch, result: Node, x: Node, *starts: Node) -> Node:
+        if any(map(batch.varies, starts)):
+            where = _window_positions(x.shape, self.shape, starts)
+            return batch.follow([Gather()(views.reshape(x, [x.size]), where)])[0]
+        firsts = constant(0, "int32"), *[batch[start] for start in starts]
+        return DynamicSlice((batch.count, *self.shape))(batch[x], *firsts)
 
 
 @register_op
@@ -198,3 +250,11 @@ class DynamicUpdate(Op):
     ) -> Gradients:
         to_update = DynamicSlice(update.shape)(upstream, *starts)
         return self(upstream, zeros_like(update), *starts), to_update, *[None] * len(starts)
+
+    def vectorize(self, batch: Batch, result: Node, x: Node, update: Node, *starts: Node) -> Node:
+        if any(map(batch.varies, starts)):
+            where = _window_positions(x.shape, update.shape, starts)
+            flat = Scatter("replace")(views.reshape(x, [x.size]), where, update)
+            return batch.follow([views.reshape(flat, x.shape)])[0]
+        firsts = constant(0, "int32"), *[batch[start] for start in starts]
+        return self(batch.stacked(x), batch.stacked(update), *firsts)

@@ -6,10 +6,10 @@ import enum
 import itertools
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple, TypeVar
+from typing import Any, ClassVar, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
@@ -50,6 +50,29 @@ class Fusion(enum.Enum):
     HOST = enum.auto()  # Declared to run its reference on the host, on every device.
 
 
+class Batch(Protocol):
+    """What `Op.vectorize` is told about the nodes that were traced for one of `count` rows."""
+
+    count: int
+
+    def __getitem__(self, node: Node) -> Node:
+        """Return the node's value for all rows, which are its first axis if it varies."""
+
+    def varies(self, node: Node) -> bool: ...
+
+    def stacked(self, node: Node) -> Node:
+        """Return the value with an axis of rows, even if they are all the same."""
+
+    def aligned(self, node: Node, rank: int) -> Node:
+        """Return the value, with the rows in front of `rank` other axes if it varies."""
+
+    def follow(self, outputs: Sequence[Node]) -> list[Node]:
+        """Return the values of new nodes that are written for one row."""
+
+    def graph(self, body: Any, varying: Sequence[bool], stacked: Sequence[bool] = ()) -> Any:
+        """Vectorize a graph over some inputs. The `stacked` outputs get rows in any case."""
+
+
 @dataclass(frozen=True)
 class Op:
     """An operation with its attributes. Calling it on nodes makes a node.
@@ -79,6 +102,14 @@ class Op:
         For an op with several results, `upstream` is a list, with None for the unused ones.
         """
         raise GradientError(f"The op {self.name!r} has no gradient.")
+
+    def tangent(self, tangents: Any, result: Node, *inputs: Any) -> list[Node | None] | None:
+        """Return the tangent of each result, or None to have them derived from `gradient`."""
+        return None
+
+    def vectorize(self, batch: Batch, result: Node, *inputs: Any) -> Node | list[Node] | None:
+        """Return the result for all rows, or None to use the decomposition, or else a loop."""
+        return None
 
     def decompose(self, *inputs: Any) -> Node | list[Node] | None:
         """Return the same result written in simpler ops, for devices with no kernel for this."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -16,7 +16,7 @@ from gingham.ops.control import scan
 from gingham.ops.elementwise import COMBINING_UFUNCS, NUMBERS, ORDERED, Gradients, cast, select
 from gingham.ops.graph import Graph
 from gingham.ops.indexing import Gather
-from gingham.ops.node import Node, Op, Shape, Spec, constant, parameter, register_op
+from gingham.ops.node import Batch, Node, Op, Shape, Spec, constant, parameter, register_op
 from gingham.ops.views import broadcast, require_axes, reshape
 
 Combiner = Literal["sum", "prod", "max", "min"]
@@ -97,6 +97,9 @@ class Reduce(Op):
         wins = x.equals(spread(result))
         return (cast(wins, x.dtype) * (upstream / count(wins)),)
 
+    def vectorize(self, batch: Batch, result: Node, x: Node) -> Node:
+        return replace(self, axes=tuple([axis + 1 for axis in self.axes]))(batch[x])
+
 
 @register_op
 @dataclass(frozen=True)
@@ -126,6 +129,9 @@ class ArgExtreme(Op):
             found = found | x.differs(x)
         candidates = select(found, _flat_positions(x.shape, self.axes), dtypes.highest("int32"))
         return Reduce("min", self.axes)(candidates)
+
+    def vectorize(self, batch: Batch, result: Node, x: Node) -> Node:
+        return replace(self, axes=tuple([axis + 1 for axis in self.axes]))(batch[x])
 
 
 @register_op
@@ -157,6 +163,9 @@ class CumulativeSum(Op):
             )
             reach *= taps
         return cast(total, x.dtype)
+
+    def vectorize(self, batch: Batch, result: Node, x: Node) -> Node:
+        return replace(self, axis=self.axis + 1)(batch[x])
 
 
 @register_op
@@ -194,6 +203,9 @@ class ArgSort(Op):
         first = [x, broadcast(own, x.shape), constant(0, "int32"), constant(0, "int32")]
         body = Graph([keys, order, level, bit], carries)
         return scan(body, first, [], [], levels * (levels + 1) // 2)[1]
+
+    def vectorize(self, batch: Batch, result: Node, x: Node) -> Node:
+        return self(batch[x])
 
 
 def _precedes(key: Node, position: Node, other_key: Node, other_position: Node) -> Node:

@@ -5,14 +5,14 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from gingham.dtypes import ALL, DType
 from gingham.errors import LimitError, ShapeError
-from gingham.ops.elementwise import Gradients, broadcast_shapes
-from gingham.ops.node import REGISTRY, Fusion, Node, Op, Shape, Spec, constant, register_op
+from gingham.ops.elementwise import Gradients, broadcast_shapes, select
+from gingham.ops.node import REGISTRY, Batch, Fusion, Node, Op, Shape, Spec, constant, register_op
 
 
 def row_major(shape: Sequence[int]) -> tuple[int, ...]:
@@ -42,6 +42,9 @@ class View(Op):
         """Return the offset and the strides, for a dense input of this shape."""
         raise NotImplementedError
 
+    def tangent(self, tangents: list[Node], result: Node, x: Node) -> list[Node | None]:
+        return [self(*tangents)]
+
 
 @register_op
 @dataclass(frozen=True)
@@ -61,6 +64,9 @@ class Reshape(View):
 
     def layout(self, shape: Shape) -> tuple[int, tuple[int, ...]]:
         return 0, row_major(self.shape)
+
+    def vectorize(self, batch: Batch, result: Node, x: Node) -> Node:
+        return reshape(batch[x], (batch.count, *self.shape))
 
 
 @register_op
@@ -82,6 +88,9 @@ class Transpose(View):
     def layout(self, shape: Shape) -> tuple[int, tuple[int, ...]]:
         strides = row_major(shape)
         return 0, tuple([strides[axis] for axis in self.axes])
+
+    def vectorize(self, batch: Batch, result: Node, x: Node) -> Node:
+        return transpose(batch[x], (0, *[axis + 1 for axis in self.axes]))
 
 
 @register_op
@@ -105,6 +114,9 @@ class Broadcast(View):
         pairs = zip(shape, row_major(shape), strict=True)
         own = [0 if extent == 1 else stride for extent, stride in pairs]
         return 0, (*[0] * (len(self.shape) - len(shape)), *own)
+
+    def vectorize(self, batch: Batch, result: Node, x: Node) -> Node:
+        return broadcast(batch.aligned(x, result.rank), (batch.count, *self.shape))
 
 
 @register_op
@@ -146,6 +158,9 @@ class Slice(View):
         strides = row_major(shape)
         offset = sum(start * stride for start, stride in zip(self.starts, strides, strict=True))
         return offset, tuple([a * b for a, b in zip(self.steps, strides, strict=True)])
+
+    def vectorize(self, batch: Batch, result: Node, x: Node) -> Node:
+        return Slice((0, *self.starts), (batch.count, *self.shape), (1, *self.steps))(batch[x])
 
 
 @register_op
@@ -196,6 +211,9 @@ class Windows(View):
         step = strides[self.axis]
         return 0, replaced(strides, self.axis, step * self.stride, step * self.dilation)
 
+    def vectorize(self, batch: Batch, result: Node, x: Node) -> Node:
+        return replace(self, axis=self.axis + 1)(batch[x])
+
 
 @register_op
 @dataclass(frozen=True)
@@ -226,6 +244,12 @@ class Pad(Op):
         border = self(full(x.shape, 0, x.dtype), constant(1, x.dtype))
         return box(upstream, self.starts, x.shape), sum_to(upstream * border, ())
 
+    def vectorize(self, batch: Batch, result: Node, x: Node, fill: Node) -> Node:
+        if batch.varies(fill):
+            inside = self(full(x.shape, True, "bool"), constant(False, "bool"))
+            return batch.follow([select(inside, self(x, constant(0, x.dtype)), fill)])[0]
+        return Pad(((0, 0), *self.widths))(batch[x], batch[fill])
+
 
 @register_op
 @dataclass(frozen=True)
@@ -252,6 +276,9 @@ class Concatenate(Op):
             for start, part in zip(self.starts(parts), parts, strict=True)
         )
 
+    def vectorize(self, batch: Batch, result: Node, *parts: Node) -> Node:
+        return Concatenate(self.axis + 1)(*map(batch.stacked, parts))
+
 
 @register_op
 @dataclass(frozen=True)
@@ -275,6 +302,11 @@ def reshape(x: Node, shape: Sequence[int]) -> Node:
 
 def transpose(x: Node, axes: Sequence[int]) -> Node:
     return x if list(axes) == list(range(x.rank)) else Transpose(tuple(axes))(x)
+
+
+def move_axis(x: Node, source: int, target: int) -> Node:
+    others = [axis for axis in range(x.rank) if axis != source]
+    return transpose(x, [*others[:target], source, *others[target:]])
 
 
 def broadcast(x: Node, shape: Sequence[int]) -> Node:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from gingham import dtypes, ops
 from gingham.errors import GradientError
-from gingham.ops import views
-from gingham.ops.autodiff import backpropagate
+from gingham.ops import Node, views
+from gingham.ops.autodiff import backpropagate, or_zeros
 from gingham.tensor import trees
 from gingham.tensor.context import Tape, context, entered
 from gingham.tensor.state import State, state_of
@@ -52,6 +53,61 @@ class _Watch:
             state.write_now(value)
 
 
+@dataclass(frozen=True)
+class Recording:
+    """One call of a function, with the nodes that lead from its watched arguments to its value."""
+
+    sources: list[Node]
+    arguments: trees.Structure
+    outputs: list[Node]
+    value: Any  # The outputs as tensors, nested as they were returned.
+    aux: Any
+
+
+def record(function: Callable[..., Any], arguments: Sequence[Any], has_aux: bool) -> Recording:
+    """Call `function(*arguments)`, watching the tensors and variables among the arguments."""
+    outer_tape = context.tape
+    is_outermost = outer_tape is None and context.trace is None
+    if is_outermost:
+        flush()  # Each turn of an eager training loop then records the same graph.
+    tape = context.tape = outer_tape or Tape()
+    try:
+        watch = _Watch(tape)
+        leaves, structure = trees.flatten(arguments)
+        marked = trees.unflatten(structure, map(watch.mark, leaves))
+        with entered(watch, context.trace):
+            returned = function(*marked)
+            if has_aux and not (isinstance(returned, tuple | list) and len(returned) == 2):
+                raise GradientError(
+                    "With has_aux=True, the function must return a pair: (value, aux)."
+                )
+            value, aux = returned if has_aux else (returned, None)
+            results, nesting = trees.flatten(value)
+            tensors = [as_tensor(result) for result in results]
+    finally:
+        context.tape, tape.active = outer_tape, outer_tape is not None
+    if is_outermost:
+        for leaf in (*tensors, *trees.flatten(aux)[0]):
+            if isinstance(leaf, Tensor) and leaf.storage is None:
+                context.pending[id(leaf)] = leaf
+    sources, outputs = ([each.node for each in group] for group in (watch.sources, tensors))
+    return Recording(sources, structure, outputs, trees.unflatten(nesting, tensors), aux)
+
+
+def arguments_at(args: Sequence[Any], positions: Sequence[int]) -> tuple[Any, ...]:
+    for position in positions:
+        if not -len(args) <= position < len(args):
+            raise GradientError(f"There is no argument {position} among the {len(args)} given.")
+    return tuple([args[position] for position in positions])
+
+
+def with_arguments(args: Sequence[Any], positions: Sequence[int], new: Sequence[Any]) -> list[Any]:
+    arguments = list(args)
+    for position, value in zip(positions, new, strict=True):
+        arguments[position] = value
+    return arguments
+
+
 def value_and_grad(
     function: Callable[..., Any],
     wrt: int | Sequence[Any] = 0,
@@ -78,53 +134,33 @@ def value_and_grad(
         )
 
     def differentiated(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        outer_tape = context.tape
-        if outer_tape is None and context.trace is None:
-            flush()  # Each turn of an eager training loop then records the same graph.
-        tape = context.tape = outer_tape or Tape()
-        try:
-            watch, arguments = _Watch(tape), list(args)
-            if by_position and not all(-len(args) <= each < len(args) for each in positions):
-                raise GradientError(f"There is no argument {wrt} among the {len(args)} given.")
-            chosen = tuple([args[each] for each in positions]) if by_position else positions
-            leaves, structure = trees.flatten(chosen)
-            marked = trees.unflatten(structure, map(watch.mark, leaves))
-            for position, value in zip(positions if by_position else [], marked, strict=False):
-                arguments[position] = value
-            with entered(watch, context.trace):
-                returned = function(*arguments, **kwargs)
-                value = _value_of(returned, has_aux)
-        finally:
-            context.tape, tape.active = outer_tape, outer_tape is not None
-        sources = [source.node for source in watch.sources]
-        found = backpropagate([value.node], [views.full(value.shape, 1, value.dtype)], sources)
-        nodes = [
-            views.zeros_like(s) if g is None else g for g, s in zip(found, sources, strict=True)
-        ]
-        gradients = trees.unflatten(structure, adopt(nodes, value.traced_by, outer_tape))
-        if outer_tape is None and context.trace is None:
-            for leaf in trees.flatten(returned)[0]:
-                if isinstance(leaf, Tensor) and leaf.storage is None:
-                    context.pending[id(leaf)] = leaf
-        result = (value, returned[1]) if has_aux else value
+        def of_chosen(*values: Any) -> Any:
+            arguments = with_arguments(args, positions, values) if by_position else args
+            return function(*arguments, **kwargs)
+
+        chosen = arguments_at(args, positions) if by_position else positions
+        call = record(of_chosen, chosen, has_aux)
+        value = _only_value(call)
+        found = backpropagate(call.outputs, [views.full(value.shape, 1, value.dtype)], call.sources)
+        nodes = or_zeros(found, call.sources)
+        gradients = trees.unflatten(call.arguments, adopt(nodes, value.traced_by, context.tape))
+        result = (value, call.aux) if has_aux else value
         return result, gradients[0] if isinstance(wrt, int) else gradients
 
     return differentiated
 
 
-def _value_of(returned: Any, has_aux: bool) -> Tensor:
-    if has_aux and not (isinstance(returned, tuple | list) and len(returned) == 2):
-        raise GradientError("With has_aux=True, the function must return a pair: (value, aux).")
-    value = returned[0] if has_aux else returned
-    if value is None or isinstance(value, tuple | list | dict):
+def _only_value(call: Recording) -> Tensor:
+    if not isinstance(call.value, Tensor):
         raise GradientError(
-            f"The function to differentiate must return one tensor, not {type(value).__name__}. "
-            "To return more, use has_aux=True."
+            "The function to differentiate must return one tensor, not "
+            f"{type(call.value).__name__}. To return more, use has_aux=True."
         )
-    tensor = as_tensor(value)
-    if not dtypes.is_float(tensor.dtype):
-        raise GradientError(f"The function to differentiate must return floats, not {tensor.spec}.")
-    return tensor
+    if not dtypes.is_float(call.value.dtype):
+        raise GradientError(
+            f"The function to differentiate must return floats, not {call.value.spec}."
+        )
+    return call.value
 
 
 def grad(

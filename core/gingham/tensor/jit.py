@@ -24,6 +24,7 @@ from gingham.tensor.evaluation import close_over
 from gingham.tensor.interrupts import Uninterrupted
 from gingham.tensor.nans import watched
 from gingham.tensor.state import State, ledger, state_of
+from gingham.tensor.static import StaticArguments
 from gingham.tensor.storage import Storage
 from gingham.tensor.tensor import Tensor, as_tensor, flush
 from gingham.tensor.tracing import Trace
@@ -121,16 +122,17 @@ class Compiled:
 class Jitted:
     """What `jit` returns."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[..., Any], static: StaticArguments | None = None) -> None:
         functools.update_wrapper(self, function, updated=())
-        self._function = function
+        self._function = function if static is None else static.call
+        self._static = static
         self._compiled: LruCache[Compiled] = LruCache(_MOST_SIGNATURES)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        leaves, structure = _arguments(args, kwargs)
+        leaves, structure = self._arguments(args, kwargs)
         if context.scope is not None:  # Part of a larger trace, or of a gradient.
             tensors = [as_tensor(leaf) if isinstance(leaf, _ARRAYS) else leaf for leaf in leaves]
             args, kwargs = trees.unflatten(structure, tensors)
@@ -140,7 +142,13 @@ class Jitted:
 
     def compiled_for(self, *args: Any, **kwargs: Any) -> Compiled:
         """Trace for these arguments, without compiling or running."""
-        return self._find(*_arguments(args, kwargs))
+        return self._find(*self._arguments(args, kwargs))
+
+    def _arguments(self, args: Any, kwargs: dict[str, Any]) -> tuple[list[Any], trees.Structure]:
+        given = (args, kwargs) if self._static is None else self._static.marked(args, kwargs)
+        leaves, structure = trees.flatten(given)
+        arrays = [to_array(x) if isinstance(x, np.ndarray | np.generic) else x for x in leaves]
+        return arrays, structure
 
     def _find(self, leaves: list[Any], structure: trees.Structure) -> Compiled:
         device = current_device()
@@ -175,19 +183,28 @@ class Jitted:
         return traced, trace
 
 
-def jit(function: Callable[..., Any]) -> Jitted:
+def jit(
+    function: Callable[..., Any] | None = None,
+    *,
+    static_argnums: int | Sequence[int] = (),
+    static_argnames: str | Sequence[str] = (),
+) -> Any:
     """Compile `function`, once for each signature.
 
     Tensors and NumPy arrays, in any nest of lists, tuples and dicts, are its inputs. Each new value
     of another argument traces it again. Variables that it reads or assigns are read and assigned on
     every call, but its other Python side effects happen only while it is traced.
+
+    A static argument reaches `function` as it is, even if it holds NumPy numbers. Without a
+    function, this returns a decorator.
     """
-    return Jitted(function)
-
-
-def _arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[Any], trees.Structure]:
-    leaves, structure = trees.flatten((args, kwargs))
-    return [to_array(x) if isinstance(x, np.ndarray | np.generic) else x for x in leaves], structure
+    if function is None:
+        return functools.partial(
+            jit, static_argnums=static_argnums, static_argnames=static_argnames
+        )
+    if static_argnums == () and static_argnames == ():
+        return Jitted(function)
+    return Jitted(function, StaticArguments(function, static_argnums, static_argnames))
 
 
 def _spec(array: Any) -> Spec:

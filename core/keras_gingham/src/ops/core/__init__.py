@@ -1,6 +1,5 @@
 """`keras.ops`: conversion, control flow, gradients, windows and scatters."""
 
-from keras_gingham.src.ops.core.batching import vectorized_map
 from keras_gingham.src.ops.core.control import (
     associative_scan,
     cond,
@@ -8,6 +7,7 @@ from keras_gingham.src.ops.core.control import (
     map,
     scan,
     switch,
+    vectorized_map,
     while_loop,
 )
 from keras_gingham.src.ops.core.gradients import custom_gradient, grad, remat, stop_gradient

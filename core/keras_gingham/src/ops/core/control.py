@@ -11,7 +11,7 @@ from keras.src import tree
 
 from gingham import ops, tensor
 from gingham.errors import ShapeError
-from gingham.tensor import Tensor, apply, arithmetic, as_tensor
+from gingham.tensor import Tensor, apply, arithmetic, as_tensor, trees
 from gingham.tensor.context import context
 from keras_gingham.src.ops.core.stateless import carrying_assignments
 from keras_gingham.src.ops.core.tensors import convert_to_tensor
@@ -48,6 +48,19 @@ def scan(
 
 def map(f: Callable[[Any], Any], xs: Any) -> Any:
     return scan(lambda _, x: (None, f(x)), None, xs)[1]
+
+
+@carrying_assignments()
+def vectorized_map(function: Callable[[Any], Any], elements: Any) -> Any:
+    leaves, structure = trees.flatten(elements)
+    stacks = [as_tensor(leaf) for leaf in leaves]
+    shapes = [stack.shape for stack in stacks]
+    if len({shape[:1] for shape in shapes}) != 1 or not shapes[0]:
+        raise ShapeError(
+            "All elements passed to `vectorized_map` must have the same batch size, but their "
+            f"shapes are {shapes}."
+        )
+    return tensor.vmap(function)(trees.unflatten(structure, stacks))
 
 
 @carrying_assignments()

@@ -1,6 +1,7 @@
 """`keras.ops.linalg`."""
 
 # ruff: noqa: F401
+from keras_gingham.src.ops.core.gradients import jvp
 from keras_gingham.src.ops.linalg.decompositions import (
     cholesky,
     cholesky_inverse,
@@ -19,4 +20,3 @@ from keras_gingham.src.ops.linalg.decompositions import (
     svd,
 )
 from keras_gingham.src.ops.linalg.norms import norm
-from keras_gingham.src.ops.linalg.tangents import jvp

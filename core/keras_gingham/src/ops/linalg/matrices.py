@@ -14,7 +14,7 @@ from gingham import dtypes, ops
 from gingham.errors import ShapeError
 from gingham.ops import Fusion, Node, Op, Spec, views
 from gingham.ops.elementwise import cast, select
-from gingham.ops.node import parameter
+from gingham.ops.node import Batch, parameter
 
 
 @dataclass(frozen=True)
@@ -75,6 +75,12 @@ class MatrixOp(Op):
 
     def work(self, result: Node) -> int:
         return 0  # Compiling gains nothing, whatever the size.
+
+    def vectorize(self, batch: Batch, result: Node, *inputs: Node) -> list[Node]:
+        total = batch.count * inputs[0].shape[0]
+        merged = [views.reshape(batch.stacked(x), (total, *x.shape[1:])) for x in inputs]
+        pairs = zip(self(*merged).results(), result.spec, strict=True)
+        return [views.reshape(node, (batch.count, *spec.shape)) for node, spec in pairs]
 
 
 def with_zeros(upstream: list[Node | None], results: list[Node]) -> list[Node]:
