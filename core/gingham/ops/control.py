@@ -20,7 +20,8 @@ from gingham.ops.node import REGISTRY, Batch, Fusion, Node, Op, Result, Spec, pa
 from gingham.ops.tangents import push_forward
 from gingham.ops.views import Broadcast, Reshape, move_axis, reshape, zeros_like
 
-Upstreams = Tangents = list[Node | None]
+Upstreams = list[Node | None]
+Tangents = list[Node | None]
 
 
 def _require_specs(what: str, given: Sequence[Node], expected: Sequence[Node]) -> None:
@@ -46,12 +47,15 @@ def _body_tangents(body: Graph, given: Tangents, carries: int = 0) -> tuple[Tang
         found = push_forward(body.outputs, seeds, body.inputs)
         gained = [index for index in range(carries) if found[index] and not seeds[index]]
         if not gained:
-            kept = [
-                s and (t or zeros_like(s)) for s, t in zip(seeds[:carries], found, strict=False)
-            ]
+            kept = _loop_tangents(seeds[:carries], found[:carries], body.inputs[:carries])
             return seeds, kept + found[carries:]
         for index in gained:
             seeds[index] = parameter(body.inputs[index].spec)
+
+
+def _loop_tangents(seeds: Tangents, given: Tangents, inputs: Sequence[Node]) -> Tangents:
+    """Return a tangent wherever there is a seed. A carry may have none at first, or at last."""
+    return [seed and start for seed, start in zip(seeds, or_zeros(given, inputs), strict=True)]
 
 
 def _varying_in_loop(batch: Batch, body: Graph, inputs: Sequence[Node], carries: int) -> list[bool]:
@@ -173,9 +177,7 @@ class Scan(HigherOrder):
 
     def tangent(self, tangents: Tangents, result: Node, *inputs: Node) -> Tangents:
         seeds, found = _body_tangents(self.body, tangents, self.carries)
-        given = [
-            s and (t or zeros_like(x)) for s, t, x in zip(seeds, tangents, inputs, strict=True)
-        ]
+        given = _loop_tangents(seeds, tangents, inputs)
 
         def paired(values: Sequence[Node], slopes: Tangents) -> list[list[Node]]:
             groups = zip(self.split(values), self.split(slopes), strict=True)
@@ -338,9 +340,7 @@ class While(HigherOrder):
 
     def tangent(self, tangents: Tangents, result: Node, *inputs: Node) -> Tangents:
         seeds, found = _body_tangents(self.body, tangents, self.carries)
-        given = [
-            s and (t or zeros_like(x)) for s, t, x in zip(seeds, tangents, inputs, strict=True)
-        ]
+        given = _loop_tangents(seeds, tangents, inputs)
 
         def paired(values: Sequence[Node], slopes: Tangents) -> list[list[Node]]:
             groups = slice(self.carries), slice(self.carries, None)
