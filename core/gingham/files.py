@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 from pathlib import Path
 
@@ -11,6 +12,11 @@ import platformdirs
 def cache_directory() -> Path:
     chosen = os.environ.get("GINGHAM_CACHE_DIR")
     return Path(chosen).expanduser() if chosen else platformdirs.user_cache_path("gingham")
+
+
+def name_for(key: object) -> str:
+    """Return a file name that stands for some plain data."""
+    return hashlib.sha256(repr(key).encode()).hexdigest()[:32]
 
 
 def replace_text(path: Path, text: str) -> None:

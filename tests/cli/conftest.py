@@ -6,7 +6,8 @@ from typer.testing import CliRunner
 
 import gingham
 from cli.sandbox import Sandbox
-from gingham.cli import app
+from gingham.cli import app, trials
+from gingham.devices.isolation import Account
 
 
 @pytest.fixture
@@ -16,9 +17,18 @@ def sandbox(tmp_path):
     return Sandbox(tmp_path)
 
 
+def in_this_process(generator, *arguments, watch, seconds):
+    items = []
+    for item in generator(*arguments):
+        items.append(item)
+        watch(item)
+    return Account(items, None)
+
+
 @pytest.fixture
-def command():
-    """Run a command in this process. With --json, give the report."""
+def command(monkeypatch):
+    """Run a command in this process, with its trials. With --json, give the report."""
+    monkeypatch.setattr(trials, "isolated", in_this_process)
 
     def run(*arguments, status=0):
         result = CliRunner().invoke(app, [*map(str, arguments)], catch_exceptions=False)

@@ -32,7 +32,7 @@ class Sound(plugin.Interpreter):
 class Slow(Sound):
     def compute(self, node, arrays):
         if node.op.name == "conv" and node.size > 10_000:
-            time.sleep(0.3)
+            time.sleep(1)
         return super().compute(node, arrays)
 
 
@@ -58,9 +58,9 @@ class Crashing(Sound):
         return crash() if node.op.name == "reduce" else super().compute(node, arrays)
 
 
-_DEVICES = {
+_DEVICES = {  # With the speed that each claims.
     "sound": (Sound, 10),
-    "slow": (Slow, 5),
+    "slow": (Slow, 50),
     "wrong": (Wrong, 1000),
     "fastmath": (FastMath, 500),
     "crashing": (Crashing, 100),

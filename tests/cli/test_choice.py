@@ -27,14 +27,13 @@ def test_one_candidate_is_taken_without_compiling(sandbox):
     assert not (sandbox.home / "compiles").exists()
 
 
-def test_the_fastest_that_passes_is_taken_and_checked_only_once(sandbox):
+def test_the_fastest_by_the_clock_is_taken_and_checked_only_once(sandbox):
     for name in ("crashing", "slow", "sound", "wrong"):
         sandbox.add_plugin(name)
     compiles = sandbox.home / "compiles"
     first = sandbox.default_device()
     assert last_line(first) == "sound:0"
     assert "wrong:0 failed its self-check" in first.stderr and "crashing:0 failed" in first.stderr
-    assert "slow" not in compiles.read_text()
 
     compiles.unlink()
     assert sandbox.default_device().stderr == first.stderr

@@ -53,6 +53,28 @@ def test_a_driver_that_crashes_costs_only_its_own_row(sandbox):
     report = sandbox.report("setup", "--device", "sound", "--yes")
     assert report["saved"] == "sound:0"
     assert "crashed" in reasons(report)["early"] and "crashed" in reasons(report)["late"]
+    assert sandbox.report("check", "--only", "state/training")["passed"]
+    refused = sandbox.report("check", "--device", "late", status=1)["error"]
+    assert "late was left out" in refused and "Segmentation fault" in refused
+
+
+def test_a_program_survives_a_driver_that_crashes_while_it_lists_devices(sandbox):
+    sandbox.add_plugin("sound")
+    sandbox.add_plugin("early", PREAMBLE + "crash()")
+    listing = "@plugin.hookimpl\ndef register_devices(register): os.path.exists('bad') and crash()"
+    sandbox.add_plugin("fickle", f"{PREAMBLE}import os\n{listing}")
+    result = sandbox.default_device()
+    assert result.stdout.endswith("sound:0\n") and "early was left out" in result.stderr
+    (sandbox.root / "bad").touch()  # A driver goes bad with no sign of it, and is caught once.
+    sandbox.default_device(status=-11)
+    assert "fickle was left out" in sandbox.default_device().stderr
+
+
+def test_the_kit_names_a_case_that_crashes_and_goes_on(sandbox):
+    sandbox.add_plugin("crashing")
+    report = sandbox.report("check", "--only", "state/", status=1)
+    assert "Segmentation fault" in report["failures"]["state/training"]
+    assert len(report["failures"]) < report["cases"]
 
 
 @pytest.mark.full

@@ -9,7 +9,7 @@ import typer
 
 from gingham.cli import output
 from gingham.cli.output import JsonOption
-from gingham.devices.survey import forget_verdicts
+from gingham.devices.survey import forget_findings
 from gingham.files import cache_directory
 
 
@@ -34,7 +34,7 @@ def cache(
     report = {"path": str(cache_directory()), "limit_bytes": disk_cache.MOST_BYTES}
     if action is Action.CLEAR:
         disk_cache.trim(0)  # Only gingham's own files go: the folder may be one that holds others.
-        forget_verdicts()
+        forget_findings()
         report |= {"removed_entries": count, "removed_bytes": size}
         count, size = contents()
     if as_json:

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-import faulthandler
-import sys
 import textwrap
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from gingham.cli import comparison, models, output
+from gingham.cli import comparison, models, output, trials
 from gingham.cli.models import BatchSizeOption, ImportOption, InputOption
 from gingham.cli.output import DeviceOption, JsonOption
+from gingham.cli.trials import Choice, Trials
 from gingham.devices import Device
 from gingham.devices.discovery import describe
+from gingham.errors import DeviceError
+
+_CASE_SECONDS = 300.0  # The slowest case takes a tenth of this under an emulator.
 
 
 def check(
@@ -35,6 +38,10 @@ def check(
     tolerance: Annotated[
         float | None, typer.Option(min=0, max=1, help="By default 0.001, or more for half floats.")
     ] = None,
+    timeout: Annotated[
+        float,
+        typer.Option(min=1, max=86_400, metavar="SECONDS", help="How long one case may take."),
+    ] = _CASE_SECONDS,
     as_json: JsonOption = False,
 ) -> None:
     """Run the conformance kit on a device, or compare a model with the reference."""
@@ -44,42 +51,59 @@ def check(
         raise typer.BadParameter(
             "--quick and --only choose cases of the kit, and go with no model."
         )
-    if sys.__stderr__:
-        faulthandler.enable(sys.__stderr__)  # If a kernel crashes, at least say where.
-    chosen = models.chosen_device(device)
     if model is None:
-        report, show = _run_kit(chosen, quick, only), _show_kit
+        report, show = _run_kit(Trials(device), quick, only, timeout), _show_kit
     else:
-        with output.working(f"Comparing {model.name} on {chosen.name}"):
-            loaded = models.load(model, modules or [])
-            x = models.inputs_for(loaded, inputs or [], batch_size)
-            report, show = _compare(loaded, x, chosen, tolerance), _show_comparison
+        job = str(model), modules or [], [*map(str, inputs or [])], batch_size, tolerance
+        with output.working(f"Comparing {model.name} with the reference"):
+            account = Trials(device).run(_compare_file, *job, watch=lambda stage: None)
+        if account.died:
+            raise DeviceError(f"{account.items[-1]}: {account.failure}")
+        report, show = account.items[-1], _show_comparison
     (output.print_json if as_json else show)(report)
     raise typer.Exit(0 if report["passed"] else 1)
 
 
-def _run_kit(device: Device, quick: bool, only: str) -> dict[str, Any]:
+def _run_kit(device: Trials, quick: bool, only: str, seconds: float) -> dict[str, Any]:
+    """Each time a case takes the process down, note that, and go on from the next."""
+    about: dict[str, Any] = {}
+    errors: list[str | None] = []
+    with output.working("Checking") as update:
+
+        def note(item: Any) -> None:
+            (about.update if isinstance(item, dict) else errors.append)(item)
+            failed = sum(error is not None for error in errors)
+            progress = f"{len(errors)} of {len(about['cases'])}, {failed} failed"
+            update(f"Checking {about['device']}: {progress}")
+
+        while not about or len(errors) < len(about["cases"]):
+            account = device.run(_cases, quick, only, len(errors), watch=note, seconds=seconds)
+            if account.died and len(errors) < len(about["cases"]):
+                note(account.failure)
+    if not errors:
+        raise typer.BadParameter(
+            f"No case for {about['device']} holds {only!r}.", param_hint="--only"
+        )
+    outcomes = zip(about["cases"], errors, strict=True)
+    failures = {name: error for name, error in outcomes if error is not None}
+    return about | {"passed": not failures, "cases": len(errors), "failures": failures}
+
+
+def _cases(choice: Choice, quick: bool, only: str, first: int) -> Iterator[Any]:
+    """Yield what there is to do, and then each case's error or None, from the `first` on."""
     from gingham import testing  # Deferred, so that other commands start sooner.
 
+    device = trials.opened(choice)
     cases = [case for case in testing.all_cases(quick) if only in case.name]
     runnable = [case for case in cases if case.dtype in device.traits.dtypes]
-    if not runnable:
-        raise typer.BadParameter(f"No case for {device.name} holds {only!r}.", param_hint="--only")
-    failures = {}
-    with output.working(f"Checking {device.name}") as update:
-        device.synchronize()  # If it will not open, say so once and not for every case.
-        for done, outcome in enumerate(testing.run_cases(device, runnable), 1):
-            if outcome.error is not None:
-                failures[outcome.name] = describe(outcome.error)
-            update(f"Checking {device.name}: {done} of {len(runnable)}, {len(failures)} failed")
-    return {
+    yield {
         "device": device.name,
         "description": device.description,
-        "passed": not failures,
-        "cases": len(runnable),
+        "cases": [case.name for case in runnable],
         "skipped": len(cases) - len(runnable),
-        "failures": failures,
     }
+    for outcome in testing.run_cases(device, runnable[first:]):
+        yield outcome.error and describe(outcome.error)
 
 
 def _show_kit(report: dict[str, Any]) -> None:
@@ -91,6 +115,23 @@ def _show_kit(report: dict[str, Any]) -> None:
     output.say(f"{report['device']} passed {passed} of {report['cases']} cases.", style)
     if report["skipped"]:
         output.say(f"{report['skipped']} more need dtypes that it does not have.")
+
+
+def _compare_file(
+    choice: Choice,
+    path: str,
+    modules: list[str],
+    inputs: list[str],
+    batch_size: int,
+    tolerance: float | None,
+) -> Iterator[Any]:
+    """Yield what is about to be done, and at the end the report."""
+    device = trials.opened(choice)
+    yield f"Loading {path} on {device.name}"
+    model = models.load(Path(path), modules)
+    x = models.inputs_for(model, [*map(Path, inputs)], batch_size)
+    yield f"Comparing {model.name} on {device.name}"
+    yield _compare(model, x, device, tolerance)
 
 
 def _compare(model: Any, x: Any, device: Device, tolerance: float | None) -> dict[str, Any]:

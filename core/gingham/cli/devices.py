@@ -17,6 +17,7 @@ from gingham.devices.choice import Request, not_here, standing_request
 from gingham.devices.discovery import answers_to
 from gingham.devices.hooks import Unavailable
 from gingham.devices.survey import Listing, Survey
+from gingham.devices.verdicts import fastest_passing
 from gingham.errors import GinghamError
 
 TimeoutOption = Annotated[
@@ -55,8 +56,8 @@ def devices(timeout: TimeoutOption = survey.PATIENCE_SECONDS, as_json: JsonOptio
         if request := standing_request():
             default, chosen_by = requested(found, request).name, request.asked_by
         else:
-            with output.working("Checking the fastest device"):
-                default, failures = survey.fastest_passing(found.devices, found.unsafe)
+            with output.working("Timing the devices"):
+                default, failures = fastest_passing(found.devices, found.unsafe)
             found.left_out.extend(
                 Unavailable(name, f"it failed its self-check: {cause}", "gingham setup")
                 for name, cause in failures.items()

@@ -22,7 +22,8 @@ from gingham.devices import self_check, survey
 from gingham.devices.choice import Request
 from gingham.devices.discovery import REFERENCE, answers_to
 from gingham.devices.settings import save_device, saved_device, settings_path
-from gingham.devices.survey import Listing, Verdict
+from gingham.devices.survey import Listing
+from gingham.devices.verdicts import Verdict, examine
 from gingham.errors import DeviceError
 from gingham.tensor.interrupts import Uninterrupted
 
@@ -59,7 +60,7 @@ def setup(
     verdicts = {}
     for listing in wanted:
         with output.working(f"Checking {listing.name}"):
-            verdicts[listing] = survey.examine(listing, found.unsafe, timed=True, seconds=timeout)
+            verdicts[listing] = examine(listing, found.unsafe, timeout)
     choice = best = _recommended(verdicts)
 
     if not as_json:

@@ -10,6 +10,7 @@ from contextvars import ContextVar
 from functools import cache
 from typing import NamedTuple
 
+from gingham.devices import discovery, survey
 from gingham.devices.device import Device
 from gingham.devices.discovery import REFERENCE, family_of, plugins
 from gingham.devices.hooks import Unavailable
@@ -51,7 +52,7 @@ def not_here(
 def find_device(name: str, asked_by: str = "The program") -> Device:
     """Return the device of this name. A family's name alone means its first device."""
     if (device := plugins().named(name)) is None:
-        names = [each.name for each in plugins().devices()]
+        names = [each.name for each in survey.every_device()]
         raise not_here(Request(name, asked_by), names, plugins().left_out())
     return device
 
@@ -77,14 +78,17 @@ def _default_device() -> Device:
 def _first_choice() -> Device:
     if request := standing_request():
         return find_device(*request)
-    devices = [d for d in plugins().devices() if d.traits.automatic and d.name != REFERENCE]
+    devices = [d for d in survey.every_device() if d.traits.automatic and d.name != REFERENCE]
+    causes = [f"{name} was left out: {how}" for name, how in discovery.unsafe.items()]
     if len(devices) == 1:
-        return devices[0]
-    from gingham.devices import survey  # Deferred: most machines have no choice to make.
+        name = devices[0].name
+    else:
+        from gingham.devices import verdicts  # Deferred: most machines have no choice to make.
 
-    name, failures = survey.fastest_passing([survey.Listing.of(d, plugins()) for d in devices])
-    if failures or name == REFERENCE:
-        causes = [f"{failed} failed its self-check: {cause}" for failed, cause in failures.items()]
+        listings = [survey.Listing.of(device, plugins()) for device in devices]
+        name, failures = verdicts.fastest_passing(listings, discovery.unsafe)
+        causes += [f"{each} failed its self-check: {cause}" for each, cause in failures.items()]
+    if causes or name == REFERENCE:
         logging.getLogger("gingham").warning(
             "gingham runs on %s, since %s. Run `gingham setup` to check again and choose.",
             name,

@@ -30,7 +30,7 @@ class Traits:
 
     kind: Literal["cpu", "gpu"] = "cpu"
     dtypes: tuple[DType, ...] = dtypes.ALL
-    gflops: float = 1.0  # A rough float32 peak, by which the default device is chosen.
+    gflops: float = 1.0  # A rough float32 peak, by which a family's devices are ordered.
     automatic: bool = True  # Whether the device may be chosen without being asked for.
 
 

@@ -20,6 +20,10 @@ REPAIR = "Upgrade, reinstall or uninstall the plugin."
 _FAULTS = (Exception, SystemExit)  # Some libraries exit when they find no driver.
 _loading = lock_that_fork_awaits()
 
+unsafe: dict[str, str] = {}
+"""The plugins that have crashed or hung another process, and how. None of their code is run."""
+_MEND_DRIVER = "Update or remove its driver, or uninstall the plugin. Then run `gingham devices`."
+
 
 class Plugins:
     """Loaded plugins. Each is asked for its devices only when they may be needed."""
@@ -35,7 +39,8 @@ class Plugins:
 
     def load(self, entry: EntryPoint) -> None:
         """Add an installed plugin, or note why it is skipped."""
-        name = entry.name.lower()
+        if (name := entry.name.lower()) in unsafe:
+            return None
         try:
             if self._manager.has_plugin(name):
                 return self._skip(entry, "another plugin already has this name")
@@ -92,6 +97,8 @@ class Plugins:
 
     def devices_of(self, name: str) -> list[Device]:
         with _loading:
+            if name in unsafe:
+                return []
             if name not in self._found:
                 self._found[name] = self._ask(name)
             return self._found[name].devices
@@ -127,7 +134,9 @@ class Plugins:
 
     def left_out(self) -> list[Unavailable]:
         self.devices()
-        return self._skipped + [item for found in self._found.values() for item in found.left_out]
+        crashing = [Unavailable(name, reason, _MEND_DRIVER) for name, reason in unsafe.items()]
+        declined = [item for found in self._found.values() for item in found.left_out]
+        return crashing + self._skipped + declined
 
 
 def family_of(name: str) -> str:
@@ -143,6 +152,7 @@ def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}"
 
 
+@cache
 def installed() -> list[EntryPoint]:
     """Return the plugins' entry points. Of two with one name, a `gingham_NAME` comes first."""
 

@@ -1,26 +1,36 @@
-"""List and check devices from a safe distance, and remember the verdicts."""
+"""List the devices from a safe distance, and keep drivers that crash out of this process."""
 
 from __future__ import annotations
 
 import contextlib
-import hashlib
+import json
 import os
-from collections.abc import Iterator, Sequence
+import sys
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
-from gingham.devices import self_check
+from gingham.devices import discovery
 from gingham.devices.device import Device
-from gingham.devices.discovery import REFERENCE, Plugins, installed
+from gingham.devices.discovery import REFERENCE, Plugins, installed, plugins
 from gingham.devices.hooks import Unavailable
 from gingham.devices.isolation import isolated
 from gingham.errors import DeviceError
-from gingham.files import cache_directory, replace_text
+from gingham.files import cache_directory, name_for, replace_text
 from gingham.version import __version__
 
 PATIENCE_SECONDS = 90.0  # A slow driver builds the self-check's kernels in about a tenth of this.
-_PASSED = "passed"
+
+# What changes when a driver is installed, upgraded or switched on: on Linux, macOS and Windows.
+_DRIVER_PLACES = (
+    "/etc/ld.so.cache",
+    "/etc/OpenCL/vendors",
+    "/System/Library/CoreServices/SystemVersion.plist",
+    "%SystemRoot%/System32/DriverStore/FileRepository",
+)
+_DRIVER_VARIABLES = ("LD_LIBRARY_PATH", "OCL_", "OPENCL_", "RUSTICL_", "VK_", "WGPU_")
 
 
 @dataclass(frozen=True)
@@ -45,114 +55,75 @@ class Listing:
 class Survey:
     devices: list[Listing]
     left_out: list[Unavailable]
-    unsafe: list[str]  # The plugins that crash or hang a process that loads them.
-
-
-@dataclass(frozen=True)
-class Verdict:
-    passed: list[str]  # The names of the checks.
-    failure: str | None = None
-    step_seconds: float | None = None
+    unsafe: dict[str, str]  # The plugins that crash or hang a process that loads them, and how.
 
 
 def survey(seconds: float = PATIENCE_SECONDS) -> Survey:
     """List every plugin's devices. Each time one takes the process down, go again without it."""
-    unsafe: list[Unavailable] = []
-    while True:
-        names = [item.name for item in unsafe]
-        account = isolated(_list_devices, names, seconds=seconds)
-        if account.failure is None:
-            devices, left_out = account.items[-1]
-            others = [Unavailable(**item) for item in left_out]
-            return Survey([Listing(**item) for item in devices], unsafe + others, names)
-        if not account.items or account.items[-1] == REFERENCE:
+    unsafe: dict[str, str] = {}
+    while (account := isolated(_list_devices, unsafe, seconds=seconds)).failure is not None:
+        if not account.items or account.items[-1] in (REFERENCE, *unsafe):
             raise DeviceError(f"Could not look for devices: {account.failure}")
-        reason = f"while looking for its devices, {account.failure}"
-        fix = "Update or remove its driver, or uninstall the plugin."
-        unsafe.append(Unavailable(account.items[-1], reason, fix))
+        unsafe[account.items[-1]] = f"while looking for its devices, {account.failure}"
+    _remember(unsafe)
+    devices, left_out = account.items[-1]
+    return Survey(
+        [Listing(**item) for item in devices], [Unavailable(**item) for item in left_out], unsafe
+    )
 
 
-def examine(
-    device: Listing,
-    unsafe: Sequence[str] = (),
-    timed: bool = False,
-    seconds: float = PATIENCE_SECONDS,
-) -> Verdict:
-    """Run the self-check on a device, and remember how it went."""
-    account = isolated(_check_device, device.name, unsafe, timed, seconds=seconds)
-    names = list(self_check.CHECKS)
-    passed = names[: len(account.items)]
-    if account.failure is not None:
-        stage = [*names, "timing"][len(passed)]
-        verdict = Verdict(passed, f"{stage}: {account.failure.removeprefix('WrongAnswer: ')}")
-    else:
-        verdict = Verdict(passed, step_seconds=account.items[-1] if timed else None)
+def _list_devices(unsafe: dict[str, str]) -> Iterator[Any]:
+    """Yield each plugin's name before any of its code runs, and at the end all that was found."""
+    discovery.unsafe.update(unsafe)
+    loaded, devices = Plugins(), []
+    for entry in installed():
+        yield entry.name.lower()
+        loaded.load(entry)
+    for name in sorted(loaded.names, key=REFERENCE.__eq__):
+        yield name
+        devices += [asdict(Listing.of(each, loaded)) for each in loaded.devices_of(name)]
+    yield devices, [asdict(item) for item in loaded.left_out()]
+
+
+def every_device() -> list[Device]:
+    """Return the devices of every plugin that another process has loaded and survived."""
+    _load_drivers()
+    return plugins().devices()
+
+
+@cache
+def _load_drivers() -> None:
+    if all(entry.dist and entry.dist.name == "gingham" for entry in installed()):
+        return  # The CPU has no driver.
+    try:
+        unsafe = dict(json.loads(_record_path().read_text(encoding="utf-8")))
+    except (OSError, ValueError, TypeError):
+        unsafe = survey().unsafe
+    discovery.unsafe.update(unsafe)
     with contextlib.suppress(OSError):
-        replace_text(_verdict_path(device), verdict.failure or _PASSED)
-    return verdict
+        _record_path().unlink()  # If a driver crashes after all, the next program looks again.
+    plugins().devices()
+    _remember(unsafe)
 
 
-def fastest_passing(
-    devices: Sequence[Listing], unsafe: Sequence[str] = ()
-) -> tuple[str, dict[str, str]]:
-    """Return the device to take when none is asked for, and why each faster one was not."""
-    candidates = [device for device in devices if device.automatic and device.name != REFERENCE]
-    failures: dict[str, str] = {}
-    for device in sorted(candidates, key=lambda device: -device.gflops):
-        if len(candidates) == 1 or (failure := _failure_of(device, unsafe)) is None:
-            return device.name, failures
-        failures[device.name] = failure
-    return REFERENCE, failures
+def _remember(unsafe: dict[str, str]) -> None:
+    with contextlib.suppress(OSError):
+        replace_text(_record_path(), json.dumps(unsafe))
 
 
-def forget_verdicts() -> None:
-    for path in _verdict_directory().glob("*.verdict"):
-        path.unlink(missing_ok=True)
-
-
-def _failure_of(device: Listing, unsafe: Sequence[str]) -> str | None:
-    with contextlib.suppress(OSError, ValueError):
-        if known := _verdict_path(device).read_text(encoding="utf-8"):
-            return None if known == _PASSED else known
-    return examine(device, unsafe).failure
-
-
-def _verdict_directory() -> Path:
+def findings_directory() -> Path:
     return cache_directory() / "self-checks"
 
 
-def _verdict_path(device: Listing) -> Path:
-    key = __version__, device.plugin_version, device.name, device.description
-    return _verdict_directory() / f"{hashlib.sha256(repr(key).encode()).hexdigest()[:32]}.verdict"
+def _record_path() -> Path:
+    entries = [(entry.value, entry.dist and entry.dist.version) for entry in installed()]
+    places = filter(os.path.exists, map(os.path.expandvars, _DRIVER_PLACES))
+    variables = sorted(item for item in os.environ.items() if item[0].startswith(_DRIVER_VARIABLES))
+    key = __version__, sys.prefix, entries, [*map(os.path.getmtime, places)], variables
+    return findings_directory() / f"{name_for(key)}.drivers"
 
 
-def _loading(plugins: Plugins, unsafe: Sequence[str]) -> Iterator[str]:
-    for entry in installed():
-        if (name := entry.name.lower()) not in unsafe:
-            yield name
-            plugins.load(entry)
-
-
-def _list_devices(unsafe: Sequence[str]) -> Iterator[Any]:
-    """Yield each plugin's name before any of its code runs, and at the end all that was found."""
-    plugins = Plugins()
-    yield from _loading(plugins, unsafe)
-    devices = []
-    for name in sorted(plugins.names, key=REFERENCE.__eq__):
-        yield name
-        devices += [asdict(Listing.of(each, plugins)) for each in plugins.devices_of(name)]
-    yield devices, [asdict(item) for item in plugins.left_out()]
-
-
-def _check_device(name: str, unsafe: Sequence[str], timed: bool) -> Iterator[Any]:
-    """Yield the name of each check that passes, and then the time of a training step."""
-    os.environ.pop("GINGHAM_PRECISION", None)  # The checks hold a device to float32.
-    plugins = Plugins()
-    list(_loading(plugins, unsafe))  # Any of them may bring kernels for this device.
-    if (device := plugins.named(name)) is None:
-        raise DeviceError(f"{name} is no longer there")
-    for title, exercise in self_check.CHECKS.items():
-        self_check.verify(device, exercise())
-        yield title
-    if timed:
-        yield self_check.step_seconds(device)
+def forget_findings() -> None:
+    for pattern in ("*.drivers", "*.verdict"):
+        for path in findings_directory().glob(pattern):
+            path.unlink(missing_ok=True)

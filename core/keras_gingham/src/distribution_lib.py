@@ -7,7 +7,8 @@ from typing import Any, NoReturn
 
 from keras.src.backend.common import global_state
 
-from gingham.devices import Device, current_device, find_device, plugins
+from gingham.devices import Device, current_device, find_device
+from gingham.devices.survey import every_device
 from gingham.distributed import current_world
 from gingham.errors import DeviceError, DistributedError
 
@@ -20,7 +21,7 @@ _world = current_world()  # Joined as Keras loads, before the script can draw a 
 def _devices_of(kind: str) -> list[Device]:
     """Return the devices of a kind: the one in use, then the others from the fastest down."""
     current = current_device()
-    devices = [device for device in plugins().devices() if device.traits.kind == kind]
+    devices = [device for device in every_device() if device.traits.kind == kind]
     return sorted(devices, key=lambda device: (device is not current, -device.traits.gflops))
 
 
