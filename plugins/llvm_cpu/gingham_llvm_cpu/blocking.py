@@ -1,25 +1,27 @@
-"""How a contraction is cut into tasks and blocks, and when its weights are packed beforehand."""
+"""How a GEMM is cut into tasks and blocks, and when its weights are packed beforehand."""
 
 from __future__ import annotations
 
 import functools
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import accumulate, chain
 from typing import Any, NamedTuple
 
 from gingham import dtypes
 from gingham.compiler.lowered import Contract, Dense, strided
 from gingham.dtypes import DType
 from gingham.ops import Node, views
+from gingham_llvm_cpu.costs import Costs
+from gingham_llvm_cpu.forms import Stream
 from gingham_llvm_cpu.ir import ceil_divide
 from gingham_llvm_cpu.system import InstructionSet
-from gingham_llvm_cpu.tiles import describe_axes, panel_width
+from gingham_llvm_cpu.tiles import CACHE_LINE, UNROLL, describe_axes, panel_width
 
+# The largest blocks, for which the kernel sets scratch memory aside. Past these sizes, what a block
+# spends on fetching and packing is already under 2% of its work.
 MOST_ROWS, MOST_COLUMNS, MOST_DEPTH = 1536, 256, 768
-PANELS_BYTES = 256 * 2**10  # Half of the smallest second cache in common use.
-_RESULT_BYTES = 512 * 2**10  # Of a block whose sums stay open over several blocks of depth.
-_STRIP_ELEMENTS = 1024  # Enough for a call of the epilogue to pay.
-_PARALLEL_PRODUCTS = 2**17  # About five microseconds.
-_FIRST_CACHE_BYTES = 16 * 2**10
+MOST_STREAMS = 8  # More would not fit among the prefetches of a block of ordinary depth.
 
 
 @dataclass(frozen=True)
@@ -45,10 +47,13 @@ def with_packed_right(node: Node, instructions: InstructionSet) -> Node:
 
 
 class Numbers(NamedTuple):
-    """The first numbers of the kernel. The last six say where each group of axes is described."""
+    """The first numbers of the kernel. From `streams` on, each says where a list begins."""
 
     epilogue: Any
     epilogue_numbers: Any
+    prologue: Any
+    prologue_numbers: Any
+    inputs: Any
     batches: Any
     rows: Any
     columns: Any
@@ -57,9 +62,12 @@ class Numbers(NamedTuple):
     block_rows: Any
     block_columns: Any
     block_depth: Any
-    strip_rows: Any
-    packs_left: Any
+    strip_rows: Any  # For each call of the epilogue.
+    packed_rows: Any  # Of the left operand, at a time. With 0, it is read where it is.
     right_is_packed: Any
+    prefetches_left: Any
+    prefetches_right: Any
+    streams: Any
     left_batch: Any
     right_batch: Any
     left_rows: Any
@@ -68,72 +76,131 @@ class Numbers(NamedTuple):
     right_depth: Any
 
 
-def split_k(product: Contract, threads: int) -> int:
+class Prologue(NamedTuple):
+    """A function that fills the right operand's panels, in place of the plain packing.
+
+    It takes the kernel's pointers, its own numbers, the first step of depth and how many, the first
+    column and how many, the first panel's place, and the bytes between panels.
+    """
+
+    address: int = 0
+    numbers: int = 0
+    inputs: int = 2  # How many of the kernel's pointers come before the epilogue's.
+
+
+_PLAIN_PACKING = Prologue()
+
+
+class _Problem(NamedTuple):
+    """All that the choice of blocks depends on."""
+
+    matrices: int
+    rows: int
+    columns: int
+    depth: int
+    dtype: DType
+    left_is_transposed: bool  # Each step of depth is in a cache line of its own.
+    right_is_packed: bool
+
+
+class _Block(NamedTuple):
+    rows: int
+    columns: int
+    depth: int
+
+
+def split_k(product: Contract, costs: Costs) -> int:
     """Split a long sum with a small result, such as a filter's gradient, among the threads."""
     batches, rows, columns, depth = product.sizes
-    small = batches * rows * columns <= threads * 2**16 and depth >= 12 * (rows + columns)
-    return max(1, min(2 * threads, depth // 1024)) if small and threads > 1 else 1
+    is_small = batches * rows * columns <= costs.threads * costs.split_k_results
+    if costs.threads == 1 or not is_small or depth < costs.split_k_ratio * (rows + columns):
+        return 1
+    return max(1, min(2 * costs.threads, depth // costs.split_k_depth))
+
+
+def _task_count(problem: _Problem, block: _Block) -> int:
+    down, across = (
+        ceil_divide(problem.rows, block.rows),
+        ceil_divide(problem.columns, block.columns),
+    )
+    return problem.matrices * down * across
+
+
+def _candidates(problem: _Problem, costs: Costs) -> Iterator[_Block]:
+    """Yield blocks that fit the caches, from the largest to some that give each thread several."""
+    height, width = costs.instructions.tile_rows, panel_width(costs.instructions, problem.dtype)
+    itemsize, panels = dtypes.itemsize(problem.dtype), ceil_divide(problem.columns, width)
+    for across in range(1, min(panels, MOST_COLUMNS // width) + 1):
+        if across != ceil_divide(panels, ceil_divide(panels, across)):
+            continue  # A narrower block gives as many tasks, and more even ones.
+        wide = across * width
+        deepest = min(MOST_DEPTH, costs.panels_bytes // (wide * itemsize))
+        deep = ceil_divide(problem.depth, ceil_divide(problem.depth, deepest))
+        open_rows = costs.open_sums_bytes // (wide * itemsize)
+        tallest = MOST_ROWS if deep == problem.depth else min(MOST_ROWS, open_rows)
+        fewest_down = ceil_divide(problem.rows, tallest - height)
+        for down in range(fewest_down, fewest_down + 8 * costs.threads):
+            tall = ceil_divide(problem.rows, down)
+            # Rounding up to whole tiles would leave the last of some short blocks far shorter.
+            yield _Block(
+                ceil_divide(tall, height) * height if tall > 8 * height else tall, wide, deep
+            )
 
 
 @functools.lru_cache(1024)
-def _blocks(
-    sizes: tuple[int, ...],
-    gathers: bool,
-    packs: bool,
-    tile: tuple[int, int],
-    itemsize: int,
-    threads: int,
-) -> tuple[int, int, int]:
-    """Return the rows, columns and depth of the blocks for which the slowest thread ends first."""
-    (matrices, rows, columns, depth), (height, width) = sizes, tile
-    threads = threads if matrices * rows * columns * depth >= _PARALLEL_PRODUCTS else 1
-    options = []
-    fewest_across = ceil_divide(columns, MOST_COLUMNS)
-    panels = ceil_divide(columns, width)
-    acrosses = [
-        *range(fewest_across, fewest_across + 4 * threads),
-        2 * fewest_across,
-        4 * fewest_across,
-    ]
-    for wide in {ceil_divide(panels, across) * width for across in acrosses}:
-        room = PANELS_BYTES if packs else PANELS_BYTES // 2  # The next block is on its way.
-        deepest = min(MOST_DEPTH, room // (wide * itemsize))
-        deep = ceil_divide(depth, ceil_divide(depth, deepest))
-        tallest = MOST_ROWS if deep == depth else min(MOST_ROWS, _RESULT_BYTES // (wide * itemsize))
-        fewest_down = ceil_divide(rows, tallest - height)
-        for down in range(fewest_down, fewest_down + 4 * threads):
-            tall = ceil_divide(rows, down)
-            tall = ceil_divide(tall, height) * height if tall > 8 * height else tall
-            tasks = matrices * ceil_divide(rows, tall) * ceil_divide(columns, wide)
-            # In multiply-adds: fetching an element of either operand costs as much as several.
-            # Closing and reopening a block's sums costs about sixteen for each.
-            fetches = (24 if gathers else 4) * tall + (20 if packs else 4) * wide
-            cost = depth * (tall * wide * (1 + 16 / deep) + fetches) + 10_000
-            stragglers = 0.1 if threads > 1 else 0  # One thread is always a little behind.
-            options.append(((ceil_divide(tasks, threads) + stragglers) * cost, tall, wide, deep))
-    return min(options)[1:]
+def _best_block(problem: _Problem, costs: Costs) -> _Block:
+    """Return the block with which the slowest thread ends first."""
+    per_cycle = costs.multiply_adds(problem.dtype)
+    left = costs.pack_left_cycles if problem.left_is_transposed else costs.fetch_left_cycles
+    right = costs.fetch_right_cycles if problem.right_is_packed else costs.pack_right_cycles
+
+    def cycles(block: _Block) -> float:
+        tall, wide, deep = block
+        height = costs.instructions.tile_rows
+        products = max(tall, height - 2) * wide * (1 + costs.tile_steps / deep) / per_cycle
+        calls = ceil_divide(tall, height) * costs.row_of_tiles_cycles / deep
+        each = problem.depth * (products + calls + left * tall + right * wide) + costs.block_cycles
+        return costs.finish_cycles(_task_count(problem, block), each)
+
+    return min(_candidates(problem, costs), key=cycles)
 
 
-def contraction_numbers(
+def gemm_numbers(
     product: Contract,
     dtype: DType,
-    instructions: InstructionSet,
-    threads: int,
+    costs: Costs,
     epilogue: tuple[int, int],
+    streams: Sequence[Stream],
+    prologue: Prologue = _PLAIN_PACKING,
 ) -> tuple[list[int], int]:
     """Return the kernel's numbers, and how many tasks it has."""
     batches, rows, columns, depth = product.sizes
-    itemsize, height = dtypes.itemsize(dtype), instructions.tile_rows
-    is_packed, matrices = isinstance(product, PackedContract), batches * product.parts
-    sizes = (matrices, rows, columns, ceil_divide(depth, product.parts))
-    tile = height, panel_width(instructions, dtype)
-    # Where each step of depth is in a cache line of its own, a tile's rows are gathered first.
-    spans_lines = abs(product.depth[-1].left) * itemsize >= 64
-    tall, wide, deep = _blocks(sizes, spans_lines, not is_packed, tile, itemsize, threads)
-    packs_left = spans_lines and wide > 2 * tile[1] and deep * 64 > _FIRST_CACHE_BYTES // 2
-    strip = height * max(1, _STRIP_ELEMENTS // (height * wide))
-    blocks = (tall, wide, deep, strip, packs_left, is_packed)
-    numbers = [*epilogue, batches, rows, columns, depth, product.parts, *blocks]
+    itemsize, height = dtypes.itemsize(dtype), costs.instructions.tile_rows
+    is_transposed = abs(product.depth[-1].left) * itemsize >= CACHE_LINE
+    sizes = batches * product.parts, rows, columns, ceil_divide(depth, product.parts)
+    problem = _Problem(*sizes, dtype, is_transposed, isinstance(product, PackedContract))
+    block = _best_block(problem, costs)
+
+    def is_far(elements: int) -> bool:
+        return batches * elements * itemsize > costs.threads * costs.panels_bytes
+
+    # Packing pays if several panels use the rows, and their lines would crowd the first cache.
+    packs_left = (
+        is_transposed
+        and block.columns > 2 * panel_width(costs.instructions, dtype)
+        and block.depth * CACHE_LINE > costs.first_cache_bytes // 4
+    )
+    # In a narrow block, listing the next rows takes longer than waiting for them.
+    is_wide = block.columns >= 2 * UNROLL * height
+    numbers = [
+        *(*epilogue, *prologue, batches, rows, columns, depth, product.parts, *block),
+        height * max(1, costs.strip_elements // (height * block.columns)),
+        costs.packed_tiles * height if packs_left else 0,
+        problem.right_is_packed,
+        is_wide and not is_transposed and is_far(rows * depth),
+        is_far(columns * depth) and not prologue.address,
+    ]
+    streams = streams[:MOST_STREAMS] if is_far(rows * columns * len(streams)) else []
     groups = [
         [(axis.extent, axis.left) for axis in product.batch],
         [(axis.extent, axis.right) for axis in product.batch],
@@ -142,8 +209,6 @@ def contraction_numbers(
         [(axis.extent, axis.left) for axis in product.depth],
         [(axis.extent, axis.right) for axis in product.depth],
     ]
-    described: list[int] = []
-    for axes in groups:
-        numbers.append(len(Numbers._fields) + len(described))
-        described += describe_axes(axes, itemsize)
-    return numbers + described, matrices * ceil_divide(rows, tall) * ceil_divide(columns, wide)
+    lists = [[len(streams), *chain(*streams)], *[describe_axes(axes, itemsize) for axes in groups]]
+    starts = accumulate(map(len, lists[:-1]), initial=len(Numbers._fields))
+    return [*numbers, *starts, *chain(*lists)], _task_count(problem, block)

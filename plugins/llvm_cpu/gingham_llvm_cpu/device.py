@@ -15,6 +15,7 @@ from gingham.lru import cached_property
 from gingham.ops import Conv, Graph, KernelGradient, Node, Spec
 from gingham.ops.elementwise import cast
 from gingham_llvm_cpu import blocking, nests, system
+from gingham_llvm_cpu.costs import Costs
 from gingham_llvm_cpu.executable import CpuExecutable
 from gingham_llvm_cpu.kernels import KernelMaker
 from gingham_llvm_cpu.memory import empty
@@ -22,19 +23,15 @@ from gingham_llvm_cpu.pool import Pool
 from gingham_llvm_cpu.system import Machine
 from gingham_llvm_cpu.winograd import lowering as winograd
 
-_MOST_PACKED_BYTES = 64 * 2**20  # A second copy of larger weights costs more than it saves.
-_GFLOPS_PER_VECTOR_BYTE = 2.5  # Two multiply-add units at 2.5 GHz.
-
 
 class CpuDevice(HostDevice):
     def __init__(self, machine: Machine, threads: int) -> None:
         instructions = machine.instructions
-        plural = "s" * (threads > 1)
-        description = f"{system.processor_name()}, {instructions.name}, {threads} thread{plural}"
-        gflops = _GFLOPS_PER_VECTOR_BYTE * instructions.vector_bytes * threads
-        super().__init__("llvm_cpu", description, Traits(gflops=gflops))
-        self.machine, self.threads = machine, threads
-        self.maker = KernelMaker(machine, threads)
+        counted = "1 thread" if threads == 1 else f"{threads} threads"
+        description = f"{system.processor_name()}, {instructions.name}, {counted}"
+        self.machine, self.threads, self.costs = machine, threads, Costs(instructions, threads)
+        super().__init__("llvm_cpu", description, Traits(gflops=self.costs.gflops))
+        self.maker = KernelMaker(machine, self.costs)
 
     @classmethod
     def for_host(cls) -> CpuDevice:
@@ -69,12 +66,13 @@ class CpuTarget(Target):
             return node.op(cast(left, node.dtype), cast(right, node.dtype))
         batch, _, columns, depth = node.op.sizes
         repeats = batch * columns * depth > right.size
-        if is_invariant(right) and not repeats and right.spec.nbytes <= _MOST_PACKED_BYTES:
+        is_small = right.spec.nbytes <= self.device.costs.most_packed_bytes
+        if is_invariant(right) and is_small and not repeats:
             return blocking.with_packed_right(node, self.device.machine.instructions)
         return None
 
     def split_k(self, product: Contract, dtype: dtypes.DType) -> int:
-        return blocking.split_k(product, self.device.threads)
+        return blocking.split_k(product, self.device.costs)
 
     def reduction_parts(self, nest: Nest) -> int:
         return nests.reduction_parts(nest)

@@ -7,6 +7,7 @@ short last batch of an epoch, share their kernels.
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from gingham import dtypes
 from gingham.compiler.affine import Affine
@@ -35,16 +36,26 @@ class Form:
     has_tail: bool  # Whether the last axis may end inside a vector.
 
 
+class Stream(NamedTuple):
+    """An access that runs along the rows of a nest of two axes, and so is easy to prefetch."""
+
+    pointer: int
+    row_bytes: int
+    itemsize: int
+
+
 @dataclass(frozen=True)
 class Binding:
     pointers: list[tuple[int, int]]  # An operand's index, and an offset in bytes.
     numbers: list[int]
+    streams: list[Stream]
 
 
 def separate(nest: Nest, lanes: int) -> tuple[Form, Binding]:
     patterns: dict[tuple[int, ...], int] = {}
     pointers: dict[tuple[int, int], int] = {}
     scalars: list[int] = []
+    streams: dict[Stream, None] = {}
     known = {each.arguments[1] for each in nest.code if each.function in _FASTER_IF_KNOWN}
     code = []
     for index, (function, dtype, arguments, at, detail) in enumerate(nest.code):
@@ -56,13 +67,15 @@ def separate(nest: Nest, lanes: int) -> tuple[Form, Binding]:
                 scalars.append(at.offset)
                 detail = len(scalars) - 1
             else:
-                detail = pointers.setdefault(
-                    (detail, at.offset * dtypes.itemsize(dtype)), len(pointers)
-                )
+                itemsize = dtypes.itemsize(dtype)
+                detail = pointers.setdefault((detail, at.offset * itemsize), len(pointers))
+                if at.strides[1:] == (1,) and at.strides[0]:
+                    streams[Stream(detail, at.strides[0] * itemsize, itemsize)] = None
             *outer, last = at.strides
             moves = (*[int(stride != 0) for stride in outer], last if last in (0, 1) else STRIDED)
             at = Affine(patterns.setdefault(at.strides, len(patterns)), moves)
         code.append(Instruction(function, dtype, arguments, at, detail))
     bare = Nest((0,) * len(nest.extents), nest.reduced, tuple(code))
     numbers = [*nest.extents, *[stride for strides in patterns for stride in strides], *scalars]
-    return Form(bare, len(patterns), nest.extents[-1] % lanes > 0), Binding(list(pointers), numbers)
+    form = Form(bare, len(patterns), nest.extents[-1] % lanes > 0)
+    return form, Binding(list(pointers), numbers, list(streams))

@@ -319,6 +319,12 @@ class Module:
         self.declarations[name] = f"@{name} = private constant [{len(functions)} x ptr] [{listed}]"
         return Value(user, POINTER, 1, f"@{name}")
 
+    def numbers(self, name: str, numbers: Sequence[int], user: Function) -> Value:
+        """Return an array of int64."""
+        listed = ", ".join(f"i64 {number}" for number in numbers)
+        self.declarations[name] = f"@{name} = private constant [{len(numbers)} x i64] [{listed}]"
+        return Value(user, POINTER, 1, f"@{name}")
+
     def __str__(self) -> str:
         # Without the widths, LLVM splits 512-bit vectors in two on most Intel processors.
         attributes = (

@@ -12,10 +12,11 @@ from gingham.compiler.kernels import Anchored, Kernel, Nest, Scattering
 from gingham.compiler.lowered import Contract
 from gingham.lru import LruCache
 from gingham_llvm_cpu import native, nests
-from gingham_llvm_cpu.blocking import contraction_numbers
+from gingham_llvm_cpu.blocking import gemm_numbers
 from gingham_llvm_cpu.body import lanes_of
-from gingham_llvm_cpu.contraction import contraction_source
+from gingham_llvm_cpu.costs import Costs
 from gingham_llvm_cpu.forms import separate
+from gingham_llvm_cpu.gemm import gemm_source
 from gingham_llvm_cpu.memory import address_of
 from gingham_llvm_cpu.scatter import scatter_numbers, scatter_source
 from gingham_llvm_cpu.system import Machine
@@ -34,8 +35,8 @@ class Invocation:
 
 
 class KernelMaker:
-    def __init__(self, machine: Machine, threads: int) -> None:
-        self.machine, self.threads = machine, threads
+    def __init__(self, machine: Machine, costs: Costs) -> None:
+        self.machine, self.costs, self.threads = machine, costs, costs.threads
         self._instructions = machine.instructions
         self._lanes = lanes_of(machine.instructions)
         self._libraries: LruCache[native.Library] = LruCache(1024)
@@ -76,10 +77,8 @@ class KernelMaker:
         epilogue_numbers = np.array(binding.numbers, "int64")
         addresses = epilogue.address("kernel"), address_of(epilogue_numbers)
         if isinstance(op, Contract):
-            library = self._library(contraction_source, self._instructions, dtype)
-            numbers, tasks = contraction_numbers(
-                op, dtype, self._instructions, self.threads, addresses
-            )
+            library = self._library(gemm_source, self._instructions, dtype)
+            numbers, tasks = gemm_numbers(op, dtype, self.costs, addresses, binding.streams)
             offsets = [op.left_offset, op.right_offset]
         else:
             assert isinstance(op, Winograd)

@@ -17,6 +17,7 @@ class TaskWriter:
         self.function = tiles.module.function("kernel", *KERNEL)
         self.pointers, self.numbers, self._free, self.task = self.function.arguments
         self.given = fields(*[self.numbers[index] for index in range(len(fields._fields))])
+        self.epilogue_pointers = self.pointers.at(getattr(self.given, "inputs", 2), INDEX)
 
     def take(self, size: Value | int) -> Value:
         """Return scratch memory. After taking some inside a block, take no more outside it."""
@@ -36,6 +37,6 @@ class TaskWriter:
 
     def finish(self, top: Value, rows: Value, left: Value, columns: Value, *tile: Value) -> None:
         """Run the epilogue on part of the result. `tile` is its address and its row stride."""
-        operands = self.pointers.at(2, INDEX), self.numbers.pointer(1)
+        operands = self.epilogue_pointers, self.numbers.pointer(1)
         span = top, top + rows, left, left + columns
         self.function.call(self.numbers.pointer(0), *operands, *span, *tile)

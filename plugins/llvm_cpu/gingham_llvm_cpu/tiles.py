@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 from gingham import dtypes
@@ -16,8 +17,10 @@ from gingham_llvm_cpu.body import first_lanes, load
 from gingham_llvm_cpu.ir import INDEX, POINTER, Function, Module, Value, ceil_divide
 from gingham_llvm_cpu.system import InstructionSet
 
-_UNROLL = 4
-_PACKED_TOGETHER = 8  # Rows of the right operand that are read side by side.
+CACHE_LINE = 64
+UNROLL = 4  # Steps of depth in one turn of the micro-kernel's loop, which makes one prefetch.
+DEEPEST_SWEEP = 4096  # The length of the table with which `sweep` prefetches.
+_PACKED_TOGETHER = 8  # Steps of depth packed side by side: as many streams as prefetchers follow.
 _OPERAND = (POINTER, POINTER, INDEX, POINTER, INDEX)
 
 
@@ -41,6 +44,15 @@ class Panels(NamedTuple):
     following: Value
     stride: Value
     columns: Value
+
+
+class Prefetches(NamedTuple):
+    """What the micro-kernel asks for as it works: in turn `i` on panel `p`, one row of a panel's
+    bytes at `start + table[i] + p * stride`. A wrong address does no harm."""
+
+    start: Value
+    table: Value
+    stride: Value
 
 
 class Sums(NamedTuple):
@@ -119,21 +131,39 @@ class Tiles:
         return ~differs.any()
 
     def _pack_left(self) -> Function:
-        """Takes an `Operand` of one tile's rows, and where to lay them out depth by depth."""
-        function = self.module.function("pack_left", *_OPERAND, POINTER)
-        source, rows, count, depths, length, packed = function.arguments
+        """Takes an `Operand` of rows, the first panel's place, and the bytes between panels.
+
+        A panel is a tile's height of rows, depth by depth.
+        """
+        function = self.module.function("pack_left", *_OPERAND, POINTER, INDEX)
+        source, rows, count, depths, length, packed, panel_stride = function.arguments
         height, dtype = self.height, self.dtype
-        with function.when(count.equals(height) & self._are_neighbours(rows, height)):
-            start = source.at(rows[0])
-            with function.loop(0, length) as k:
-                packed.at(k * height, dtype).store(start.at(depths[k]).load(dtype, height))
-            function.return_()
-        starts = [source.at(rows[function.least(count - 1, row)]) for row in range(height)]
-        with function.loop(0, length) as k:
-            depth, place = depths[k], packed.at(k * height, dtype)
-            for row, start in enumerate(starts):
-                place.at(row, dtype).store(start.at(depth).load(dtype))
+        with function.loop(0, length, _PACKED_TOGETHER) as first:
+            last = function.least(first + _PACKED_TOGETHER, length)
+            self._prefetch_across(Operand(source, rows, count, depths, length), last)
+            with function.loop(0, ceil_divide(count, height)) as number:
+                top, panel = number * height, packed.at(number * panel_stride)
+                is_dense = (top + height <= count) & self._are_neighbours(
+                    rows.at(top, INDEX), height
+                )
+                with function.when(is_dense):
+                    start = source.at(rows[top])
+                    with function.loop(first, last) as k:
+                        panel.at(k * height, dtype).store(start.at(depths[k]).load(dtype, height))
+                with function.when(~is_dense), function.loop(0, height) as row:
+                    start = source.at(rows[function.least(top + row, count - 1)])
+                    with function.loop(first, last) as k:
+                        panel.at(k * height + row, dtype).store(start.at(depths[k]).load(dtype))
         return function
+
+    def _prefetch_across(self, operand: Operand, first: Value) -> None:
+        """Ask for the steps of depth that will be packed next, whose lines lie side by side."""
+        function = first.function
+        with function.loop(first, function.least(first + _PACKED_TOGETHER, operand.depth)) as k:
+            start = operand.start.at(operand.depths[k])
+            with function.loop(0, operand.extent, CACHE_LINE // self.itemsize) as line:
+                function.prefetch(start.at(operand.lines[line]), 3)
+            function.prefetch(start.at(operand.lines[operand.extent - 1]), 3)
 
     def _pack_right(self) -> Function:
         """Takes an `Operand` of columns, the first panel's place, and the bytes between panels.
@@ -194,43 +224,48 @@ class Tiles:
                     row.at(lane, dtype).store(start.at(depth).load(dtype))
                 done.set(k + 1)
 
-    def multiply(self, rows: Operand, panels: Panels, sums: Sums, row: Value) -> None:
-        """Multiply one tile's rows, which begin at `row` of those that sweep the panels.
-
-        The first few tiles each fetch a share of the following panels meanwhile.
-        """
-        function, turn = row.function, ceil_divide(row, self.height)
-        share = panels.following.at(turn * rows.depth * (self.width * self.itemsize // _UNROLL))
-        ahead = function.select(turn < _UNROLL, share, panels.start)
-        function.call(self._multiply, *rows, *panels._replace(following=ahead), *sums)
+    def multiply(self, rows: Operand, panels: Panels, sums: Sums, wanted: Prefetches) -> None:
+        """Multiply up to one tile's rows by all the panels."""
+        right = panels.start, panels.stride, panels.columns
+        rows.start.function.call(self._multiply, *rows, *right, *sums, *wanted)
 
     def sweep(self, rows: Operand, panels: Panels, sums: Sums) -> None:
-        """Multiply any number of rows."""
+        """Multiply any number of rows. The first few tiles each fetch part of what follows."""
+        function, step = rows.start.function, self.width * self.itemsize
+        table = self.module.numbers(
+            "turns", range(0, DEEPEST_SWEEP // UNROLL * step, step), function
+        )
         with self.even_runs(rows.extent, self.height) as (row, count):
-            self.multiply(rows.part(row, count), panels, self.below(sums, row), row)
+            turn = ceil_divide(row, self.height)
+            part = panels.following.at(turn * rows.depth * (step // UNROLL))
+            start = function.select(turn < UNROLL, part, panels.start)
+            wanted = Prefetches(start, table, panels.stride)
+            self.multiply(rows.part(row, count), panels, self.below(sums, row), wanted)
 
     def below(self, sums: Sums, rows: Value) -> Sums:
         return sums._replace(start=sums.start.at(rows * sums.stride, self.dtype))
 
     def _write_multiply(self) -> Function:
-        panel_types, sum_types = (POINTER, POINTER, INDEX, INDEX), (POINTER, INDEX, INDEX)
-        function = self.module.function("multiply", *_OPERAND, *panel_types, *sum_types)
-        left, rows, count, depths, length = function.arguments[:5]
-        right, ahead, panel_stride, columns, result, stride, adds = function.arguments[5:]
+        types = (POINTER, INDEX, INDEX), (POINTER, INDEX, INDEX), (POINTER, POINTER, INDEX)
+        function = self.module.function("multiply", *_OPERAND, *chain(*types))
+        left, rows, count, depths, length, right, panel_stride, columns = function.arguments[:8]
+        sums, wanted = Sums(*function.arguments[8:11]), Prefetches(*function.arguments[11:])
         most = self.instructions.tile_vectors
-        kernels = [self._tile(h + 1, v + 1) for h in range(self.height) for v in range(most)]
+        kernels = [self._microkernel(h + 1, v + 1) for h in range(self.height) for v in range(most)]
         table = self.module.table("tiles", kernels, function).at((count - 1) * most - 1, INDEX)
         with function.loop(0, ceil_divide(columns, self.width)) as panel:
-            column, offset = panel * self.width, panel * panel_stride
+            column = panel * self.width
             kernel = table.pointer(function.least(ceil_divide(columns - column, self.lanes), most))
-            operands = left, rows, depths, length, right.at(offset), ahead.at(offset)
-            function.call(kernel, *operands, result.at(column, self.dtype), stride, adds)
+            operands = left, rows, depths, length, right.at(panel * panel_stride)
+            ahead = wanted.start.at(panel * wanted.stride), wanted.table
+            function.call(kernel, *operands, *ahead, sums.start.at(column, self.dtype), *sums[1:])
         return function
 
-    def _tile(self, height: int, vectors: int) -> Function:
-        parameters = (POINTER, POINTER, POINTER, INDEX, POINTER, POINTER, POINTER, INDEX, INDEX)
+    def _microkernel(self, height: int, vectors: int) -> Function:
+        """Sum one tile of products in registers."""
+        parameters = (POINTER, POINTER, POINTER, INDEX, *[POINTER] * 4, INDEX, INDEX)
         function = self.module.function(f"tile_{height}x{vectors}", *parameters)
-        left, rows, depths, length, right, ahead, result, stride, adds = function.arguments
+        left, rows, depths, length, right, ahead, wanted, result, stride, adds = function.arguments
         dtype, lanes = self.dtype, self.lanes
         starts = [left.at(rows[row]) for row in range(height)]
         zero = function.constant(0, dtype, lanes)
@@ -240,7 +275,7 @@ class Tiles:
             depth = table[k]
             if steps := self.instructions.fetches_ahead:
                 coming = panel.at((k + steps) * self.width, dtype)
-                for line in range(0, vectors * lanes * self.itemsize, 64):
+                for line in range(0, vectors * lanes * self.itemsize, CACHE_LINE):
                     function.prefetch(coming.at(line), 3)
             factors = [
                 panel.at(k * self.width + v * lanes, dtype).load(dtype, lanes)
@@ -253,15 +288,14 @@ class Tiles:
 
         # Only the tiles that do most of the work are worth the compile time of unrolling.
         unrolled = height >= self.height - 2 and vectors == self.instructions.tile_vectors
-        whole = length & -_UNROLL if unrolled else 0
+        whole = length & -UNROLL if unrolled else 0
         if unrolled:
-            with function.loop(0, whole, _UNROLL) as k:
+            with function.loop(0, whole, UNROLL) as k:
                 table, panel = depths.at(k, INDEX), right.at(k * self.width, dtype)
-                for line in range(0, self.width * self.itemsize, 64):
-                    function.prefetch(
-                        ahead.at(k * (self.width * self.itemsize // _UNROLL) + line), 2
-                    )
-                for index in range(_UNROLL):
+                run = ahead.at(wanted.at(k * (8 // UNROLL)).load(INDEX))
+                for line in range(0, self.width * self.itemsize, CACHE_LINE):
+                    function.prefetch(run.at(line), 2)
+                for index in range(UNROLL):
                     step(table, panel, index)
         with function.loop(whole, length) as k:
             step(depths.at(k, INDEX), right.at(k * self.width, dtype), 0)

@@ -1,0 +1,82 @@
+"""The CPU's cost model: every measured number on which a choice between right answers depends."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from gingham import dtypes
+from gingham.dtypes import DType
+from gingham_llvm_cpu.ir import ceil_divide
+from gingham_llvm_cpu.system import InstructionSet
+
+
+@dataclass(frozen=True)
+class Costs:
+    """Times are in cycles of one core. Unless noted, the figures were measured on Zen 3."""
+
+    instructions: InstructionSet
+    threads: int
+
+    gigahertz: float = 2.5  # Low for today's processors. It only ranks devices.
+    first_cache_bytes: int = 32 * 2**10  # The smallest in common use.
+
+    launch_cycles: int = 6_000
+    """Sharing a kernel among threads: the cache lines that start it, and the wait at its end."""
+    straggle: float = 0.6
+    """By how many tasks the last of many threads ends after the others, though counts are equal.
+
+    Cores differ: efficiency cores, siblings under SMT, and neighbours in a cloud. The others steal
+    what a slow one has not begun, so this is what makes tasks several to a thread.
+    """
+
+    fetch_left_cycles: float = 0.12  # For an element of a GEMM's operand, from the last cache.
+    fetch_right_cycles: float = 0.4  # Weights that were packed beforehand come from memory.
+    pack_left_cycles: float = 0.8  # Copied in runs of a tile's height.
+    pack_right_cycles: float = 0.7  # Copied in whole vectors.
+    tile_steps: int = 8  # Starting and storing a tile takes as long as so many steps of depth.
+    row_of_tiles_cycles: int = 80  # The calls for one row of tiles, and its list of prefetches.
+    block_cycles: int = 1_000  # A task's tables of offsets, and its first misses.
+    packed_tiles: int = 8  # The left operand's rows are packed three whole cache lines at a time.
+    strip_elements: int = 1024  # Enough for a call of the epilogue to pay.
+    most_packed_bytes: int = 64 * 2**20  # A second copy of larger weights costs more than it saves.
+
+    split_k_results: int = 2**16  # For each thread: with more, blocks of results are work enough.
+    split_k_ratio: int = (
+        12  # Depth over rows plus columns, below which adding the parts costs more.
+    )
+    split_k_depth: int = 1024  # The shortest part whose sums take 1% of its time to add up.
+
+    @property
+    def lanes(self) -> int:
+        """Of float32 in a vector."""
+        return self.instructions.vector_bytes // 4
+
+    @property
+    def second_cache_bytes(self) -> int:
+        """The smallest in common use beside these instructions."""
+        return 2**20 if self.instructions.vector_bytes >= 64 else 2**19
+
+    @property
+    def panels_bytes(self) -> int:
+        """For a block of the right operand. The next is on its way, and rows pass through too."""
+        return self.second_cache_bytes // 4
+
+    @property
+    def open_sums_bytes(self) -> int:
+        """For a block of results that waits for the next block of depth. It is prefetched."""
+        return 2 * self.second_cache_bytes
+
+    @property
+    def gflops(self) -> float:
+        return 2 * self.multiply_adds("float32") * self.gigahertz * self.threads
+
+    def multiply_adds(self, dtype: DType) -> int:
+        """In a cycle, by two vector units."""
+        return 2 * self.instructions.vector_bytes // dtypes.itemsize(dtype)
+
+    def finish_cycles(self, tasks: int, each: float) -> float:
+        """Return when the last of some tasks ends."""
+        if tasks == 1 or self.threads == 1:
+            return tasks * each
+        late = self.straggle * (1 - 1 / self.threads)
+        return (ceil_divide(tasks, self.threads) + late) * each + self.launch_cycles
