@@ -119,7 +119,7 @@ def test_float32_is_rounded_to_tf32_only_on_request(device, monkeypatch):
 
 def test_an_unknown_precision_is_refused(device, monkeypatch):
     monkeypatch.setenv("GINGHAM_PRECISION", "fast")
-    with pytest.raises(DeviceError, match=r"GINGHAM_PRECISION is 'fast'.*float32 or tf32"):
+    with pytest.raises(DeviceError, match=r"GINGHAM_PRECISION is 'fast'.*exact, float32 or tf32"):
         check(device, recurrence)
 
 

@@ -5,6 +5,7 @@ from gingham.devices.device import Buffer, Device, Executable, HostDevice, Roles
 from gingham.devices.discovery import plugins
 from gingham.devices.hooks import DeviceRegistrar, hookimpl
 from gingham.devices.interpreter import Interpreter
+from gingham.devices.precision import precision
 
 __all__ = [
     "Buffer",
@@ -20,6 +21,7 @@ __all__ = [
     "find_device",
     "hookimpl",
     "plugins",
+    "precision",
     "use",
     "using",
 ]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -10,8 +9,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from gingham.compiler import plan
-from gingham.devices import Buffer, Device, Executable, Roles
-from gingham.errors import DeviceError
+from gingham.devices import Buffer, Device, Executable, Roles, precision
 from gingham.gpu.dialect import Dialect
 from gingham.gpu.dispatch import Dispatch
 from gingham.gpu.replay import GpuExecutable, Launcher
@@ -19,13 +17,6 @@ from gingham.gpu.session import GpuSession
 from gingham.gpu.target import GpuTarget
 from gingham.gpu.traits import GpuTraits
 from gingham.ops import Graph, Spec
-
-
-def _allows_tf32() -> bool:
-    precision = os.environ.get("GINGHAM_PRECISION", "").strip().lower() or "float32"
-    if precision not in ("float32", "tf32"):
-        raise DeviceError(f"GINGHAM_PRECISION is {precision!r}, but must be float32 or tf32.")
-    return precision == "tf32"
 
 
 @dataclass(eq=False)
@@ -69,6 +60,6 @@ class GpuDevice(Device):
 
     def compile(self, graph: Graph, roles: Roles) -> Executable:
         traits = self.traits
-        if _allows_tf32():
+        if precision() == "tf32":
             traits = replace(traits, matrix_units=traits.matrix_units + traits.tf32_units)
         return GpuExecutable(self, traits, plan(graph, roles, GpuTarget(self, traits)))

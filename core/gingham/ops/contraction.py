@@ -105,6 +105,9 @@ class Conv(Op):
 
     `spread` puts `spread - 1` zeros between the input's elements, as a transposed convolution does.
     Negative padding crops. Other layouts are transposes of this one, which cost nothing.
+
+    With `exact`, each result is summed from its own window alone, so that zeros stay zeros.
+    Without, a device may use a method such as Winograd's, whose errors reach the neighbours.
     """
 
     strides: tuple[int, ...]
@@ -112,6 +115,7 @@ class Conv(Op):
     dilations: tuple[int, ...]
     spread: tuple[int, ...]
     groups: int = 1
+    exact: bool = False
 
     def _spans(self, shape: Shape, steps: Sequence[int]) -> list[int]:
         return [max(0, (n - 1) * step + 1) for n, step in zip(shape, steps, strict=True)]
@@ -214,7 +218,7 @@ class Conv(Op):
             (reach - 1 - low, wanted - have + low)
             for (wanted, reach, (low, _)), have in zip(spans, given, strict=True)
         )
-        backward = Conv(self.spread, padding, self.dilations, self.strides, self.groups)
+        backward = replace(self, strides=self.spread, padding=padding, spread=self.strides)
         return backward(upstream, views.reverse(turned, range(rank)))
 
     def work(self, result: Node) -> int:

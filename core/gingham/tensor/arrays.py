@@ -22,7 +22,8 @@ from gingham.tensor.arguments import (
     sliced,
     widened,
 )
-from gingham.tensor.arithmetic import normalize_axes, normalize_axis, where
+from gingham.tensor.arithmetic import normalize_axes, normalize_axis
+from gingham.tensor.statistics import length_of, scaled_variance
 from gingham.tensor.subscripts import wrap_index
 from gingham.tensor.tensor import Tensor, apply, as_tensor, scalar
 
@@ -179,28 +180,26 @@ def argmin(x: Tensor, axis: int | None = None, keepdims: bool = False) -> Tensor
     return _position_of("min", x, axis, keepdims)
 
 
-def length_of(squares: Tensor) -> Tensor:
-    """Return the root of a sum of squares, with the gradient 0 where the sum is 0."""
-    is_zero = squares == 0
-    root = apply(ops.Sqrt(), *arithmetic.unify(where(is_zero, 1, squares), floating=True))
-    return where(is_zero, 0, root)
-
-
-def _variance(x: Tensor, axis: Any, keepdims: bool, ddof: float) -> Tensor:
-    x, axes = widened(x), _axes(axis, x.ndim)
-    variance = ((x - x.mean(axes, keepdims=True)) ** 2).mean(axes, keepdims)
-    count = math.prod(x.shape[each] for each in axes)
-    return variance * count / max(count - ddof, 0) if ddof else variance
+def _spread(x: Tensor, axis: Any, keepdims: bool, ddof: float, root: bool) -> Tensor:
+    axes = _axes(axis, x.ndim)
+    if dtypes.is_integer(x.dtype) and x.size:  # As floats, large integers would lose their gaps.
+        gaps = apply(ops.Subtract(), x, x.min(axes, keepdims=True))
+        x = gaps.astype(f"uint{8 * dtypes.itemsize(x.dtype)}")
+    (x,) = arithmetic.unify(x, floating=True)
+    variance, unit = scaled_variance(widened(x), axes)
+    if ddof:
+        count = math.prod(x.shape[each] for each in axes)
+        variance = variance * count / max(count - ddof, 0)
+    result = ((length_of(variance) if root else variance * unit) * unit).astype(x.dtype)
+    return result if keepdims else squeeze(result, axes)
 
 
 def var(x: Tensor, axis: Any = None, keepdims: bool = False, *, ddof: float = 0) -> Tensor:
-    (x,) = arithmetic.unify(x, floating=True)
-    return _variance(x, axis, keepdims, ddof).astype(x.dtype)
+    return _spread(x, axis, keepdims, ddof, root=False)
 
 
 def std(x: Tensor, axis: Any = None, keepdims: bool = False, *, ddof: float = 0) -> Tensor:
-    (x,) = arithmetic.unify(x, floating=True)
-    return length_of(_variance(x, axis, keepdims, ddof)).astype(x.dtype)
+    return _spread(x, axis, keepdims, ddof, root=True)
 
 
 def _counted(x: Tensor) -> Tensor:

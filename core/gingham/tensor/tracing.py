@@ -20,6 +20,7 @@ class Trace:
 
     def __init__(self) -> None:
         outer = context.trace
+        self._outer = outer
         self.root: Trace = outer.root if outer else self
         self.depth: int = outer.depth + 1 if outer else 0
         self.first_serial = next_serial()  # Older nodes come from outside.
@@ -60,6 +61,15 @@ class Trace:
         value = self._current(state)
         self._first_seen.setdefault(state, value)
         return Tensor(value.node, value.traced_by, value.tape)
+
+    def any_is_read(self, nodes: Iterable[Node]) -> bool:
+        """Whether one of `nodes` is a variable's value, in this trace or in one around it."""
+        given, trace = set(nodes), self
+        while given.isdisjoint(trace.reads.values()):
+            if trace._outer is None:
+                return False
+            trace = trace._outer
+        return True
 
     def write(self, state: State, value: Tensor) -> None:
         self._current(state)

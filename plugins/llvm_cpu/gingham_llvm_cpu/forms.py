@@ -16,6 +16,9 @@ from gingham.compiler.kernels import Instruction, Nest
 UNIFORM, CONTIGUOUS, STRIDED = range(3)
 """How an access moves along the last axis."""
 
+LONGEST_CHAIN = 32
+"""Terms that are added one after another in float32. Equal ones then lose at most 5e-7."""
+
 _BAKED = (0, 1, -1)
 _FASTER_IF_KNOWN = ("quotient", "remainder", "shift_left", "shift_right")
 
@@ -34,6 +37,7 @@ class Form:
     nest: Nest
     patterns: int
     has_tail: bool  # Whether the last axis may end inside a vector.
+    has_long_sums: bool = False  # Whether its float32 sums need totals in float64.
 
 
 class Stream(NamedTuple):
@@ -77,5 +81,15 @@ def separate(nest: Nest, lanes: int) -> tuple[Form, Binding]:
         code.append(Instruction(function, dtype, arguments, at, detail))
     bare = Nest((0,) * len(nest.extents), nest.reduced, tuple(code))
     numbers = [*nest.extents, *[stride for strides in patterns for stride in strides], *scalars]
-    form = Form(bare, len(patterns), nest.extents[-1] % lanes > 0)
+    form = Form(bare, len(patterns), nest.extents[-1] % lanes > 0, _has_long_sums(nest, lanes))
     return form, Binding(list(pointers), numbers, list(streams))
+
+
+def is_float32_sum(each: Instruction) -> bool:
+    return (each.function, each.dtype, each.detail) == ("fold", "float32", "sum")
+
+
+def _has_long_sums(nest: Nest, lanes: int) -> bool:
+    side_by_side = min(lanes, nest.extents[-1]) if nest.reduced[-1] else 1
+    chain = nest.size // (nest.kept_size * nest.parts * side_by_side)
+    return chain > LONGEST_CHAIN and any(map(is_float32_sum, nest.code))

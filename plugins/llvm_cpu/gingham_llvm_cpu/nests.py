@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 from gingham.compiler.kernels import COMBINERS, Nest, needed_by
 from gingham.ops.reductions import identity
-from gingham_llvm_cpu.body import Body, Columns, Known, Row, load
-from gingham_llvm_cpu.forms import Form
+from gingham_llvm_cpu.body import Body, Columns, Known, Row, load, store
+from gingham_llvm_cpu.forms import LONGEST_CHAIN, Form, is_float32_sum
 from gingham_llvm_cpu.functions import FUNCTIONS
 from gingham_llvm_cpu.ir import INDEX, POINTER, Function, Module, Value, ceil_divide
 from gingham_llvm_cpu.system import InstructionSet
@@ -116,6 +116,11 @@ class _NestWriter:
         self.kept_axes = [axis for axis, gone in outer if not gone]
         self.reduced_axes = [axis for axis, gone in outer if gone]
         stores = self.nest.indices_of("store")
+        self.long_sums = [
+            index
+            for index, each in enumerate(self.nest.code)
+            if form.has_long_sums and is_float32_sum(each)
+        ]
         self.first_row: Value
         self.last_row: Value
         self.last_stores = [index for index in stores if not self.nest.varies[index]]
@@ -152,12 +157,24 @@ class _NestWriter:
     def _combine(self, fold: int, total: Value, value: Value) -> Value:
         return FUNCTIONS[COMBINERS[self.nest.code[fold].detail]](total, value)
 
+    def _widened(self, fold: int, term: Value) -> Value:
+        return term.convert("fpext", "float64") if fold in self.long_sums else term
+
+    def _narrowed(self, fold: int, total: Value) -> Value:
+        return total.convert("fptrunc", "float32") if fold in self.long_sums else total
+
     def _walk(
-        self, phase: list[int], known: Known, row: Row, use: Callable[[Known, Columns], None]
+        self,
+        phase: list[int],
+        known: Known,
+        row: Row,
+        use: Callable[[Known, Columns], None],
+        span: tuple[Value, Value] | None = None,
     ) -> None:
         code = self.nest.code
         wanted = [code[i].arguments[0] if code[i].function == "fold" else i for i in phase]
-        with self.body.rows(self.reduced_axes, self.first_row, self.last_row, row) as inner:
+        first, last = span or (self.first_row, self.last_row)
+        with self.body.rows(self.reduced_axes, first, last, row) as inner:
             self.body.along_row(wanted, known, inner, self.left, self.right, use)
 
     def _results_row(self, row: Row) -> Row:
@@ -170,7 +187,8 @@ class _NestWriter:
         for phase in self.nest.phases:
             folds = [index for index in phase if code[index].function == "fold"]
             totals = {
-                fold: self.function.variable(self._identity(fold, body.lanes)) for fold in folds
+                fold: self.function.variable(self._widened(fold, self._identity(fold, body.lanes)))
+                for fold in folds
             }
 
             def accumulate(values: Known, columns: Columns, totals: dict = totals) -> None:
@@ -179,7 +197,7 @@ class _NestWriter:
                     first = self.function.constant([1, *[0] * (body.lanes - 1)], "bool", body.lanes)
                     if mask := first if columns.lanes == 1 else columns.mask:
                         value = self.function.select(mask, value, self._identity(fold, body.lanes))
-                    total.set(self._combine(fold, total.get(), value))
+                    total.set(self._combine(fold, total.get(), self._widened(fold, value)))
 
             self._walk(phase, known, row, accumulate)
             for fold, variable in totals.items():
@@ -188,34 +206,61 @@ class _NestWriter:
                     half = total.lanes // 2
                     halves = total.shuffled(range(half)), total.shuffled(range(half, 2 * half))
                     total = self._combine(fold, *halves)
-                known[fold] = total
+                known[fold] = self._narrowed(fold, total)
         body.write(needed_by(code, self.last_stores, known), known, self._results_row(row))
 
     def _down_columns(self, row: Row) -> None:
-        """Rows are read in order, and the running folds of their columns wait in scratch memory."""
+        """Rows are read in order, and the running folds of their columns wait in scratch memory.
+
+        Long sums are moved on to totals in float64 after every few rows.
+        """
         body, code, folds = self.body, self.nest.code, self.nest.indices_of("fold")
+        function, lanes = self.function, body.lanes
 
-        def slot(fold: int, column: Value) -> Value:
-            dtype = code[fold].dtype
+        def slot(number: int, column: Value, dtype: str) -> Value:
             # The odd cache line keeps the folds in different cache sets.
-            start = self.scratch.at(folds.index(fold) * (8 * _MOST_COLUMNS + 192))
-            return start.at(column - self.left, dtype)
+            return self.scratch.at(number * (8 * _MOST_COLUMNS + 192)).at(column - self.left, dtype)
 
-        def read(columns: Columns) -> Known:
-            return {f: load(slot(f, columns.first), code[f].dtype, columns.lanes) for f in folds}
+        def running(fold: int, column: Value) -> Value:
+            return slot(folds.index(fold), column, code[fold].dtype)
 
-        def write(fold: int, column: Value, value: Value) -> None:
-            slot(fold, column).store(value.resized("uint8") if value.dtype == "bool" else value)
+        def total(fold: int, column: Value) -> Value:
+            return slot(len(folds) + self.long_sums.index(fold), column, "float64")
 
         def accumulate(values: Known, columns: Columns) -> None:
-            for fold, total in read(columns).items():
-                write(
-                    fold, columns.first, self._combine(fold, total, values[code[fold].arguments[0]])
-                )
-
-        with self.function.loop(self.left, self.right, body.lanes) as column:
             for fold in folds:
-                write(fold, column, self._identity(fold, body.lanes))
-        self._walk(self.nest.phases[0], body.constants, row, accumulate)
+                place = running(fold, columns.first)
+                so_far = load(place, code[fold].dtype, columns.lanes)
+                store(place, self._combine(fold, so_far, values[code[fold].arguments[0]]))
+
+        def finished(columns: Columns) -> Known:
+            return {
+                fold: self._narrowed(
+                    fold, load(total(fold, columns.first), "float64", columns.lanes)
+                )
+                if fold in self.long_sums
+                else load(running(fold, columns.first), code[fold].dtype, columns.lanes)
+                for fold in folds
+            }
+
+        with function.loop(self.left, self.right, lanes) as column:
+            for fold in folds:
+                store(running(fold, column), self._identity(fold, lanes))
+            for fold in self.long_sums:
+                store(total(fold, column), function.constant(0, "float64", lanes))
+        if self.long_sums:
+            with function.loop(self.first_row, self.last_row, LONGEST_CHAIN) as first:
+                span = first, function.least(first + LONGEST_CHAIN, self.last_row)
+                self._walk(self.nest.phases[0], body.constants, row, accumulate, span)
+                with function.loop(self.left, self.right, lanes) as column:
+                    for fold in self.long_sums:
+                        part, whole = running(fold, column), total(fold, column)
+                        term = self._widened(fold, load(part, "float32", lanes))
+                        store(whole, load(whole, "float64", lanes) + term)
+                        store(part, self._identity(fold, lanes))
+        else:
+            self._walk(self.nest.phases[0], body.constants, row, accumulate)
         results = self._results_row(row)
-        body.along_row(self.last_stores, body.constants, results, self.left, self.right, given=read)
+        body.along_row(
+            self.last_stores, body.constants, results, self.left, self.right, given=finished
+        )

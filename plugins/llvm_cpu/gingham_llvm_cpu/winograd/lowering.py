@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from gingham import ops
 from gingham.compiler.affine import Affine
 from gingham.compiler.lowered import Anchor, Dense, source_and_layout
+from gingham.devices import precision
 from gingham.ops import Node, Shape, Spec, views
 from gingham.ops.elementwise import cast, select
 from gingham_llvm_cpu.blocking import in_panels
@@ -83,6 +84,8 @@ def lower(
     plain = conv.groups == 1 and {*conv.strides, *conv.dilations, *conv.spread} == {1}
     if (
         not plain
+        or conv.exact
+        or precision() == "exact"
         or kernel.shape[:-2] != (TAPS, TAPS)
         or node.dtype not in (FLOAT, "float16", "bfloat16")
     ):

@@ -8,8 +8,8 @@ from typing import Any
 from gingham.errors import ShapeError
 from gingham.tensor import Tensor
 from gingham.tensor.arithmetic import where
+from gingham.tensor.statistics import length
 from keras_gingham.src.ops.linalg.decompositions import svd
-from keras_gingham.src.ops.numpy.algebra import length_of
 from keras_gingham.src.ops.numpy.operands import floats, ordered_axes, widened
 from keras_gingham.src.ops.numpy.shapes import expand_dims, moveaxis
 
@@ -20,7 +20,7 @@ def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> T
     if len(axes) not in (1, 2) and (ord, axis) != (None, None):
         raise ShapeError(f"A norm is taken over one axis or two, not axis={axis} of {x.shape}.")
     if ord is None or (ord, len(axes)) in ((2, 1), ("fro", 2)):
-        result = length_of((wide * wide).sum(axes))
+        result = length(wide, tuple(axes)).squeeze(axes)
     elif len(axes) == 1:
         result = _of_vectors(abs(wide), ord, axes[0])
     else:

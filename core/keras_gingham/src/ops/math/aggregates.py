@@ -12,9 +12,9 @@ from gingham.errors import ShapeError
 from gingham.ops.reductions import Combiner, identity
 from gingham.tensor import Tensor, apply, scalar
 from gingham.tensor.arithmetic import where
+from gingham.tensor.statistics import length_of
 from keras_gingham.src.ops.core import convert_to_tensor
 from keras_gingham.src.ops.numpy import reductions
-from keras_gingham.src.ops.numpy.algebra import length_of
 from keras_gingham.src.ops.numpy.creation import full
 from keras_gingham.src.ops.numpy.elementary import exp, log
 from keras_gingham.src.ops.numpy.indexing import as_indices, pick_along, take_along_axis

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from keras.src.backend.common import backend_utils, standardize_data_format
+from keras.src.backend.common import KerasVariable, backend_utils, standardize_data_format
 
 from gingham import ops
 from gingham.errors import ShapeError
+from gingham.ops.graph import ancestors
 from gingham.tensor import Tensor, apply, arithmetic
 from keras_gingham.src.ops.nn.geometry import padding_for, per_axis, spatial_axes
 
@@ -23,6 +24,15 @@ def _operands(inputs: Any, kernel: Any, data_format: str | None) -> tuple[Tensor
     return (x if axes.start == 1 else x.transpose(0, *axes, 1)), kernel
 
 
+def _is_weight(kernel: Any) -> bool:
+    """Whether a filter is learnt. Others, such as a box of ones, often look for exact zeros."""
+    if not isinstance(kernel, Tensor):
+        return isinstance(kernel, KerasVariable)
+    if kernel.is_taped or kernel.traced_by is None:
+        return kernel.is_taped
+    return kernel.traced_by.any_is_read(ancestors([kernel.node]))
+
+
 def _in_format(y: Tensor, data_format: str | None) -> Tensor:
     axes = spatial_axes(y, data_format)
     return y if axes.start == 1 else y.transpose(0, -1, *range(1, y.ndim - 1))
@@ -36,6 +46,7 @@ def conv(
     data_format: str | None = None,
     dilation_rate: Any = 1,
 ) -> Tensor:
+    exact = not _is_weight(kernel)
     x, kernel = _operands(inputs, kernel, data_format)
     rank, channels, per_group = x.ndim - 2, x.shape[-1], kernel.shape[-2]
     if not per_group or channels % per_group:
@@ -47,7 +58,8 @@ def conv(
     dilations = per_axis("dilation_rate", dilation_rate, rank)
     reaches = [(size - 1) * step + 1 for size, step in zip(kernel.shape, dilations, strict=False)]
     widths = padding_for(padding, x.shape[1:-1], reaches, strides)
-    y = apply(ops.Conv(strides, widths, dilations, (1,) * rank, channels // per_group), x, kernel)
+    op = ops.Conv(strides, widths, dilations, (1,) * rank, channels // per_group, exact)
+    y = apply(op, x, kernel)
     if x.size and not y.size:
         raise ShapeError(
             f"The convolution operation resulted in an empty output: its kernel spans {reaches}, "
@@ -93,6 +105,7 @@ def conv_transpose(
     data_format: str | None = None,
     dilation_rate: Any = 1,
 ) -> Tensor:
+    exact = not _is_weight(kernel)
     x, kernel = _operands(inputs, kernel, data_format)
     backend_utils.check_conv_transpose_input_channels(x, kernel, "channels_last")
     rank = x.ndim - 2
@@ -102,5 +115,5 @@ def conv_transpose(
         x.shape, kernel.shape, spread, padding, output_padding, dilations
     )
     turned = kernel[(slice(None, None, -1),) * rank].transpose(*range(rank), -1, -2)
-    y = apply(ops.Conv((1,) * rank, tuple(widths), dilations, spread), x, turned)
+    y = apply(ops.Conv((1,) * rank, tuple(widths), dilations, spread, exact=exact), x, turned)
     return _in_format(y, data_format)

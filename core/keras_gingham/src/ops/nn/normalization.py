@@ -8,29 +8,21 @@ from typing import Any
 import ml_dtypes
 
 from gingham import dtypes
-from gingham.tensor import Tensor, arithmetic
+from gingham.tensor import Tensor, arithmetic, statistics
 from keras_gingham.src.ops import numpy
-from keras_gingham.src.ops.core import convert_to_tensor, stop_gradient
-from keras_gingham.src.ops.nn.activations import relu
+from keras_gingham.src.ops.core import convert_to_tensor
 from keras_gingham.src.ops.nn.precision import floating, in_full_precision, widened
 
 
 def moments(
     x: Any, axes: Any, keepdims: bool = False, synchronized: bool = False
 ) -> tuple[Tensor, Tensor]:
-    """One pass over the data. Measuring from one of its own values keeps the variance exact."""
     if synchronized:
         raise NotImplementedError("Argument synchronized=True is not supported with gingham.")
     x = floating(x)
-    wide, axes = widened(x), arithmetic.normalize_axes(axes, x.ndim)
-    first = tuple([slice(1 if axis in axes else None) for axis in range(x.ndim)])
-    origin = stop_gradient(wide[first]) if x.size else 0
-    offsets = wide - origin
-    drift = offsets.mean(axes, keepdims=True)
-    statistics = origin + drift, relu((offsets * offsets).mean(axes, keepdims=True) - drift * drift)
-    shape = drift.shape if keepdims else [n for axis, n in enumerate(x.shape) if axis not in axes]
-    mean, variance = (_saturated(each, x.dtype).reshape(shape) for each in statistics)
-    return mean, variance
+    axes = arithmetic.normalize_axes(axes, x.ndim)
+    mean, variance = (_saturated(each, x.dtype) for each in statistics.moments(widened(x), axes))
+    return (mean, variance) if keepdims else (mean.squeeze(axes), variance.squeeze(axes))
 
 
 def _saturated(x: Tensor, dtype: dtypes.DType) -> Tensor:
@@ -58,12 +50,12 @@ def batch_normalization(
     scale: Any = None,
     epsilon: float = 1e-3,
 ) -> Tensor:
-    """One multiply and one add for each value. The rest is done once for each channel."""
+    """Centring comes first: with the mean folded into the offset, a large one would cancel."""
     axes = arithmetic.normalize_axes(axis, x.ndim)
     deviation = numpy.sqrt(_along(x, axes, variance) + epsilon)
     factor = (1 if scale is None else _along(x, axes, scale)) / deviation
-    centre = _along(x, axes, mean) * factor
-    return x * factor + (-centre if offset is None else _along(x, axes, offset) - centre)
+    y = (x - _along(x, axes, mean)) * factor
+    return y if offset is None else y + _along(x, axes, offset)
 
 
 def _by_root_mean_square(x: Tensor, axes: Any, epsilon: float) -> Tensor:

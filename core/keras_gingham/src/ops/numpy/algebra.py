@@ -9,7 +9,6 @@ from gingham import dtypes, ops
 from gingham.errors import DTypeError
 from gingham.tensor import Tensor, apply, arithmetic, arrays, scalar, while_loop
 from gingham.tensor.arithmetic import where
-from gingham.tensor.arrays import length_of as length_of
 from keras_gingham.src.ops.core import convert_to_tensor
 from keras_gingham.src.ops.numpy.operands import (
     converting,

@@ -12,7 +12,8 @@ from typing import Any
 from gingham import ops
 from gingham.tensor import Tensor, apply, formulas
 from gingham.tensor.arithmetic import maximum, where
-from keras_gingham.src.ops.numpy.algebra import length_of, sqrt, unary
+from gingham.tensor.statistics import length_of
+from keras_gingham.src.ops.numpy.algebra import sqrt, unary
 from keras_gingham.src.ops.numpy.logic import isinf
 from keras_gingham.src.ops.numpy.operands import detached, float_formula, floats
 

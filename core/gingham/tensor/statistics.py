@@ -1,0 +1,75 @@
+"""Means, variances and lengths that keep their digits, whatever the data's offset and size."""
+
+from __future__ import annotations
+
+import math
+
+from gingham import dtypes, ops
+from gingham.tensor.arithmetic import where
+from gingham.tensor.tensor import Tensor, apply, scalar
+
+Axes = tuple[int, ...]
+
+# The mean of one value in k lies within sqrt(k) deviations of the mean of all, whatever the data.
+# So measuring from it costs at most a factor of k + 1 in accuracy, and saves most of a pass.
+_SAMPLE_STEP = 8
+_FEWEST_SAMPLED = 2**15  # Fewer values than this are still in the cache for a second pass.
+
+
+def _detached(x: Tensor) -> Tensor:
+    return apply(ops.StopGradient(), x)
+
+
+def _sample(x: Tensor, axes: Axes) -> Tensor:
+    outer = [axis for axis in axes if axis < x.ndim - 1]
+    if x.size < _FEWEST_SAMPLED or not outer:
+        return x
+    longest = max(outer, key=x.shape.__getitem__)
+    return x[(*[slice(None)] * longest, slice(None, None, _SAMPLE_STEP))]
+
+
+def _origin(x: Tensor, axes: Axes) -> Tensor:
+    mean = _detached(x).mean(axes, keepdims=True)
+    return where(abs(mean) < math.inf, mean, 0)
+
+
+def _about_zero(offsets: Tensor, axes: Axes) -> tuple[Tensor, Tensor]:
+    drift = offsets.mean(axes, keepdims=True)
+    squares = (offsets * offsets).mean(axes, keepdims=True)
+    return drift, apply(ops.Relu(), squares - drift * drift)
+
+
+def moments(x: Tensor, axes: Axes) -> tuple[Tensor, Tensor]:
+    """Return the mean and the variance of wide floats, with `axes` kept, in little over a pass."""
+    origin = _origin(_sample(x, axes), axes)
+    drift, variance = _about_zero(x - origin, axes)
+    return origin + drift, variance
+
+
+def _unit(x: Tensor, axes: Axes) -> Tensor:
+    """Return a power of two, in which the squares of `x` neither overflow nor vanish."""
+    step = 2.0 ** (10 if x.dtype == "float32" else 80)  # A thirteenth of the largest exponent.
+    largest = abs(_detached(x)).max(axes, keepdims=True)
+    large, one, small = (scalar(step**power, x.dtype) for power in (8, 0, -8))
+    return where(largest > step**5, large, where(largest < step**-3, small, one))
+
+
+def scaled_variance(x: Tensor, axes: Axes) -> tuple[Tensor, Tensor]:
+    """Return `variance / unit ** 2` and `unit`, with `axes` kept."""
+    unit = _unit(x, axes)
+    return _about_zero((x - _origin(x, axes)) * (1 / unit), axes)[1], unit
+
+
+def length_of(squares: Tensor) -> Tensor:
+    """Return the root of a sum of squares, with the gradient 0 where the sum is 0."""
+    is_zero = squares == 0
+    positive = where(is_zero, 1, squares)
+    floats = positive if dtypes.is_float(positive.dtype) else positive.astype(float)
+    return where(is_zero, 0, apply(ops.Sqrt(), floats))
+
+
+def length(x: Tensor, axes: Axes) -> Tensor:
+    """Return the Euclidean norm of wide floats, with `axes` kept."""
+    unit = _unit(x, axes)
+    scaled = x * (1 / unit)
+    return length_of((scaled * scaled).sum(axes, keepdims=True)) * unit
