@@ -31,9 +31,12 @@ class LruCache(Generic[Value]):
             if key in self._values:
                 return self._values[key]
             value = self._values[key] = make()
-            while len(self._values) > self._capacity:
-                self._values.popitem(last=False)
+            self._trim()
             return value
+
+    def _trim(self) -> None:
+        while len(self._values) > self._capacity:
+            self._values.popitem(last=False)
 
     def values(self) -> list[Value]:
         return list(self._values.values())

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from gingham.compiler.affine import Affine
+from gingham.dtypes import DType
 from gingham.ops import Fusion, Node, Op, Shape, Spec
 from gingham.ops.node import next_serial
 from gingham.ops.reductions import accumulator
@@ -54,6 +55,17 @@ def source_and_layout(node: Node) -> tuple[Node, Affine]:
     if isinstance(node.op, Strided):
         return node.inputs[0], node.op.layout
     return node, Affine(0, _canonical(node.shape, row_major(node.shape)))
+
+
+@dataclass(frozen=True)
+class Literal(Op):
+    """A constant that changes with the shape, so that no pass may fold it or look at it."""
+
+    bits: bytes
+    dtype: DType
+
+    def infer(self) -> Spec:
+        return Spec((), self.dtype)
 
 
 @dataclass(frozen=True)

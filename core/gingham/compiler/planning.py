@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+from functools import partial
+
 from gingham.collector import collector_paused
 from gingham.compiler.passes.hoisting import hoist
 from gingham.compiler.passes.lowering import lower
 from gingham.compiler.passes.memory import allocate
 from gingham.compiler.passes.scheduling import schedule
 from gingham.compiler.program import Place, Plan, Program
+from gingham.compiler.reuse import reusing
 from gingham.compiler.target import Target
 from gingham.devices import Roles
 from gingham.ops import Graph
@@ -15,18 +19,30 @@ from gingham.ops import Graph
 
 @collector_paused()
 def plan(graph: Graph, roles: Roles, target: Target) -> Plan:
+    passes = partial(_scheduled, roles=roles, target=target)
+    programs = reusing(roles.notes, (target.device, roles.fixed, roles.updated), graph, passes)
+    return Plan(*[_allocated(program, target) for program in programs])
+
+
+def _scheduled(graph: Graph, roles: Roles, target: Target) -> tuple[Program, Program]:
+    """Return the two programs of a plan, whose temporaries have no addresses yet."""
     arguments, fixed, updated = roles.split(graph.inputs)
     lowered = lower(graph, target, fixed)
     before, prepared = hoist(lowered, fixed)
     main = Graph.between([*arguments, *fixed, *prepared, *updated], lowered.outputs)
-    return Plan(_program(before, 0, target), _program(main, roles.updated, target))
+    return _program(before, 0, target), _program(main, roles.updated, target)
 
 
 def _program(graph: Graph, updated: int, target: Target) -> Program:
     count, fresh = len(graph.inputs), graph.outputs[: len(graph.outputs) - updated]
     inputs = [Place(number) for number in range(count)]
     outputs = [Place(count + number) for number in range(len(fresh))] + inputs[count - updated :]
-    steps = target.arrange(schedule(graph, target, inputs, outputs))
-    steps, arenas = allocate(steps, count + len(fresh), target.alignment, target.allocation_bytes)
     specs = [tuple([node.spec for node in nodes]) for nodes in (graph.inputs, fresh)]
-    return Program(specs[0], specs[1], arenas, steps)
+    return Program(specs[0], specs[1], (), schedule(graph, target, inputs, outputs))
+
+
+def _allocated(program: Program, target: Target) -> Program:
+    first_arena = len(program.inputs) + len(program.outputs)
+    steps = target.arrange(program.steps)
+    steps, arenas = allocate(steps, first_arena, target.alignment, target.allocation_bytes)
+    return replace(program, arenas=arenas, steps=steps)

@@ -98,6 +98,10 @@ class Plan:
     main: Program
 
     @property
+    def prepared_bytes(self) -> int:
+        return sum(spec.nbytes for spec in self.prepare.outputs)
+
+    @property
     def memory_bytes(self) -> int:
         """What a run needs besides its inputs."""
         held = sum(spec.nbytes for spec in self.prepare.outputs + self.main.outputs)

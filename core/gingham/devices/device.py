@@ -44,6 +44,8 @@ class Roles:
 
     fixed: int = 0
     updated: int = 0
+    notes: dict[Any, Any] = field(default_factory=dict, compare=False, repr=False)
+    """Shared by one function's graphs. A device may keep here what helps it with the next."""
 
     def split(self, inputs: Sequence[Item]) -> tuple[list[Item], list[Item], list[Item]]:
         last = len(inputs) - self.updated
@@ -76,6 +78,11 @@ class Executable(ABC):
         Several threads may call it at once if nothing is updated. If it raises, the updated buffers
         are unchanged. It may return before the work is done, if later calls wait their turn.
         """
+
+    @property
+    def prepared_bytes(self) -> int:
+        """The size of the new buffers that `prepare` returns."""
+        return 0
 
     @property
     def memory_bytes(self) -> int | None:

@@ -188,6 +188,10 @@ class GpuExecutable(Executable):
         return lambda arguments: self._main.run(arguments, steady)
 
     @property
+    def prepared_bytes(self) -> int:
+        return self.plan.prepared_bytes
+
+    @property
     def memory_bytes(self) -> int:
         return self.plan.memory_bytes
 

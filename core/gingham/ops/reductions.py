@@ -154,7 +154,7 @@ class CumulativeSum(Op):
         # Each round adds four shifted windows, so it covers four times the last one's reach.
         total, reach, extent = cast(x, accumulator(x.dtype)), 1, x.shape[self.axis]
         while reach < extent:
-            taps = min(4, -(-extent // reach))
+            taps = -(-min(extent, 4 * reach) // reach)
             lead = (taps - 1) * reach
             starts = views.replaced([0] * x.rank, self.axis, lead)
             padded = views.place(total, starts, views.replaced(x.shape, self.axis, extent + lead))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import types
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from gingham.collector import collector_paused
 from gingham.devices import Buffer, Device, Executable, Roles, Run, current_device
 from gingham.errors import TracingError
 from gingham.feeds import to_array
-from gingham.lru import LruCache, cached_property
+from gingham.lru import cached_property
 from gingham.ops import Graph, Spec
 from gingham.ops.node import next_serial
 from gingham.tensor import trees
@@ -23,13 +23,14 @@ from gingham.tensor.context import context
 from gingham.tensor.evaluation import close_over
 from gingham.tensor.interrupts import Uninterrupted
 from gingham.tensor.nans import watched
+from gingham.tensor.signatures import Signatures
 from gingham.tensor.state import State, ledger, state_of
 from gingham.tensor.static import StaticArguments
 from gingham.tensor.storage import Storage
 from gingham.tensor.tensor import Tensor, as_tensor, flush
 from gingham.tensor.tracing import Trace
 
-_MOST_SIGNATURES = 64
+_NODE_BYTES = 600  # Measured: a node, with its share of the plan and of the device's commands.
 _ARRAYS = (Tensor, np.ndarray, np.generic)
 
 
@@ -52,19 +53,23 @@ class Traced:
 class Compiled:
     """A traced function on one device, bound to its variables."""
 
-    def __init__(self, traced: Traced, device: Device) -> None:
-        self.traced, self.device = traced, device
+    def __init__(self, traced: Traced, device: Device, notes: dict[Any, Any]) -> None:
+        self.traced, self.device, self._notes = traced, device, notes
         self._identity = next_serial() + 1
         self._versions: list[int] | None = None
         self._prepared: Sequence[Buffer] = ()
         self._updated: list[Buffer] = []
         self._run: Run | None = None
         self._changes_seen = -1
+        constants = sum(storage.spec.nbytes for storage in traced.constants)
+        self.held_bytes = _NODE_BYTES * len(traced.graph.nodes) + constants
 
     @cached_property
     def executable(self) -> Executable:
-        graph, roles = self.traced.graph, self.traced.roles
-        return watched(self.device.compile(graph, roles), self.device, graph, roles)
+        graph, roles = self.traced.graph, replace(self.traced.roles, notes=self._notes)
+        executable = self.device.compile(graph, roles)
+        self.held_bytes += executable.prepared_bytes
+        return watched(executable, self.device, graph, roles)
 
     def __call__(self, arguments: list[Buffer]) -> Any:
         traced = self.traced
@@ -126,7 +131,10 @@ class Jitted:
         functools.update_wrapper(self, function, updated=())
         self._function = function if static is None else static.call
         self._static = static
-        self._compiled: LruCache[Compiled] = LruCache(_MOST_SIGNATURES)
+        self._compiled: Signatures[Compiled] = Signatures(
+            getattr(function, "__qualname__", "A function")
+        )
+        self._notes: dict[Any, Any] = {}
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
@@ -153,7 +161,9 @@ class Jitted:
     def _find(self, leaves: list[Any], structure: trees.Structure) -> Compiled:
         device = current_device()
         key = (device, dtypes.default_float(), structure, *map(_signature, leaves))
-        return self._compiled.get(key, lambda: Compiled(self._trace(leaves, structure), device))
+        return self._compiled.get(
+            key, lambda: Compiled(self._trace(leaves, structure), device, self._notes)
+        )
 
     @collector_paused()
     def _trace(self, leaves: list[Any], structure: trees.Structure) -> Traced:

@@ -99,6 +99,10 @@ class CpuExecutable(Executable):
         return self._main.bind([*prepared, *updated])
 
     @property
+    def prepared_bytes(self) -> int:
+        return self.plan.prepared_bytes
+
+    @property
     def memory_bytes(self) -> int:
         return self.plan.memory_bytes
 

@@ -15,6 +15,7 @@ from gingham.compiler.lowered import (
     Assemble,
     Copy,
     Dense,
+    Literal,
     Overwrite,
     Shifted,
     Strided,
@@ -43,6 +44,7 @@ _FINAL = (
     Anchor,
     Result,
     ops.Constant,
+    Literal,
     ops.Iota,
     ops.Barrier,
 )

@@ -6,7 +6,15 @@ from collections import Counter
 from typing import NamedTuple
 
 from gingham import ops
-from gingham.compiler.lowered import Assemble, Dense, Overwrite, Shifted, Strided, unreshaped
+from gingham.compiler.lowered import (
+    Assemble,
+    Dense,
+    Literal,
+    Overwrite,
+    Shifted,
+    Strided,
+    unreshaped,
+)
 from gingham.ops import Fusion, Graph, Node
 
 MOST_UNROLLED = 16  # A reduction over a window of this many elements is written out term by term.
@@ -39,7 +47,7 @@ def is_inlinable(node: Node) -> bool:
     op = node.op
     if isinstance(op, ops.Reduce):
         return is_unrolled(node)
-    leaf = isinstance(op, ops.Constant | ops.Iota)
+    leaf = isinstance(op, ops.Constant | Literal | ops.Iota)
     return leaf or isinstance(op, Strided | Shifted) or op.fusion is Fusion.ELEMENTWISE
 
 

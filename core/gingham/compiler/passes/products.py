@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
+from functools import partial
 
 from gingham import dtypes, ops
 from gingham.compiler.affine import coalesce
 from gingham.compiler.lowered import Axis, Contract, source_and_layout, strided
+from gingham.compiler.reuse import decided
 from gingham.compiler.target import Target
 from gingham.ops import Node, views
 from gingham.ops.elementwise import cast
@@ -54,7 +56,8 @@ def lower_dot(node: Node, target: Target) -> Node:
         )
 
     product = Contract(*map(axes, (batch, rows, columns, depth)), left.offset, right.offset)  # type: ignore[call-arg, arg-type]
-    product = replace(product, parts=target.split_k(product, node.dtype))
+    split_k = partial(target.split_k, dtype=node.dtype)
+    product = replace(product, parts=decided(split_k, product, math.prod(product.sizes)))
     result = product(left.source, right.source)
     result = cast(ops.Reduce("sum", (0,))(result) if product.parts > 1 else result, node.dtype)
     order = batch + rows + columns

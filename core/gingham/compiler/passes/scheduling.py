@@ -17,6 +17,7 @@ from gingham.compiler.passes.materialization import choose_materialized, memory_
 from gingham.compiler.passes.split_reduction import split_reduction
 from gingham.compiler.passes.statements import Statement, StatementWriter, copy_nest
 from gingham.compiler.program import Block, Branch, Call, Launch, Loop, Place, Step
+from gingham.compiler.reuse import decided
 from gingham.compiler.target import Target
 from gingham.ops import Graph, Node
 from gingham.ops.control import HigherOrder
@@ -285,7 +286,11 @@ class _Scheduler:
             epilogue, places = self._numbered(nest, group.node.inputs)
             dtypes = tuple([source.dtype for source in group.node.inputs])
             return [Launch(Anchored(group.node.op, dtypes, epilogue), places, nodes)]
-        parts = self._target.reduction_parts(nest) if len(nest.phases) == 1 else 1
+        parts = (
+            decided(self._target.reduction_parts, nest, nest.size, may_vary=True)
+            if len(nest.phases) == 1
+            else 1
+        )
         launches: list[Step] = []
         for stage in split_reduction(nest, parts) if parts > 1 else [nest]:
             kernel, places = self._numbered(stage, ())

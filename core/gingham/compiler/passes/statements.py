@@ -13,6 +13,7 @@ from gingham.compiler.kernels import COMBINERS, Instruction, Nest, carried_as
 from gingham.compiler.lowered import (
     Anchor,
     Assemble,
+    Literal,
     Overwrite,
     Shifted,
     Strided,
@@ -198,7 +199,7 @@ class _Expressions:
 
     def _compute(self, node: Node, at: Affine) -> int:
         op, dtype = node.op, carried_as(node.dtype)
-        if isinstance(op, ops.Constant):
+        if isinstance(op, ops.Constant | Literal):
             return self.emit("literal", dtype, detail=ops.Constant(op.bits, dtype))
         if isinstance(op, ops.Iota):
             return self.emit("position", dtype, at=at)
@@ -231,7 +232,7 @@ class _Expressions:
         strides = row_major(x.shape)
         kept = tuple([stride for axis, stride in enumerate(strides) if axis not in axes])
         first = self._follow(node, at, node.shape, Affine(0, kept))
-        taps = itertools.product(*[range(0, x.shape[a] * strides[a], strides[a]) for a in axes])
+        taps = itertools.product(*[[i * strides[a] for i in range(x.shape[a])] for a in axes])
         places = [Affine(first.offset + sum(tap), first.strides) for tap in taps]
         total = self.value(x, places[0])
         for place in places[1:]:

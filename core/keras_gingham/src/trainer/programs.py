@@ -19,7 +19,7 @@ from keras_gingham.src.trainer.examples import Examples, Reader
 from keras_gingham.src.trainer.outputs import concatenated, to_numpy
 from keras_gingham.src.trainer.steps import Steps, is_overridden
 
-_MOST_REHEARSALS = 64  # As many as there are signatures of a compiled function.
+_MOST_REHEARSALS = 4096  # More than a compiled function has signatures. Each is a few numbers.
 _FURTHER_SETTINGS = {
     "train": revisions.training_settings,
     "test": revisions.loss_settings,
@@ -69,7 +69,7 @@ class Program:
                 _announce(model, in_tensorflow, self._cut)
         self._is_traceable = self._cut is not None or not in_tensorflow
         self._is_eager = model.run_eagerly or not self._is_traceable
-        self._compiled = gingham.jit(self._traced)
+        self._compiled = self._jitted()
         self._rehearsed = Rehearsals(model)
         self._built: LruCache[None] = LruCache(1)
 
@@ -97,7 +97,12 @@ class Program:
     def notice_callbacks(self) -> None:
         """Trace again if the step may run eagerly: callbacks can make it want values, to log."""
         if not self._model.jit_compile and model_supports_jit(self._model):
-            self._compiled = gingham.jit(self._traced)
+            self._compiled = self._jitted()
+
+    def _jitted(self) -> Any:
+        step: Any = partial(self._traced)
+        step.__qualname__ = f"The {self._phase} step of model {self._model.name!r}"  # For warnings.
+        return gingham.jit(step)
 
     def _turn_eager(self, error: TracingError) -> None:
         if not _may_run_eagerly(self._model, error):

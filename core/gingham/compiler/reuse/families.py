@@ -1,0 +1,57 @@
+"""The graphs of one outline, and what has been made of them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+from gingham.compiler.reuse.filling import Filler
+from gingham.compiler.reuse.outlines import outline, with_numbers
+from gingham.compiler.reuse.symbols import Recording
+from gingham.ops import Graph
+
+Result = TypeVar("Result")
+
+_MOST_OUTLINES = 16  # More means that a function's graph changes with its shapes.
+_MOST_KEPT = 32  # Heuristics change their minds about a dozen times over a thousand lengths.
+_FREE_TRIES = (
+    4  # A run on symbols is slower, so past these each must have been paid for by a reuse.
+)
+
+
+def reusing(
+    notes: dict[Any, Any], key: Hashable, graph: Graph, make: Callable[[Graph], Result]
+) -> Result:
+    """Return `make(graph)`, from what `notes` hold of earlier graphs with this `key` if it can."""
+    numbers: list[Any] = []
+    key = (key, outline(graph, numbers))
+    families = notes.setdefault(_Family, {})
+    if (family := families.get(key)) is None:
+        if len(families) >= _MOST_OUTLINES:
+            families.clear()
+        family = families[key] = _Family()
+    return family.result(graph, numbers, make)
+
+
+class _Family:
+    def __init__(self) -> None:
+        self._latest: list[Any] | None = None
+        self._general: list[tuple[Recording, Filler]] = []
+        self._tries = _FREE_TRIES
+
+    def result(self, graph: Graph, numbers: list[Any], make: Callable[[Graph], Result]) -> Result:
+        for recording, filler in self._general:
+            if (values := recording.replay(numbers)) is not None:
+                self._tries += 1
+                return filler.filled(values)
+        others, self._latest = self._latest, numbers
+        if others is None or self._tries <= 0:
+            return make(graph)
+        self._tries -= 1
+        recording = Recording()
+        try:
+            filler = Filler(make(with_numbers(graph, iter(recording.inputs(numbers, others)))))
+        except Exception:  # Code that takes no symbol. A fault of the graph's is raised again.
+            return make(graph)
+        self._general = [(recording, filler), *self._general][:_MOST_KEPT]
+        return filler.filled({symbol.name: symbol.value for symbol in filler.symbols})

@@ -1,0 +1,136 @@
+"""Numbers that record what is done with them, so that the work can be checked for other values.
+
+A symbol computes as its value does. Each sum or product goes on a tape, and each comparison, or
+other look at the value, becomes a guard. For other inputs on which all guards hold, the same code
+would take the same path, and the tape gives the numbers that it would reach.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+_NUMBERS = (int, float, bool)
+
+
+class Recording:
+    """What has been computed from some inputs, and what has been assumed of it."""
+
+    def __init__(self) -> None:
+        self._inputs: list[Any] = []
+        self._steps: list[tuple[Callable[..., Any], tuple[Any, ...], Any]] = []
+        self._known: dict[tuple[Any, ...], Any] = {}
+
+    def inputs(self, values: Sequence[Any], others: Sequence[Any]) -> list[Any]:
+        """Return `values`, with a symbol for each that differs in `others`, a second sample."""
+        symbols: dict[tuple[Any, Any], Symbol] = {}
+        for pair in zip(values, others, strict=True):
+            if pair[0] != pair[1] and pair not in symbols:
+                symbols[pair] = Symbol(self, *pair)
+        self._inputs = [symbols.get(pair, pair[0]) for pair in zip(values, others, strict=True)]
+        return self._inputs
+
+    def apply(self, function: Callable[..., Any], *operands: Any) -> Any:
+        """Return a symbol for the result, or a plain number if it is the same in both samples."""
+        key = (function, *[x.name if type(x) is Symbol else (x, type(x)) for x in operands])
+        if key not in self._known:
+            value = function(*[x.value if type(x) is Symbol else x for x in operands])
+            try:
+                other = function(*[x.other if type(x) is Symbol else x for x in operands])
+            except ArithmeticError:
+                other = value
+            is_fixed = type(value) is bool or value == other
+            self._known[key] = value if is_fixed else Symbol(self, value, other)
+            self._steps.append((function, operands, self._known[key]))
+        return self._known[key]
+
+    def look(self, function: Callable[..., Any], *operands: Any) -> Any:
+        """Return a plain result, for code that cannot be followed. It must then never change."""
+        value = function(*[x.value if type(x) is Symbol else x for x in operands])
+        self._steps.append((function, operands, value))
+        return value
+
+    def follow(self, function: Callable[..., Any], *operands: Any) -> Symbol:
+        """Return a symbol for the result, even if it is the same in both samples."""
+        value = function(*[x.value if type(x) is Symbol else x for x in operands])
+        symbol = Symbol(self, value, value)
+        self._steps.append((function, operands, symbol))
+        return symbol
+
+    def replay(self, inputs: Sequence[Any]) -> dict[int, Any] | None:
+        """Return each symbol's value, by name, for other inputs, or None if a guard fails."""
+        values: dict[int, Any] = {}
+
+        def agrees(recorded: Any, value: Any) -> bool:
+            if type(recorded) is Symbol:
+                recorded = values.setdefault(recorded.name, value)
+            return recorded == value
+
+        if not all(map(agrees, self._inputs, inputs)):
+            return None
+        for function, operands, result in self._steps:
+            given = [values[x.name] if type(x) is Symbol else x for x in operands]
+            try:
+                if not agrees(result, function(*given)):
+                    return None
+            except ArithmeticError:
+                return None
+        return values
+
+
+def _look(function: Any) -> Callable[..., Any]:
+    return lambda self, *rest: self.recording.look(function, self, *rest)
+
+
+def _unary(function: Any) -> Callable[..., Any]:
+    return lambda self, *rest: self.recording.apply(function, self, *rest)
+
+
+def _binary(function: Callable[[Any, Any], Any], reflected: bool = False) -> Callable[..., Any]:
+    def method(self: Symbol, other: Any) -> Any:
+        is_ours = type(other) is Symbol and other.recording is self.recording
+        if not (is_ours or type(other) in _NUMBERS):
+            return NotImplemented
+        return self.recording.apply(function, *((other, self) if reflected else (self, other)))
+
+    return method
+
+
+class Symbol:
+    """A number, or a constant's bytes, with its `value` now and its `other` in a second sample.
+
+    It is no subclass of int, since native code would then read it unseen. It hashes unlike its
+    value, so that it neither finds nor leaves an entry for that value in a cache.
+    """
+
+    __slots__ = ("name", "other", "recording", "value")
+
+    def __init__(self, recording: Recording, value: Any, other: Any) -> None:
+        self.recording, self.value, self.other = recording, value, other
+        self.name = id(self)
+
+    def __hash__(self) -> int:
+        return hash((self.value, self.other))
+
+    def __divmod__(self, other: Any) -> tuple[Any, Any]:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: Any) -> tuple[Any, Any]:
+        return other // self, other % self
+
+    __index__, __int__, __float__ = map(_look, (operator.index, int, float))
+    __repr__, __format__ = map(_look, (repr, format))
+    __bool__, __neg__, __abs__, __round__ = map(_unary, (bool, operator.neg, abs, round))
+    __ceil__, __floor__, bit_length = map(_unary, (math.ceil, math.floor, int.bit_length))
+    __add__, __radd__ = _binary(operator.add), _binary(operator.add, True)
+    __sub__, __rsub__ = _binary(operator.sub), _binary(operator.sub, True)
+    __mul__, __rmul__ = _binary(operator.mul), _binary(operator.mul, True)
+    __truediv__, __rtruediv__ = _binary(operator.truediv), _binary(operator.truediv, True)
+    __floordiv__, __rfloordiv__ = _binary(operator.floordiv), _binary(operator.floordiv, True)
+    __mod__, __rmod__ = _binary(operator.mod), _binary(operator.mod, True)
+    __pow__, __rpow__ = _binary(operator.pow), _binary(operator.pow, True)
+    __lt__, __le__ = _binary(operator.lt), _binary(operator.le)
+    __gt__, __ge__ = _binary(operator.gt), _binary(operator.ge)
+    __eq__, __ne__ = _binary(operator.eq), _binary(operator.ne)
