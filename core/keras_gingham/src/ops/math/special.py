@@ -10,7 +10,7 @@ import numpy as np
 from gingham import ops
 from gingham.tensor import Tensor, scan
 from gingham.tensor.arithmetic import broadcast_to, minimum, where
-from gingham.tensor.formulas import magnitude
+from gingham.tensor.functions import magnitude
 from keras_gingham.src.ops.core import convert_to_tensor
 from keras_gingham.src.ops.math.fits import fitted
 from keras_gingham.src.ops.numpy import algebra

@@ -7,7 +7,7 @@ from typing import Any
 
 from gingham import ops
 from gingham.errors import ShapeError
-from gingham.tensor import Tensor, apply, custom_gradient, formulas
+from gingham.tensor import Tensor, apply, custom_gradient, functions
 from gingham.tensor.arithmetic import normalize_axis, where
 from keras_gingham.src.ops import numpy
 from keras_gingham.src.ops.core import convert_to_tensor, stop_gradient
@@ -15,10 +15,10 @@ from keras_gingham.src.ops.nn.precision import floating, in_full_precision
 
 _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805  # Klambauer et al., 2017.
 
-gelu = in_full_precision(formulas.gelu)
-softplus = in_full_precision(formulas.softplus)
-elu = in_full_precision(formulas.elu)
-celu = in_full_precision(formulas.celu)
+gelu = in_full_precision(functions.gelu)
+softplus = in_full_precision(functions.softplus)
+elu = in_full_precision(functions.elu)
+celu = in_full_precision(functions.celu)
 
 
 def _clamp(x: Tensor, low: float, high: float) -> Tensor:

@@ -10,7 +10,7 @@ import math
 from typing import Any
 
 from gingham import ops
-from gingham.tensor import Tensor, apply, formulas
+from gingham.tensor import Tensor, apply, functions
 from gingham.tensor.arithmetic import maximum, where
 from gingham.tensor.statistics import length_of
 from keras_gingham.src.ops.numpy.algebra import sqrt, unary
@@ -19,14 +19,14 @@ from keras_gingham.src.ops.numpy.operands import detached, float_formula, floats
 
 exp, expm1, log, log1p = map(unary, (ops.Exp(), ops.Expm1(), ops.Log(), ops.Log1p()))
 sin, cos, tanh = map(unary, (ops.Sin(), ops.Cos(), ops.Tanh()))
-tan = float_formula(formulas.tan)
-arcsin = float_formula(formulas.arcsin)
-arccos = float_formula(formulas.arccos)
-sinh = float_formula(formulas.sinh)
-cosh = float_formula(formulas.cosh)
-arcsinh = float_formula(formulas.arcsinh)
-arccosh = float_formula(formulas.arccosh)
-arctanh = float_formula(formulas.arctanh)
+tan = float_formula(functions.tan)
+arcsin = float_formula(functions.arcsin)
+arccos = float_formula(functions.arccos)
+sinh = float_formula(functions.sinh)
+cosh = float_formula(functions.cosh)
+arcsinh = float_formula(functions.arcsinh)
+arccosh = float_formula(functions.arccosh)
+arctanh = float_formula(functions.arctanh)
 
 
 def polynomial(x: Tensor, coefficients: Any) -> Tensor:
