@@ -7,6 +7,7 @@ from gingham import ops
 from gingham.errors import GradientError
 from gingham.ops import Graph, Op, views
 from gingham.ops.autodiff import backpropagate
+from gingham.ops.composites.attention import BiasGradient
 from gingham.ops.elementwise import select
 from gingham.testing import Inputs
 from gingham.testing.cases.control import graph_of, repeat, scan, switch
@@ -68,6 +69,25 @@ def convolving_scan(x):
 
 BRANCHES = [lambda a, b: [a * b, a], lambda a, b: [tanh(b), views.zeros_like(a)]]
 WILD = [[2, 0, 2], [-1, 9, 3]]
+BIASED = ops.Attention(0.7, causal=True, biased=True)
+
+
+def attending(x):
+    op = ops.Attention(0.7, True, True, True, True, dropout=0.3, soft_cap=2.0)
+    mask = x.of(x.random.random((2, 1, 3, 5)) < 0.6, "bool")
+    extras = x(1, 4, 3, 5), mask, x.ints(1), x.of([1, 2], "uint32")
+    return op(x(2, 3, 4, 2), x(2, 5, 2, 2), x(2, 5, 2, 3), *extras).results()[:1]
+
+
+def attention_gradient_inputs(x):
+    return [
+        *[x(1, 3, 2, 2) for _ in range(3)],
+        x(1, 1, 1, 3),
+        x(1, 3, 2, 2),
+        *[x(1, 2, 3) for _ in range(3)],
+    ]
+
+
 GRAPHS = {
     **{
         op.name: elementwise(op)
@@ -124,6 +144,17 @@ GRAPHS = {
         lambda a, b, i: switch(i, BRANCHES, [a, b]), 3, [x(2), x(2)], [x.ints([0, 0, 1])]
     ),
     "case": lambda x: [y for i in (0, 5) for y in switch(x.ints(i), BRANCHES, [x(3), x(3)])],
+    "softmax": lambda x: [ops.Softmax((0, 2))(x(3, 2, 4))],
+    "normalize": lambda x: [
+        ops.Normalize((1,), 0.1)(x(3, 5), x(5), x(1, 5)),
+        ops.Normalize((0, 2), 0.1, centred=False)(x(2, 3, 4)),
+    ],
+    "cross_entropy": lambda x: ops.CrossEntropy()(x(4, 5), x.ints([0, 4, -1, 5])).results()[:1],
+    "attention": attending,
+    "attention_gradient": lambda x: [
+        *ops.AttentionGradient(BIASED)(*(given := attention_gradient_inputs(x))).results(),
+        BiasGradient(BIASED)(*given),
+    ],
     "barrier": lambda x: ops.Barrier()(x(2), x(3)).results()[1:],
     "remat": lambda x: ops.Remat(graph_of(BRANCHES[0], [x(3).spec] * 2))(x(3), x(3)).results(),
 }

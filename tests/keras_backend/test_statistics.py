@@ -9,8 +9,9 @@ from keras import ops
 from scipy import special
 
 import gingham
+from gingham.compiler import Target
+from gingham.ops.composites import attention
 from keras_backend.oracles import assert_close, check, normal
-from keras_gingham.src.ops.nn import attention
 
 
 def standardized(x, axes, epsilon):
@@ -79,18 +80,23 @@ def test_attention(key_heads, is_causal):
     )
 
 
+def shrink_blocks(monkeypatch):
+    monkeypatch.setattr(Target, "most_scores", 1)
+    monkeypatch.setattr(attention, "MOST_SCORES", 1)
+    monkeypatch.setattr(attention, "_FEWEST_ROWS", 4)
+
+
 @pytest.mark.parametrize(
-    ("piece", "is_causal", "bias_shape", "mask_shape"),
+    ("is_causal", "bias_shape", "mask_shape"),
     [
-        (600, True, None, None),  # Bands alone.
-        (200, True, None, None),  # A loop over the batch.
-        (1, True, (18,), (2, 1, 19, 18)),  # And one over the heads, with a row hidden whole.
-        (1, False, (4, 19, 1), (2, 4, 1, 18)),
+        (True, None, None),
+        (True, (18,), (2, 1, 19, 18)),  # With a row hidden whole.
+        (False, (4, 19, 1), (2, 4, 1, 18)),
+        (False, None, (2, 1, 19, 1)),
     ],
 )
-def test_attention_in_pieces(monkeypatch, piece, is_causal, bias_shape, mask_shape):
-    monkeypatch.setattr(attention, "_PIECE", {"cpu": piece, "gpu": piece})
-    monkeypatch.setattr(attention, "_BAND_ROWS", 4)
+def test_attention_in_blocks(monkeypatch, is_causal, bias_shape, mask_shape):
+    shrink_blocks(monkeypatch)
     mask = normal(*mask_shape) > 0 if mask_shape else None
     allowed = np.tri(19, 18, 0 if is_causal else 18, bool) & (True if mask is None else mask)
 
@@ -116,7 +122,7 @@ def test_long_attention_never_holds_all_its_scores():
     assert step.compiled_for(x).executable.memory_bytes < all_scores / 4
 
 
-def test_attention_in_pieces_under_vectorized_map_and_a_second_gradient(monkeypatch):
+def test_attention_in_blocks_under_vectorized_map_and_a_second_gradient(monkeypatch):
     def results():
         def attend(x):
             return ops.dot_product_attention(x, x, x, is_causal=True)
@@ -125,7 +131,7 @@ def test_attention_in_pieces_under_vectorized_map_and_a_second_gradient(monkeypa
         return gingham.jit(lambda x: ops.vectorized_map(curvature, x))(normal(3, 2, 5, 2, 2))
 
     whole = results()
-    monkeypatch.setattr(attention, "_PIECE", {"cpu": 1, "gpu": 1})
+    shrink_blocks(monkeypatch)
     assert_close(results(), whole)
 
 

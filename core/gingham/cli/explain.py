@@ -18,7 +18,7 @@ from gingham import dtypes
 from gingham.cli import arithmetic, models, output
 from gingham.cli.models import BatchSizeOption, Computation, ImportOption, InputOption
 from gingham.cli.output import DeviceOption, JsonOption
-from gingham.devices import Device
+from gingham.devices import Device, compile_on
 from gingham.devices.device import StepProfile
 from gingham.files import replace_text
 from gingham.ops import Fusion, Node
@@ -86,7 +86,7 @@ def _measure(model: Any, computation: Computation, device: Device) -> Report:
     graph, roles = computation.graph, computation.roles
     arguments, fixed, updated = roles.split([device.upload(a) for a in computation.arrays])
     start = time.perf_counter()
-    executable = device.compile(graph, roles)
+    executable = compile_on(device, graph, roles)
     run = executable.bind(executable.prepare(fixed), updated)
     times = []
     for _ in range(1 + _REPEATS):

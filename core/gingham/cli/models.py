@@ -16,7 +16,7 @@ import typer
 
 import gingham
 from gingham import dtypes
-from gingham.devices import Device, Roles, current_device, find_device
+from gingham.devices import Device, Roles, compile_on, current_device, find_device
 from gingham.devices.discovery import describe
 from gingham.errors import GinghamError
 from gingham.feeds import to_array
@@ -83,7 +83,7 @@ class Computation:
     def values_of(self, nodes: Sequence[Node], device: Device) -> list[np.ndarray]:
         """Compute any of the graph's nodes on a device, updating nothing."""
         roles = Roles(fixed=self.roles.fixed + self.roles.updated)
-        executable = device.compile(Graph(self.graph.inputs, nodes), roles)
+        executable = compile_on(device, Graph(self.graph.inputs, nodes), roles)
         arguments, fixed, _ = roles.split([device.upload(array) for array in self.arrays])
         results = executable.bind(executable.prepare(fixed), [])(arguments)
         return [device.download(each, n.spec) for each, n in zip(results, nodes, strict=True)]

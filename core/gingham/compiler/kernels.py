@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from gingham.compiler.affine import Affine, Extents, coalesce
 from gingham.dtypes import FLOAT8, HALVES, DType
 from gingham.lru import cached_property
-from gingham.ops import Op
+from gingham.ops import Composite, Op, Shape, Spec
 
 COMBINERS = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
 
@@ -171,4 +171,28 @@ class Scattering:
     inner: int
 
 
-Kernel = Nest | Anchored | Scattering
+class View(NamedTuple):
+    """An operand whose element at `index` lies at `offset + index . strides`, in elements.
+
+    An axis that is broadcast, or has extent 1, has stride 0.
+    """
+
+    shape: Shape
+    dtype: DType
+    offset: int
+    strides: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class CompositeKernel:
+    """A composite op that the device has claimed. The operands are its inputs, then its results.
+
+    The results are dense, and share no memory with the inputs. No operand is empty.
+    """
+
+    op: Composite
+    inputs: tuple[View, ...]
+    results: tuple[Spec, ...]
+
+
+Kernel = Nest | Anchored | Scattering | CompositeKernel

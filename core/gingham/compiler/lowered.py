@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from gingham.compiler.affine import Affine
+from gingham.compiler.kernels import CompositeKernel, View
 from gingham.dtypes import DType
 from gingham.ops import Fusion, Node, Op, Shape, Spec
 from gingham.ops.node import next_serial
@@ -119,6 +120,23 @@ class Anchor(Op):
 
     Its inputs are dense, and the last axis of its result has more than one element.
     """
+
+
+@dataclass(frozen=True)
+class Claimed(Op):
+    """A composite that the device runs whole. Its inputs are the arrays that it views."""
+
+    kernel: CompositeKernel
+
+    def infer(self, *sources: Node) -> list[Spec]:
+        return list(self.kernel.results)
+
+
+def composite_kernel(node: Node) -> CompositeKernel:
+    """Describe a composite whose inputs are lowered, reading any views among them in place."""
+    views = [View(x.shape, x.dtype, *source_and_layout(x)[1]) for x in node.inputs]
+    results = node.spec if node.has_several_results else [node.spec]
+    return CompositeKernel(node.op, tuple(views), tuple(results))
 
 
 class Axis(NamedTuple):

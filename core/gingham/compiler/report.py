@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from gingham.compiler.kernels import Anchored, Kernel, Scattering
+from gingham.compiler.kernels import Anchored, CompositeKernel, Kernel, Scattering
 from gingham.compiler.lowered import Contract
 from gingham.compiler.program import Call, Launch
 from gingham.devices import Device
@@ -14,6 +14,8 @@ from gingham.devices.device import StepProfile
 def describe(kernel: Kernel) -> str:
     if isinstance(kernel, Scattering):
         return f"scatter {kernel.count}x{kernel.inner}"
+    if isinstance(kernel, CompositeKernel):
+        return f"{kernel.op.name} " + "x".join(map(str, kernel.inputs[0].shape))
     if isinstance(kernel, Anchored):
         if isinstance(kernel.op, Contract):
             return "contraction " + "x".join(str(size) for size in kernel.op.sizes if size > 1)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
-from gingham.compiler.kernels import Nest
+from gingham.compiler.kernels import CompositeKernel, Nest
 from gingham.compiler.lowered import Contract
 from gingham.compiler.program import Step
 from gingham.devices import Device
@@ -28,6 +28,8 @@ class Target:
     most_operands = 24
     fewest_columns = 8
     """A convolution with fewer filters in each group is a nest, not a contraction."""
+    most_scores = 2**21
+    """Attention that is not claimed goes in blocks of about so many: a CPU's last cache, full."""
     alignment = 64
     """In bytes, of the arrays in the arena. The slices that a loop steps through may have less."""
     allocation_bytes: float = math.inf
@@ -43,6 +45,10 @@ class Target:
         invariant nodes, such as packing weights, is moved out of the step or the loop afterwards.
         """
         return None
+
+    def claims(self, kernel: CompositeKernel) -> bool:
+        """Whether the device runs this composite whole, on these shapes, dtypes and strides."""
+        return False
 
     def split_k(self, product: Contract, dtype: DType) -> int:
         """Return into how many parts to cut a contraction's sum, to have enough parallel work."""

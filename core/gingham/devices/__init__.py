@@ -1,7 +1,16 @@
 """The device protocol, the plugin hooks, and how devices are found and chosen."""
 
 from gingham.devices.choice import current_device, find_device, use, using
-from gingham.devices.device import Buffer, Device, Executable, HostDevice, Roles, Run, Traits
+from gingham.devices.device import (
+    Buffer,
+    Device,
+    Executable,
+    HostDevice,
+    Roles,
+    Run,
+    Traits,
+    compile_on,
+)
 from gingham.devices.discovery import plugins
 from gingham.devices.hooks import DeviceRegistrar, hookimpl
 from gingham.devices.interpreter import Interpreter
@@ -17,6 +26,7 @@ __all__ = [
     "Roles",
     "Run",
     "Traits",
+    "compile_on",
     "current_device",
     "find_device",
     "hookimpl",

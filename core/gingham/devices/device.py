@@ -13,6 +13,7 @@ from gingham import dtypes
 from gingham.dtypes import DType
 from gingham.errors import DeviceError
 from gingham.ops import Graph, Node, Op, Spec
+from gingham.ops.composites.base import decomposed
 
 Buffer = Any
 """A device's own handle for one dense, row-major array."""
@@ -108,6 +109,9 @@ class Device(ABC):
     shares_host_memory = False
     """Whether buffers are C-contiguous NumPy arrays."""
 
+    takes_composites = False
+    """Whether `compile` is given composite ops. If not, it gets their decompositions."""
+
     @property
     def family(self) -> str:
         return self.name.partition(":")[0]
@@ -136,6 +140,13 @@ class Device(ABC):
             f"The device {self.name} cannot run the op {node.op.name!r} on ({specs}): it has no "
             "kernel for it, and the op has no decomposition. Choose another with GINGHAM_DEVICE."
         )
+
+
+def compile_on(device: Device, graph: Graph, roles: Roles) -> Executable:
+    """Compile a graph in the form that the device understands."""
+    if not device.takes_composites:
+        graph = decomposed(graph, lambda node: type(node.op) in device.kernels)
+    return device.compile(graph, roles)
 
 
 class HostDevice(Device):

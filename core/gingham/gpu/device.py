@@ -26,6 +26,8 @@ class GpuDevice(Device):
     traits: GpuTraits
     dialect: Dialect = field(kw_only=True)
 
+    takes_composites = True
+
     @abstractmethod
     def session(self) -> GpuSession:
         """Return the open device, opening it on first use."""

@@ -16,6 +16,7 @@ from gingham.gpu.traits import GpuTraits
 
 
 class GpuTarget(Target):
+    most_scores = 2**27  # Far longer work than its launches, in a small part of any GPU's memory.
     alignment = 256  # A whole number of cache lines on any GPU.
 
     def __init__(self, device: Device, traits: GpuTraits) -> None:

@@ -1,5 +1,8 @@
 """Graph nodes, the op registry and the primitives."""
 
+from gingham.ops.composites.attention import Attention, AttentionGradient
+from gingham.ops.composites.base import Composite
+from gingham.ops.composites.rows import CrossEntropy, Normalize, Softmax
 from gingham.ops.contraction import Conv, Dot, KernelGradient
 from gingham.ops.control import Barrier, Case, CustomGradient, Remat, Scan, While
 from gingham.ops.elementwise import (
@@ -60,16 +63,20 @@ __all__ = [
     "Arctan2",
     "ArgExtreme",
     "ArgSort",
+    "Attention",
+    "AttentionGradient",
     "Barrier",
     "Bitcast",
     "Broadcast",
     "Case",
     "Cast",
     "Ceil",
+    "Composite",
     "Concatenate",
     "Constant",
     "Conv",
     "Cos",
+    "CrossEntropy",
     "CumulativeSum",
     "CustomGradient",
     "Divide",
@@ -96,6 +103,7 @@ __all__ = [
     "Multiply",
     "Negative",
     "Node",
+    "Normalize",
     "Not",
     "NotEqual",
     "Op",
@@ -119,6 +127,7 @@ __all__ = [
     "Sigmoid",
     "Sin",
     "Slice",
+    "Softmax",
     "Spec",
     "Sqrt",
     "StopGradient",

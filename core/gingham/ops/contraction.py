@@ -18,7 +18,7 @@ from gingham.ops.graph import Graph
 from gingham.ops.node import Batch, Node, Op, Shape, Spec, parameter, register_op
 from gingham.ops.views import reshape, transpose
 
-_PRODUCTS_PER_UNIT = 32  # A BLAS multiplies and adds about this much faster than a NumPy ufunc.
+PRODUCTS_PER_UNIT = 32  # A BLAS multiplies and adds about this much faster than a NumPy ufunc.
 
 
 @register_op
@@ -89,7 +89,7 @@ class Dot(Op):
 
     def work(self, result: Node) -> int:
         products = math.prod(self.extents(*[node.shape for node in result.inputs]).values())
-        return max(super().work(result), products // _PRODUCTS_PER_UNIT)
+        return max(super().work(result), products // PRODUCTS_PER_UNIT)
 
     def vectorize(self, batch: Batch, result: Node, left: Node, right: Node) -> Node:
         row = self.unused_labels()[0]
@@ -223,7 +223,7 @@ class Conv(Op):
 
     def work(self, result: Node) -> int:
         taps = math.prod(result.inputs[1].shape[:-1])
-        return max(super().work(result), result.size * taps // _PRODUCTS_PER_UNIT)
+        return max(super().work(result), result.size * taps // PRODUCTS_PER_UNIT)
 
     def vectorize(self, batch: Batch, result: Node, x: Node, kernel: Node) -> Node | None:
         if batch.varies(kernel):
@@ -259,7 +259,7 @@ class KernelGradient(Op):
 
     def work(self, result: Node) -> int:
         products = result.inputs[1].size * math.prod(self.shape[:-1])
-        return max(super().work(result), products // _PRODUCTS_PER_UNIT)
+        return max(super().work(result), products // PRODUCTS_PER_UNIT)
 
 
 def _evaluate(function: Callable[..., Node], arrays: Sequence[np.ndarray]) -> np.ndarray:

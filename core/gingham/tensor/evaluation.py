@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 
-from gingham.devices import Executable, Roles, current_device
+from gingham.devices import Executable, Roles, compile_on, current_device
 from gingham.lru import LruCache
 from gingham.ops import Graph, Node
 from gingham.ops.graph import ancestors
@@ -36,7 +36,7 @@ def evaluate(nodes: Sequence[Node]) -> list[Storage]:
         arrays = prune(graph).evaluate([storage.array() for storage in stored])
         return [Storage.of_array(array) for array in arrays]
     device = current_device()
-    executable = _executables.get((device, graph), lambda: device.compile(graph, Roles()))
+    executable = _executables.get((device, graph), lambda: compile_on(device, graph, Roles()))
     executable = watched(executable, device, graph, Roles())
     run = executable.bind(executable.prepare([]), [])
     buffers = run([storage.on(device) for storage in stored])

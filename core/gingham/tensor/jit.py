@@ -12,7 +12,7 @@ import numpy as np
 
 from gingham import dtypes
 from gingham.collector import collector_paused
-from gingham.devices import Buffer, Device, Executable, Roles, Run, current_device
+from gingham.devices import Buffer, Device, Executable, Roles, Run, compile_on, current_device
 from gingham.errors import TracingError
 from gingham.feeds import to_array
 from gingham.lru import cached_property
@@ -67,7 +67,7 @@ class Compiled:
     @cached_property
     def executable(self) -> Executable:
         graph, roles = self.traced.graph, replace(self.traced.roles, notes=self._notes)
-        executable = self.device.compile(graph, roles)
+        executable = compile_on(self.device, graph, roles)
         self.held_bytes += executable.prepared_bytes
         return watched(executable, self.device, graph, roles)
 

@@ -14,6 +14,7 @@ from gingham.dtypes import DType
 from gingham.errors import TracingError
 from gingham.feeds import to_array
 from gingham.ops import Node, Op, Shape, Spec
+from gingham.ops.composites.recognition import recognized
 from gingham.ops.graph import run_reference
 from gingham.tensor import evaluation
 from gingham.tensor.context import Tape, context
@@ -336,7 +337,7 @@ def apply(op: Op, *operands: Tensor) -> Any:
             if node.has_several_results:
                 return [Tensor(Storage.of_array(part)) for part in value]
             return Tensor(Storage(node.spec, value))
-    node = op(*[operand.node for operand in operands])
+    node = recognized(op(*[operand.node for operand in operands]))
     results = _record(node.results(), operands)
     return results if node.has_several_results else results[0]
 

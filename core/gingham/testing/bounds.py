@@ -86,6 +86,12 @@ def _storing(value: np.ndarray, dtype: DType) -> Any:
     return _epsilon(dtype) * _magnitude(value) + (2.0**-24 if dtype == "float16" else 0)
 
 
+def _flushing(value: np.ndarray, dtype: DType) -> np.ndarray:
+    """Return the error of making subnormal numbers zero."""
+    size = _magnitude(value)
+    return np.where(size < np.finfo(accumulator(dtype)).tiny, size, 0)
+
+
 def _compute(node: Node, operands: list[Any]) -> Any:
     op = node.op
     if op.name == "result":
@@ -99,6 +105,9 @@ def _compute(node: Node, operands: list[Any]) -> Any:
         return _given(operands[0], evaluate(branch, operands[1:]))
     if isinstance(op, ops.Remat):
         return evaluate(op.body, operands)
+    if isinstance(op, ops.Composite):
+        results = evaluate(op.definition(*[source.spec for source in node.inputs]), operands)
+        return results if node.has_several_results else results[0]
     if isinstance(op, ops.Barrier | ops.CustomGradient):
         return operands[: len(node.spec)]
     value = run_reference(node, [operand.value for operand in operands])
@@ -212,7 +221,7 @@ def _elementwise(node: Node, value: np.ndarray, operands: list[Bounded]) -> np.n
         return np.where(radius > 0, UNKNOWN, 0)
     if ulps := _ULPS.get(node.op.name, _OTHER_ULPS):
         rounding = ulps * _epsilon(accumulator(node.dtype)) * (_magnitude(value) + radius)
-        return radius + rounding + _storing(value, node.dtype)
+        return radius + rounding + _flushing(value, node.dtype) + _storing(value, node.dtype)
     if node.dtype in HALVES:  # Its operand may have been kept in float32.
         return radius + np.where(doubt > 0, doubt + _storing(value, node.dtype), 0)
     return radius

@@ -10,7 +10,7 @@ import ml_dtypes
 import numpy as np
 
 from gingham import dtypes
-from gingham.devices import Buffer, Device, Roles
+from gingham.devices import Buffer, Device, Roles, compile_on
 from gingham.dtypes import DType
 from gingham.ops import Graph, Node, Shape, Spec
 from gingham.ops.autodiff import backpropagate
@@ -33,7 +33,7 @@ class Trial:
 
     def check(self, device: Device) -> None:
         """Run on `device`, and raise `Mismatch` unless it keeps every promise of `Executable`."""
-        executable = device.compile(self.graph, self.roles)
+        executable = compile_on(device, self.graph, self.roles)
         arguments, fixed, updated = self.roles.split(self.arrays)
         # New fixed values show whether any work on the old ones was kept.
         for weights in [fixed, [np.flip(array) for array in fixed]] if fixed else [fixed]:

@@ -25,6 +25,8 @@ from gingham_llvm_cpu.winograd import lowering as winograd
 
 
 class CpuDevice(HostDevice):
+    takes_composites = True
+
     def __init__(self, machine: Machine, threads: int) -> None:
         instructions = machine.instructions
         counted = "1 thread" if threads == 1 else f"{threads} threads"

@@ -13,12 +13,15 @@ from gingham.compiler.affine import Affine
 from gingham.compiler.lowered import (
     Anchor,
     Assemble,
+    Claimed,
     Copy,
     Dense,
     Literal,
     Overwrite,
     Shifted,
     Strided,
+    composite_kernel,
+    source_and_layout,
     strided,
 )
 from gingham.compiler.passes.hoisting import Invariance, hoist
@@ -30,6 +33,7 @@ from gingham.compiler.target import Target
 from gingham.errors import DeviceError
 from gingham.ops import Fusion, Graph, Node, views
 from gingham.ops.elementwise import cast, clamp
+from gingham.ops.graph import ancestors
 from gingham.ops.indexing import clamp_index, window_offset
 from gingham.ops.node import Result
 from gingham.ops.pruning import prune
@@ -42,6 +46,7 @@ _FINAL = (
     Dense,
     Overwrite,
     Anchor,
+    Claimed,
     Result,
     ops.Constant,
     Literal,
@@ -99,6 +104,8 @@ class _Lowering:
                 return _lower_reduce(node)
             case ops.Dot():
                 return lower_dot(node, self._target)
+            case ops.Composite():
+                return self._lower_composite(node)
             case ops.Pad():
                 return _lower_pad(node)
             case ops.Concatenate():
@@ -136,7 +143,16 @@ class _Lowering:
         parts = node.op.decompose(*inputs)
         if parts is None:
             raise self._target.device.refuse(node)
-        return parts
+        return _pruned(node, parts)
+
+    def _lower_composite(self, node: Node) -> Node | list[Node]:
+        kernel = composite_kernel(node)
+        if node.size and all(x.size for x in node.inputs) and self._target.claims(kernel):
+            results = Claimed(kernel)(*[source_and_layout(x)[0] for x in node.inputs]).results()
+            return results if node.has_several_results else results[0]
+        if isinstance(node.op, ops.Attention | ops.AttentionGradient):
+            return _pruned(node, node.op.in_blocks(node.inputs, self._target.most_scores))
+        return self._decomposed(node)
 
     def _lower_loop(self, node: Node) -> list[Node]:
         op = node.op
@@ -150,6 +166,15 @@ class _Lowering:
         for inner in before.nodes:
             self._done(inner.op)
         return loop(*carries, *rest).results()
+
+
+def _pruned(node: Node, parts: Node | list[Node]) -> Node | list[Node]:
+    """Rid the loops in a node's decomposition of what they stack for a gradient."""
+    inputs, outputs = [*dict.fromkeys(node.inputs)], parts if isinstance(parts, list) else [parts]
+    if not any(isinstance(x.op, ops.Scan) for x in ancestors(outputs, set(inputs).__contains__)):
+        return parts
+    outputs = prune(Graph.between(inputs, outputs)).inline(*inputs)
+    return outputs if isinstance(parts, list) else outputs[0]
 
 
 def _lower_reduce(node: Node) -> Node | None:

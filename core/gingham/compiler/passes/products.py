@@ -29,10 +29,17 @@ class _Operand:
         return self._strides.get(label, 0)
 
 
+def _as_stored(product: Node) -> list[Node]:
+    """Return the factors before any widening: a contraction of half floats gives float32 itself."""
+    narrow = [x.inputs[0] if isinstance(x.op, ops.Cast) else x for x in product.inputs]
+    halves = narrow[0].dtype == narrow[1].dtype and narrow[0].dtype in dtypes.HALVES
+    return narrow if halves and product.dtype == "float32" else [*product.inputs]
+
+
 def lower_dot(node: Node, target: Target) -> Node:
     dot = node.op
     extents = dot.extents(*[source.shape for source in node.inputs])
-    left, right = _Operand(node.inputs[0], dot.left), _Operand(node.inputs[1], dot.right)
+    left, right = map(_Operand, _as_stored(node), (dot.left, dot.right))
     batch, rows, columns, depth = ([c for c in group if extents[c] > 1] for group in dot.groups())
     out = [label for label in dot.out if extents[label] > 1]
     if rows and out[-1] == rows[-1]:
@@ -56,7 +63,7 @@ def lower_dot(node: Node, target: Target) -> Node:
         )
 
     product = Contract(*map(axes, (batch, rows, columns, depth)), left.offset, right.offset)  # type: ignore[call-arg, arg-type]
-    split_k = partial(target.split_k, dtype=node.dtype)
+    split_k = partial(target.split_k, dtype=left.node.dtype)
     product = replace(product, parts=decided(split_k, product, math.prod(product.sizes)))
     result = product(left.source, right.source)
     result = cast(ops.Reduce("sum", (0,))(result) if product.parts > 1 else result, node.dtype)

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from gingham import ops
 from gingham.compiler.kernels import Anchored, Kernel, Nest, Scattering
-from gingham.compiler.lowered import Anchor, Copy, Dense, Overwrite, unreshaped
+from gingham.compiler.lowered import Anchor, Claimed, Copy, Dense, Overwrite, unreshaped
 from gingham.compiler.passes.fusion import Fuser, Group
 from gingham.compiler.passes.lowering import is_call
 from gingham.compiler.passes.materialization import choose_materialized, memory_inputs
@@ -89,7 +89,7 @@ class _Scheduler:
         writer = StatementWriter(
             materialized, Counter(source for node in nodes for source in node.inputs)
         )
-        unfused = (HigherOrder, Result, ops.Scatter, ops.Barrier)
+        unfused = (HigherOrder, Claimed, Result, ops.Scatter, ops.Barrier)
         statements: dict[Node, list[Statement]] = {}
         results = {(n.inputs[0], n.op.index): n for n in nodes if isinstance(n.op, Result)}
         for node in reversed(nodes):
@@ -252,6 +252,8 @@ class _Scheduler:
         op, target = node.op, self._target
         if node in self._calls:
             return [Call(node, inputs + results)]
+        if isinstance(op, Claimed):
+            return [Launch(op.kernel, inputs + results, (node,))]
         if isinstance(op, ops.Scatter):
             return [Launch(_scattering(node), inputs, (node,))]
         if isinstance(op, ops.Case):

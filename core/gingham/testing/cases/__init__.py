@@ -2,10 +2,18 @@
 
 from gingham.devices import plugins
 from gingham.ops import REGISTRY
-from gingham.testing.cases import contractions, control, elementwise, movement, reductions, state
+from gingham.testing.cases import (
+    composites,
+    contractions,
+    control,
+    elementwise,
+    movement,
+    reductions,
+    state,
+)
 from gingham.testing.trial import Case
 
-_FAMILIES = (elementwise, movement, reductions, contractions, control, state)
+_FAMILIES = (elementwise, movement, reductions, contractions, composites, control, state)
 
 
 def all_cases(quick: bool = False) -> list[Case]:

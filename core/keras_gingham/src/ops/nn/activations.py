@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 from gingham import ops
 from gingham.errors import ShapeError
-from gingham.tensor import Tensor, apply, custom_gradient, functions
-from gingham.tensor.arithmetic import normalize_axis, where
+from gingham.tensor import Tensor, apply, functions
+from gingham.tensor.arithmetic import normalize_axes, normalize_axis, where
 from keras_gingham.src.ops import numpy
 from keras_gingham.src.ops.core import convert_to_tensor, stop_gradient
 from keras_gingham.src.ops.nn.precision import floating, in_full_precision
@@ -129,16 +128,9 @@ def _below_peak(x: Tensor, axis: Any) -> Tensor:
     return x - stop_gradient(x).max(axis, keepdims=True)
 
 
-@in_full_precision
-def softmax(x: Tensor, axis: Any = -1) -> Tensor:
-    @custom_gradient
-    def normalized(logits: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
-        weights = numpy.exp(_below_peak(logits, axis))
-        shares = weights * (1 / weights.sum(axis, keepdims=True))
-        # In terms of the result alone, so that the backward pass keeps one array instead of two.
-        return shares, lambda up: shares * (up - (up * shares).sum(axis, keepdims=True))
-
-    return normalized(x)
+def softmax(x: Any, axis: Any = -1) -> Tensor:
+    x = floating(x)
+    return apply(ops.Softmax(tuple(normalize_axes(axis, x.ndim))), x)
 
 
 @in_full_precision

@@ -82,6 +82,9 @@ def sparse_categorical_crossentropy(
         )
     if labels.traced_by is not None:
         note_lookup(labels.node, classes, is_class=True)
+    if from_logits:
+        logits = numpy.moveaxis(output, axis, -1)
+        return apply(ops.CrossEntropy(), logits, labels.reshape(shape))[0].astype(output.dtype)
     is_label = one_hot(labels.reshape(shape), classes, axis, "bool")
     picked = arithmetic.where(is_label, _log_probabilities(output, from_logits, axis), 0)
     return -picked.sum(axis).astype(output.dtype)

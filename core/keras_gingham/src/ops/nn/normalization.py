@@ -7,8 +7,8 @@ from typing import Any
 
 import ml_dtypes
 
-from gingham import dtypes
-from gingham.tensor import Tensor, arithmetic, statistics
+from gingham import dtypes, ops
+from gingham.tensor import Tensor, apply, arithmetic, statistics
 from keras_gingham.src.ops import numpy
 from keras_gingham.src.ops.core import convert_to_tensor
 from keras_gingham.src.ops.nn.precision import floating, in_full_precision, widened
@@ -35,7 +35,7 @@ def _saturated(x: Tensor, dtype: dtypes.DType) -> Tensor:
 def _along(x: Tensor, axes: Sequence[int], values: Any) -> Tensor:
     """Return values for the positions along `axes`, ready to broadcast against `x`."""
     values = convert_to_tensor(values, x.dtype)
-    if values.ndim == x.ndim or list(axes) == list(range(x.ndim - len(axes), x.ndim)):
+    if values.ndim in (0, x.ndim) or list(axes) == list(range(x.ndim - len(axes), x.ndim)):
         return values
     return values.reshape([extent if axis in axes else 1 for axis, extent in enumerate(x.shape)])
 
@@ -58,18 +58,15 @@ def batch_normalization(
     return y if offset is None else y + _along(x, axes, offset)
 
 
-def _by_root_mean_square(x: Tensor, axes: Any, epsilon: float) -> Tensor:
-    return x * (1 / numpy.sqrt((x * x).mean(axes, keepdims=True) + epsilon))
-
-
 def layer_normalization(x: Tensor, gamma: Any, beta: Any, axis: Any, epsilon: float) -> Tensor:
-    """A row stays in cache between its two passes, so this does without `moments`."""
     axes = arithmetic.normalize_axes(axis, x.ndim)
-    y = _by_root_mean_square(x - x.mean(axes, keepdims=True), axes, epsilon)
-    y = y if gamma is None else y * _along(x, axes, gamma)
-    return y if beta is None else y + _along(x, axes, beta)
+    given = [] if gamma is None else [gamma]
+    given = given if beta is None else [*(given or [1]), beta]
+    affine = [_along(x, axes, each) for each in given]
+    return apply(ops.Normalize(axes, float(epsilon)), x, *affine)
 
 
 def rms_normalization(x: Tensor, scale: Any, axis: Any, epsilon: float) -> Tensor:
-    y = _by_root_mean_square(x if x.ndim else x[None], axis, epsilon)
-    return y if scale is None else y * scale
+    x = x if x.ndim else x[None]
+    op = ops.Normalize(arithmetic.normalize_axes(axis, x.ndim), float(epsilon), centred=False)
+    return apply(op, x) if scale is None else apply(op, x, scale)

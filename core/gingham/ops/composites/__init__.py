@@ -1,0 +1,1 @@
+"""Ops that a device may run whole, and that are otherwise replaced by their definitions."""

@@ -1,0 +1,74 @@
+"""What all composite ops share: their decomposition is their definition."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from gingham import dtypes
+from gingham.ops.autodiff import backpropagate
+from gingham.ops.control import HigherOrder
+from gingham.ops.elementwise import Gradients
+from gingham.ops.graph import Graph, ancestors
+from gingham.ops.node import Node, Op, Result, Spec, on_behalf_of, parameter
+from gingham.ops.views import Reshape
+
+
+@dataclass(frozen=True)
+class Composite(Op):
+    """A subclass writes `infer` and `decompose`, which give it a reference and a gradient.
+
+    A device claims it for the shapes and dtypes that it does well, and gets its decomposition for
+    the rest.
+    """
+
+    def decompose(self, *inputs: Any) -> Node | list[Node]:
+        raise NotImplementedError
+
+    def definition(self, *specs: Spec) -> Graph:
+        """Return the decomposition as a graph."""
+        inputs = list(map(parameter, specs))
+        return Graph(inputs, _listed(self.decompose(*inputs)))
+
+    def reference(self, *arrays: np.ndarray) -> Any:
+        graph = self.definition(*[Spec(x.shape, dtypes.name_of(x.dtype)) for x in arrays])
+        results = graph.evaluate(arrays)
+        return results if isinstance(self.infer(*graph.inputs), list) else results[0]
+
+    def gradient(self, upstream: Any, result: Node, *inputs: Any) -> Gradients:
+        sources = [Reshape(x.shape)(x) for x in inputs]  # Distinct, even if two inputs are one.
+        return tuple(backpropagate(_listed(self.decompose(*sources)), _listed(upstream), sources))
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def decomposed(graph: Graph, is_kept: Callable[[Node], bool] = lambda node: False) -> Graph:
+    """Replace composites by primitives, in loops and branches too, but for those `is_kept`."""
+    done = set(graph.inputs)
+
+    def settled(outputs: list[Node]) -> list[Node]:
+        copies: dict[Node, Any] = {}
+        for node in ancestors(outputs, done.__contains__):
+            inputs = () if node in done else tuple([copies[source] for source in node.inputs])
+            if node in done:
+                copies[node] = node
+            elif isinstance(node.op, Result) and isinstance(inputs[0], list):
+                copies[node] = inputs[0][node.op.index]
+            elif isinstance(node.op, Composite) and not is_kept(node):
+                parts = settled(_listed(on_behalf_of(node, node.op.decompose, *inputs)))
+                copies[node] = parts if node.has_several_results else parts[0]
+            else:
+                copies[node] = copy = node.with_inputs(inputs)
+                if isinstance(node.op, HigherOrder):
+                    copy.op = node.op.with_graphs(*[decomposed(g, is_kept) for g in node.op.graphs])
+                done.add(copy)
+        return [copies[node] for node in outputs]
+
+    if not any(isinstance(node.op, Composite | HigherOrder) for node in graph.nodes):
+        return graph
+    return Graph(graph.inputs, settled(list(graph.outputs)))

@@ -1,0 +1,22 @@
+"""Know a composite by what it computes, when a front end spells it out in primitives.
+
+This is done as each product is made, and not by the compiler, which would come too late: it is the
+composite that must be differentiated. It is the same for every device.
+"""
+
+from __future__ import annotations
+
+from gingham.ops.composites.spelled_attention import spelled_attention
+from gingham.ops.contraction import Dot
+from gingham.ops.node import Node
+
+_RECOGNIZERS = (spelled_attention,)
+
+
+def recognized(node: Node) -> Node:
+    """Return the same value as `node`, by way of a composite if it completes one."""
+    if isinstance(node.op, Dot):
+        for recognize in _RECOGNIZERS:
+            if (found := recognize(node)) is not None:
+                return found
+    return node

@@ -1,0 +1,123 @@
+"""Composite ops, which a device may claim, with their gradients."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from gingham import dtypes, ops
+from gingham.dtypes import DType
+from gingham.ops import Attention, Node, Shape, views
+from gingham.ops.composites.attention import Operands
+from gingham.ops.reductions import accumulator
+from gingham.testing.cases import control
+from gingham.testing.trial import Case, Inputs
+
+_PLAIN = Attention(0.25)
+_CAUSAL = replace(_PLAIN, causal=True)
+
+# Batch, queries, keys, heads, key heads, depth and value depth.
+_ATTENTIONS: dict[str, tuple[Attention, Shape]] = {
+    "plain": (_PLAIN, (2, 37, 71, 3, 3, 16, 16)),
+    "causal": (_CAUSAL, (1, 131, 131, 2, 2, 64, 64)),
+    "causal/more_keys": (_CAUSAL, (1, 19, 70, 1, 1, 32, 32)),
+    "causal/more_queries": (_CAUSAL, (1, 70, 19, 1, 1, 32, 32)),
+    "offset": (replace(_CAUSAL, has_offset=True), (2, 9, 75, 2, 1, 8, 8)),
+    "grouped": (_CAUSAL, (2, 33, 33, 6, 2, 24, 40)),
+    "odd_depths": (_PLAIN, (1, 17, 9, 2, 2, 5, 3)),
+    "deep": (replace(_PLAIN, scale=0.05), (1, 18, 35, 1, 1, 260, 136)),
+    "masked": (replace(_PLAIN, masked=True), (2, 35, 67, 2, 1, 16, 16)),
+    "biased": (replace(_CAUSAL, biased=True), (2, 35, 35, 2, 2, 16, 16)),
+    "dropout": (replace(_CAUSAL, dropout=0.25), (2, 35, 67, 4, 2, 16, 16)),
+    "soft_cap": (replace(_PLAIN, soft_cap=1.5), (1, 20, 33, 2, 2, 16, 16)),
+    "one_query": (replace(_PLAIN, masked=True), (2, 1, 301, 6, 2, 64, 64)),
+    "one_key": (_PLAIN, (2, 5, 1, 2, 2, 8, 8)),
+    "no_keys": (_PLAIN, (2, 5, 0, 2, 2, 8, 8)),
+}
+_IN_EVERY_DTYPE = ("causal", "grouped", "masked", "one_query")
+
+
+def attention_operands(op: Attention, sizes: Shape, dtype: DType, inputs: Inputs) -> Operands:
+    batch, queries, keys, heads, key_heads, depth, value_depth = sizes
+    seen = inputs.random.random((batch, 1, queries, keys)) < 0.7
+    seen[0, :, 1::4] = seen[-1, ..., : keys // 2] = False  # Whole rows, and whole first blocks.
+    return Operands(
+        inputs.normal((batch, queries, heads, depth), dtype),
+        inputs.normal((batch, keys, key_heads, depth), dtype),
+        inputs.normal((batch, keys, key_heads, value_depth), dtype),
+        inputs.normal((1, heads, queries, keys), accumulator(dtype)) if op.biased else None,
+        inputs.of(seen, "bool") if op.masked else None,
+        inputs.of(keys // 2, "int32") if op.has_offset else None,
+        inputs.of(inputs.random.integers(0, 2**32, 2), "uint32") if op.dropout else None,
+    )
+
+
+def _attention(op: Attention, sizes: Shape, dtype: DType, inputs: Inputs) -> list[Node]:
+    output, *statistics = op(*attention_operands(op, sizes, dtype, inputs).present()).results()
+    return [*inputs.with_gradients(output), *statistics]
+
+
+def _strided_attention(inputs: Inputs) -> list[Node]:
+    """Slices of one projection, heads before time, depth before time, and a shared mask."""
+    packed, columns = inputs.normal((2, 21, 3, 2, 16)), inputs.normal((2, 2, 16, 21))
+    query, value = (views.reshape(views.narrow(packed, 2, i, 1), (2, 21, 2, 16)) for i in (2, 1))
+    key = views.reverse(views.transpose(columns, (0, 3, 1, 2)), [1])
+    mask = views.broadcast(inputs.of(inputs.random.random(21) < 0.8, "bool"), (2, 2, 21, 21))
+    output = replace(_CAUSAL, masked=True)(query, key, value, mask).results()[0]
+    return inputs.with_gradients(views.transpose(output, (0, 2, 1, 3)))
+
+
+def _extreme_attention(inputs: Inputs) -> list[Node]:
+    """Scores that overflow `exp`, a row of minus infinity, and negative offsets."""
+    op = replace(_CAUSAL, scale=1.0, biased=True, has_offset=True)
+    query, key, value = (inputs.whole((1, 40, 1, 16), limit=5) for _ in range(3))
+    bias = np.where(inputs.random.random((1, 1, 40, 40)) < 0.3, -np.inf, -500)
+    bias[..., 9, :] = -np.inf
+    output = op(query, key, value, ops.StopGradient()(inputs.of(bias)), inputs.of(-3, "int32"))
+    return inputs.with_gradients(output.results()[0])
+
+
+def _attention_in_a_loop(inputs: Inputs) -> list[Node]:
+    def step(x: Node, memory: Node) -> list[Node]:
+        return [_CAUSAL(x, memory, memory).results()[0]]
+
+    x, memories = inputs.normal((1, 9, 2, 8)), inputs.normal((2, 1, 9, 2, 8))
+    return inputs.with_gradients(*control.scan(step, 2, [x], [memories]))
+
+
+def _rows(dtype: DType, inputs: Inputs) -> list[Node]:
+    x, scale, offset = (inputs.normal(shape, dtype) for shape in [(3, 11, 70), (70,), (70,)])
+    return inputs.with_gradients(
+        ops.Softmax((2,))(x),
+        ops.Softmax((0, 1))(x),
+        ops.Normalize((2,), 1e-3)(x, scale, offset),
+        ops.Normalize((1, 2), 1e-5, centred=False)(x, scale),
+    )
+
+
+def _cross_entropy(shape: Shape, dtype: DType, inputs: Inputs) -> list[Node]:
+    logits, labels = inputs.normal(shape, dtype, 4), inputs.indices(shape[:-1], shape[-1])
+    loss, *statistics = ops.CrossEntropy()(logits, labels).results()
+    return [*inputs.with_gradients(loss), *statistics]
+
+
+def cases() -> Iterator[Case]:
+    for name, (op, sizes) in _ATTENTIONS.items():
+        for dtype in dtypes.FLOATS if name in _IN_EVERY_DTYPE else ["float32"]:
+            quick = (name, dtype) == ("grouped", "float32")
+            build = partial(_attention, op, sizes, dtype)
+            yield Case(f"composite/attention/{name}/{dtype}", build, dtype, quick)
+    yield Case("composite/attention/strided", _strided_attention)
+    yield Case("composite/attention/extreme", _extreme_attention)
+    yield Case("composite/attention/in_a_loop", _attention_in_a_loop)
+    for dtype in dtypes.FLOATS:
+        yield Case(f"composite/rows/{dtype}", partial(_rows, dtype), dtype)
+        yield Case(
+            f"composite/cross_entropy/{dtype}", partial(_cross_entropy, (3, 7, 33), dtype), dtype
+        )
+    yield Case(
+        "composite/cross_entropy/wide", partial(_cross_entropy, (9, 50_257), "bfloat16"), "bfloat16"
+    )
