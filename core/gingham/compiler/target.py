@@ -28,8 +28,8 @@ class Target:
     most_operands = 24
     fewest_columns = 8
     """A convolution with fewer filters in each group is a nest, not a contraction."""
-    most_scores = 2**21
-    """Attention that is not claimed goes in blocks of about so many: a CPU's last cache, full."""
+    most_scores = 2**20
+    """Attention that is not claimed goes in blocks of about so many scores, which stay in cache."""
     alignment = 64
     """In bytes, of the arrays in the arena. The slices that a loop steps through may have less."""
     allocation_bytes: float = math.inf
