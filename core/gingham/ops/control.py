@@ -260,7 +260,7 @@ def invariant_nodes(body: Graph, invariants: Iterable[Node]) -> set[Node]:
 
     Broadcasts and plain constants are left out, since they cost less than their values would.
     """
-    fixed, free = set(invariants), set()
+    fixed, free = set(invariants), set[Node]()
     for node in body.nodes:
         if fixed.issuperset(node.inputs):
             fixed.add(node)

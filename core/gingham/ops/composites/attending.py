@@ -29,7 +29,7 @@ def attend(
     (key, repeats), (value, value_repeats) = _unrepeated(given.key, 2), _unrepeated(given.value, 2)
     if repeats == value_repeats:
         given = given._replace(key=key, value=value)
-    offsets, of_keys, of_queries = [0] if op.causal else [], [], []
+    offsets, of_keys, of_queries = [0] if op.causal else [], list[Node](), list[Node]()
     for condition in [each for mask in masks for each in conditions(Placed.among(mask, _AXES))]:
         if (offset := causal_offset(condition, 2, 3)) is not None:
             offsets.append(offset)

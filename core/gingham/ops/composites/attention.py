@@ -220,19 +220,24 @@ class _Block:
     def _per_query(self, statistic: Node) -> Node:
         return reshape(statistic, (*self._scores.shape[:4], 1))
 
-    def _dropped(self, x: Node) -> Node:
-        op, (*heads, rows, keys) = self._op, x.shape
-        if not op.dropout:
-            return x
+    def _positions(self) -> Node:
+        """Return each score's flat position among those of all queries, as uint32."""
+        *heads, rows, keys = shape = self._scores.shape
 
         def unsigned(node: Node, shape: Sequence[int]) -> Node:
             return reshape(cast(node, "uint32"), shape)
 
+        if rows == self._queries:  # With no extent as a constant, other lengths reuse the plan.
+            return unsigned(views.Iota(self._scores.size)(), shape)
         head = unsigned(views.Iota(math.prod(heads))(), (*heads, 1, 1))
         row = head * self._queries + unsigned(self._rows, (rows, 1))
-        counter = row * keys + unsigned(views.Iota(keys)(), (keys,))
+        return row * keys + unsigned(views.Iota(keys)(), (keys,))
+
+    def _dropped(self, x: Node) -> Node:
+        if not (op := self._op).dropout:
+            return x
         words = [views.narrow(self._given.seed, 0, index, 1) for index in range(2)]
-        kept = RandomBits()(*words, counter, constant(0, "uint32")) >= op.threshold
+        kept = RandomBits()(*words, self._positions(), constant(0, "uint32")) >= op.threshold
         return select(kept, x * (1 / (1 - op.dropout)), 0)
 
     def attended(self) -> list[Node]:

@@ -99,7 +99,7 @@ def _rows(dtype: DType, inputs: Inputs) -> list[Node]:
 
 
 def _cross_entropy(shape: Shape, dtype: DType, inputs: Inputs) -> list[Node]:
-    logits, labels = inputs.normal(shape, dtype, 4), inputs.indices(shape[:-1], shape[-1])
+    logits, labels = inputs.normal(shape, dtype), inputs.indices(shape[:-1], shape[-1])
     loss, *statistics = ops.CrossEntropy()(logits, labels).results()
     return [*inputs.with_gradients(loss), *statistics]
 
