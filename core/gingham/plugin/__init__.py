@@ -1,10 +1,13 @@
-"""All that a plugin needs to import. `API_VERSION` moves when any of it changes incompatibly."""
+"""All that a plugin needs to import. `API_VERSION` moves when any of it changes incompatibly.
+
+This has devices, ops and hooks, and is quick to import. The submodules add the rest.
+"""
 
 from __future__ import annotations
 
 from typing import Any
 
-from gingham import ops, tensor
+from gingham import dtypes, ops, tensor
 from gingham.devices import (
     Device,
     DeviceRegistrar,
@@ -12,17 +15,23 @@ from gingham.devices import (
     HostDevice,
     Interpreter,
     Roles,
+    Run,
     Traits,
     find_device,
     hookimpl,
+    precision,
 )
 from gingham.devices.device import StepProfile
 from gingham.devices.hooks import API_VERSION
-from gingham.ops import Fusion, Graph, Node, Op, Spec
+from gingham.dtypes import DType
+from gingham.errors import DeviceError, OutOfMemoryError
+from gingham.ops import Fusion, Graph, Node, Op, Shape, Spec
 
 __all__ = [
     "API_VERSION",
+    "DType",
     "Device",
+    "DeviceError",
     "DeviceRegistrar",
     "Executable",
     "Fusion",
@@ -31,14 +40,19 @@ __all__ = [
     "Interpreter",
     "Node",
     "Op",
+    "OutOfMemoryError",
     "Roles",
+    "Run",
+    "Shape",
     "Spec",
     "StepProfile",
     "Traits",
     "apply",
+    "dtypes",
     "find_device",
     "hookimpl",
     "ops",
+    "precision",
 ]
 
 

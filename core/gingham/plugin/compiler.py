@@ -1,0 +1,51 @@
+"""The compiler: a `Target` steers `plan`, which gives programs of steps that launch kernels."""
+
+from gingham.compiler import Target, plan
+from gingham.compiler.affine import Affine
+from gingham.compiler.kernels import (
+    COMBINERS,
+    Anchored,
+    CompositeKernel,
+    Instruction,
+    Kernel,
+    Nest,
+    Scattering,
+    View,
+    needed_by,
+)
+from gingham.compiler.lowered import Anchor, Axis, Contract, Dense, source_and_layout, strided
+from gingham.compiler.program import Branch, Call, Launch, Loop, Place, Plan, Program, Step, walk
+from gingham.compiler.report import profiles
+from gingham.compiler.reuse import decided
+
+__all__ = [
+    "COMBINERS",
+    "Affine",
+    "Anchor",
+    "Anchored",
+    "Axis",
+    "Branch",
+    "Call",
+    "CompositeKernel",
+    "Contract",
+    "Dense",
+    "Instruction",
+    "Kernel",
+    "Launch",
+    "Loop",
+    "Nest",
+    "Place",
+    "Plan",
+    "Program",
+    "Scattering",
+    "Step",
+    "Target",
+    "View",
+    "decided",
+    "needed_by",
+    "plan",
+    "profiles",
+    "source_and_layout",
+    "strided",
+    "walk",
+]

@@ -1,0 +1,16 @@
+"""What a device that generates code needs around it: caches, locks and a progress line."""
+
+from gingham.compiler.disk_cache import cached
+from gingham.compiler.progress import compiling
+from gingham.devices.isolation import isolated
+from gingham.forking import lock_that_fork_awaits
+from gingham.lru import LruCache, cached_property
+
+__all__ = [
+    "LruCache",
+    "cached",
+    "cached_property",
+    "compiling",
+    "isolated",
+    "lock_that_fork_awaits",
+]
