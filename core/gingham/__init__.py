@@ -1,8 +1,9 @@
 """Keras 3 on whatever processor you own. Only the names in `__all__` are public."""
 
 from gingham.devices import hookimpl, use
-from gingham.errors import DeviceError, GinghamError, OutOfMemoryError, TracingError
+from gingham.errors import DeviceError, FormulaError, GinghamError, OutOfMemoryError, TracingError
 from gingham.feeds import FeedError
+from gingham.formulas import formula
 from gingham.launch import install_backend
 from gingham.tensor import Tensor, grad, jacobian, jit, jvp, value_and_grad, vjp, vmap
 from gingham.version import __version__ as __version__
@@ -10,10 +11,12 @@ from gingham.version import __version__ as __version__
 __all__ = [
     "DeviceError",
     "FeedError",
+    "FormulaError",
     "GinghamError",
     "OutOfMemoryError",
     "Tensor",
     "TracingError",
+    "formula",
     "grad",
     "hookimpl",
     "install_backend",

@@ -21,6 +21,10 @@ class GradientError(GinghamError, TypeError):
     """A gradient was asked of something that has none."""
 
 
+class FormulaError(GinghamError, ValueError):
+    """The text of a formula has a mistake, or does not fit what it is called with."""
+
+
 class TracingError(GinghamError, TypeError):
     """A traced tensor was used where its value is needed, or after its trace ended."""
 

@@ -1,0 +1,149 @@
+"""The op behind every formula. Its gradients are formulas again, so none stores its terms."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+
+from gingham.formulas.products import as_convolution, as_products
+from gingham.formulas.subscripts import Bound, Read, Subscript, masked
+from gingham.formulas.terms import Terms
+from gingham.ops import Composite, Graph, Maximum, Node, Reduce, Spec, views
+from gingham.ops.autodiff import backpropagate
+from gingham.ops.elementwise import Gradients, cast, select
+from gingham.ops.graph import ancestors
+from gingham.ops.node import Batch, constant, parameter
+from gingham.ops.reductions import Combiner, identity
+
+# To choose the innermost loop, in units of one term that reads whole vectors:
+_LANES = 8  # A shorter loop leaves some of a CPU's vector idle.
+_STRIDED_READ = 2  # A vector put together from separate loads.
+_FOLDING_A_VECTOR = 16  # Once for each result, if the innermost loop is a reduction.
+_TRANSPOSING = 0.5  # The result, if that loop is not its last axis.
+
+
+@dataclass(frozen=True)
+class Aggregate(Composite):
+    """Combine `Terms`. Each input is read through its subscripts, and is a parameter of `term`."""
+
+    kind: Combiner
+    extents: tuple[tuple[str, int], ...]
+    kept: tuple[str, ...]
+    term: Graph
+    subscripts: tuple[tuple[Subscript, ...], ...]
+    bounds: tuple[Bound, ...] = ()
+
+    def infer(self, *inputs: Node) -> Spec:
+        return Spec(self._terms(inputs).shape, self.term.outputs[0].dtype)
+
+    def work(self, result: Node) -> int:
+        return max(super().work(result), math.prod(extent for _, extent in self.extents))
+
+    def _terms(self, inputs: tuple[Node, ...]) -> Terms:
+        reads = dict(zip(self.term.inputs, map(Read, inputs, self.subscripts), strict=True))
+        return Terms(dict(self.extents), self.kept, self.term.outputs[0], reads, self.bounds)
+
+    def decompose(self, *inputs: Node) -> Node:
+        terms = self._terms(inputs)
+        fill = identity(self.kind, terms.value.dtype)
+        if _is_empty(terms):
+            return views.full(terms.shape, fill, terms.value.dtype)
+        product = (as_convolution(terms) or as_products(terms)) if self.kind == "sum" else None
+        outer = filter(terms.is_outer, terms.active_bounds())
+        return masked(product or _reduced(self.kind, terms), outer, terms.space(self.kept), fill)
+
+    def vectorize(self, batch: Batch, result: Node, *inputs: Node) -> Node:
+        row = f"row'{len(self.extents)}"
+        subscripts = [
+            (Subscript.of(row), *own) if batch.varies(x) else own
+            for x, own in zip(inputs, self.subscripts, strict=True)
+        ]
+        extents, kept = ((row, batch.count), *self.extents), (row, *self.kept)
+        op = replace(self, extents=extents, kept=kept, subscripts=tuple(subscripts))
+        return op(*[batch[x] for x in inputs])
+
+    def gradient(self, upstream: Node, result: Node, *inputs: Node) -> Gradients:
+        terms = self._terms(inputs)
+        if _is_empty(terms):
+            return (None,) * len(inputs)
+        if self.kind == "sum" and as_convolution(terms):
+            return super().gradient(upstream, result, *inputs)
+        reads = dict(terms.reads)
+
+        def per_term(like_result: Node) -> Node:
+            stand_in = parameter(Spec((), like_result.dtype))
+            reads[stand_in] = Read(like_result, tuple(map(Subscript.of, self.kept)))
+            return stand_in
+
+        def combined(kind: Combiner, value: Node) -> Node:
+            return _aggregate(kind, replace(terms, value=value, reads=reads))
+
+        term, counts = terms.value, None
+        if self.kind == "sum":
+            seed = per_term(upstream)
+        elif self.kind == "prod":  # Each term gets the product of the others.
+            is_zero, nonzero = cast(term.equals(0), term.dtype), select(term.equals(0), 1, term)
+            counts = per_term(combined("sum", is_zero)).equals(is_zero)
+            seed = per_term(upstream * combined("prod", nonzero)) / nonzero
+        else:  # Equal extremes share the gradient.
+            counts = term.equals(per_term(result)) | term.differs(term)
+            winners = combined("sum", cast(counts, term.dtype))
+            seed = per_term(upstream / Maximum()(winners, constant(1, term.dtype)))
+        slopes = backpropagate([term], [seed], self.term.inputs)
+        slopes = [select(counts, slope, 0) if counts and slope else slope for slope in slopes]
+        return tuple(
+            slope and _collected(replace(terms, value=slope, reads=reads), source)
+            for slope, source in zip(slopes, self.term.inputs, strict=True)
+        )
+
+
+def _aggregate(kind: Combiner, terms: Terms) -> Node:
+    """Apply `Aggregate`. Of a read that the value does not use, only the bounds remain."""
+    needed = set(ancestors([terms.value]))
+    used = {node: read for node, read in terms.reads.items() if node in needed}
+    op = Aggregate(
+        kind,
+        tuple(terms.extents.items()),
+        terms.kept,
+        Graph(used, [terms.value]),
+        tuple([read.subscripts for read in used.values()]),
+        tuple(terms.active_bounds()),
+    )
+    return op(*[read.tensor for read in used.values()])
+
+
+def _collected(slopes: Terms, source: Node) -> Node | None:
+    """Sum, for each element of a tensor, the slopes of the terms that read it as `source`."""
+    slopes = slopes.reindexed(slopes.reads[source].subscripts)
+    read, space = slopes.reads[source], slopes.space(slopes.kept)
+    view = views.broadcast(read.over(space), slopes.shape)
+    sums = cast(_aggregate("sum", slopes), read.tensor.dtype)
+    return backpropagate([view], [sums], [read.tensor])[0]
+
+
+def _is_empty(terms: Terms) -> bool:
+    no_points = not terms.size(terms.extents)
+    return no_points or any(bound.never_holds(terms.extents) for bound in terms.active_bounds())
+
+
+def _reduced(kind: Combiner, terms: Terms) -> Node:
+    """Return a reduction of elementwise ops on views, which compiles to one nest of loops."""
+    order = [*terms.kept, *terms.reduced]
+    if order:
+        innermost = min(order, key=lambda index: _cost_as_innermost(terms, index))
+        order.sort(key=lambda index: index == innermost)
+    inner = [bound for bound in terms.active_bounds() if not terms.is_outer(bound)]
+    x = terms.evaluate(terms.value, terms.space(order), inner, identity(kind, terms.value.dtype))
+    axes = tuple([axis for axis, index in enumerate(order) if index not in terms.kept])
+    left = [index for index in order if index in terms.kept]
+    return views.transpose(Reduce(kind, axes)(x) if axes else x, list(map(left.index, terms.kept)))
+
+
+def _cost_as_innermost(terms: Terms, index: str) -> float:
+    extent = terms.extents[index]
+    cost = 1.0 + _STRIDED_READ * sum(abs(read.stride(index)) > 1 for read in terms.reads.values())
+    if index not in terms.kept:
+        cost += _FOLDING_A_VECTOR / extent
+    elif index != terms.kept[-1]:
+        cost += _TRANSPOSING
+    return cost * _LANES * math.ceil(extent / _LANES) / extent
