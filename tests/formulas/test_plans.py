@@ -61,7 +61,7 @@ def test_products_get_the_kernels_of_the_built_in_ops(text, built_in, shapes, ex
         ("y[i, j] *= 1 - a[i, k] * b[j, k]", {"a": SQUARE, "b": SQUARE}, {}),
         ("y[i, j] += exp(tanh(a[i, k] - b[k, j]) ** 2)", {"a": SQUARE, "b": SQUARE}, {}),
         ("y[i, l] += a[i, j] * b[j, k] * a[k, l]", {"a": SQUARE, "b": SQUARE}, {}),
-        ("y[i] += a[i, i + k] * b[i - k, k]", {"a": SQUARE, "b": SQUARE}, {"i": 2048, "k": 65536}),
+        ("y[i, j] min= a[i, i + k] * b[j - k, k]", {"a": SQUARE, "b": SQUARE}, {"j": 512}),
         ("y[n, i] += a[n, 2*i + k - 9] * b[k]", {"a": SQUARE, "b": (1024,)}, {"i": 256}),
         ("y[n, i] += a[n, i - 3*k] * b[k]", {"a": (64, 8192), "b": (256,)}, {"i": 7000}),
         (

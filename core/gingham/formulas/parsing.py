@@ -30,6 +30,7 @@ _TOKEN = re.compile(
 )
 _HINTS = {
     "^": "A power is written **.",
+    "\N{SUPERSCRIPT TWO}": "A power is written **.",
     ":": "There are no slices: name an index, and give its extent in the call.",
     ";": "A formula is one statement. For several, call one formula on the result of another.",
     "?": "A choice is written where(condition, a, b).",
@@ -87,22 +88,20 @@ def parse(text: str) -> Statement:
     return _Parser(text).statement()
 
 
+def _tokens(text: str) -> Iterator[Token]:
+    for found in _TOKEN.finditer(text):
+        # Python normalises the names of keyword arguments in this way.
+        word = unicodedata.normalize("NFKC", found[0]) if found[0].isidentifier() else found[0]
+        yield Token(str(found.lastgroup), word, found.start())
+    yield Token("end", "", len(text.rstrip()))
+
+
 class _Parser:
     """Recursive descent, with Python's precedence."""
 
     def __init__(self, text: str) -> None:
         self._text = text
-        # Python normalises the names of keyword arguments in this way.
-        self._tokens = [
-            Token(
-                kind,
-                unicodedata.normalize("NFKC", found[0]) if kind == "name" else found[0],
-                found.start(),
-            )
-            for found in _TOKEN.finditer(text)
-            if (kind := found.lastgroup)
-        ]
-        self._tokens.append(Token("end", "", len(text.rstrip())))
+        self._tokens = list(_tokens(text))
         self._position = self._depth = 0
         self._steps: list[Step] = []
         self._indices: dict[str, int] = {}

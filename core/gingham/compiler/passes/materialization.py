@@ -16,6 +16,7 @@ from gingham.compiler.lowered import (
     unreshaped,
 )
 from gingham.ops import Fusion, Graph, Node
+from gingham.ops.graph import ancestors
 
 MOST_UNROLLED = 16  # A reduction over a window of this many elements is written out term by term.
 
@@ -25,6 +26,10 @@ _COSTS = {"divide": 4, "sqrt": 4, "quotient": 8, "remainder": 8, "random_bits": 
 _MOST_REPEATED_COST = 12  # About what fetching a value from the last cache costs.
 _MOST_NODES = 96  # Bounds the size of a kernel, and the depth to which expressions recurse.
 _MOST_READS = 10
+# A value that outgrows the second cache, and has this many times the elements of anything that it
+# is made from, is computed again for each user: all pairs of two matrices' rows may not even fit.
+_CACHED_ELEMENTS = 2**18
+_EXPANSION = 4
 
 
 class _Expression(NamedTuple):
@@ -33,6 +38,7 @@ class _Expression(NamedTuple):
     reads: frozenset[Node]
     cost: int
     nodes: int
+    widest: int  # The most elements in any array or range of positions that it starts from.
 
 
 def is_unrolled(node: Node) -> bool:
@@ -94,12 +100,20 @@ def choose_materialized(graph: Graph, calls: set[Node]) -> set[Node]:
         is_free = isinstance(node.op, Strided) or not node.inputs
         read_bytes = sum(min(each.size, node.size) * _width(each) for each in expression.reads)
         cheap = expression.cost <= _MOST_REPEATED_COST
-        too_large = expression.nodes > _MOST_NODES or len(expression.reads) > _MOST_READS
-        if too_large or (
-            not is_free
-            and (
-                (node in repeated and (expression.reads or not cheap))
-                or (users[node] > 1 and not (cheap and read_bytes < 2 * node.size * _width(node)))
+        expands = node.size > max(_CACHED_ELEMENTS, _EXPANSION * expression.widest)
+        too_large = expression.nodes > _MOST_NODES
+        if too_large and expands:  # Count what it uses twice only once, though that takes longer.
+            too_large = len(ancestors([node], materialized.__contains__)) > _MOST_NODES
+        recomputes_well = expands or (cheap and read_bytes < 2 * node.size * _width(node))
+        if (
+            too_large
+            or len(expression.reads) > _MOST_READS
+            or (
+                not is_free
+                and (
+                    (node in repeated and (expression.reads or not cheap))
+                    or (users[node] > 1 and not recomputes_well)
+                )
             )
         ):
             materialized.add(node)
@@ -114,11 +128,13 @@ def _width(node: Node) -> int:
 
 
 def _expression(node: Node, known: dict[Node, _Expression]) -> _Expression:
-    parts = [known.get(x) or _Expression(frozenset([x]), 0, 1) for x in dict.fromkeys(node.inputs)]
+    sources = dict.fromkeys(node.inputs)
+    parts = [known.get(x) or _Expression(frozenset([x]), 0, 1, x.size) for x in sources]
     own = _COSTS.get(node.op.name, 1) if node.inputs and not isinstance(node.op, Strided) else 0
     terms = node.inputs[0].size // node.size if isinstance(node.op, ops.Reduce) else 1
     cost = terms * (own + sum(part.cost for part in parts))
     if terms > 1:
         cost += _MOST_REPEATED_COST  # It reads more than it gives.
     nodes = 1 + terms * sum(part.nodes for part in parts) // min(terms, 2)
-    return _Expression(frozenset().union(*[part.reads for part in parts]), cost, nodes)
+    widest = max([part.widest for part in parts], default=node.size)
+    return _Expression(frozenset().union(*[part.reads for part in parts]), cost, nodes, widest)
