@@ -7,10 +7,14 @@ KERAS_ENVIRONMENT = {"KERAS_BACKEND": "gingham", "KERAS_ALLOW_UNOFFICIAL_BACKEND
 
 
 def install_backend() -> None:
-    """Make the coming `import keras` use gingham."""
-    if "keras" in sys.modules:
+    """Make the coming `import keras` use gingham. If Keras already does, nothing changes."""
+    if (keras := sys.modules.get("keras")) is None:
+        # An import that failed, as for want of TensorFlow, leaves its choice in these.
+        for name in [name for name in sys.modules if name.startswith("keras.")]:
+            del sys.modules[name]
+        os.environ.update(KERAS_ENVIRONMENT)
+    elif (backend := keras.backend.backend()) != "gingham":
         raise RuntimeError(
-            "Keras is already imported, so its backend is already chosen. Call "
+            f"Keras is already imported, with the backend {backend!r}. Restart Python and call "
             "gingham.install_backend() before `import keras`, or use `gingham run script.py`."
         )
-    os.environ.update(KERAS_ENVIRONMENT)

@@ -51,6 +51,11 @@ def test_from_a_wheel_and_from_git_with_old_llvmlite_and_with_none(tmp_path):
         *tmp_path.glob("*.whl"),
     )
     assert trained_on() == "llvm_cpu"
+    clean["KERAS_BACKEND"] = "gingham"
+    assert run("train").split()[-1] == "llvm_cpu"
+    del clean["KERAS_BACKEND"]
+    run("pip", "uninstall", "--yes", "gingham")
+    assert not list((tmp_path / "env").rglob("_gingham_startup*"))
 
     run("pip", "install", "--no-deps", "--force-reinstall", f"git+{ROOT.as_uri()}")
     run("pip", "install", "llvmlite==0.45.1")

@@ -15,6 +15,9 @@ class KerasDefault:
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> None:
         if name == "keras" and not os.environ.get("KERAS_BACKEND"):
+            allowed = os.environ.get("KERAS_ALLOW_UNOFFICIAL_BACKEND") or "1"
+            if allowed.lower() not in ("1", "true", "yes"):
+                return
             from importlib.util import find_spec
 
             # An uninstall can leave an empty folder behind, which is found but has no origin.

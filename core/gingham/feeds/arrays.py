@@ -8,8 +8,8 @@ import numpy as np
 
 from gingham import dtypes
 from gingham.dtypes import DType
-from gingham.feeds import cells, containers, values
-from gingham.feeds.faults import Source
+from gingham.feeds import cells, containers, tables, values
+from gingham.feeds.faults import FeedError, Source
 
 _NAMES = {dtypes.numpy_dtype(name): name for name in dtypes.ALL}
 _ANONYMOUS = Source()
@@ -57,7 +57,7 @@ def to_array(value: Any, dtype: DType | None = None, name: str | None = None) ->
     elif type(value) is int and dtype in (None, "int32", "float32") and abs(value) < 2**31:
         return np.array(value, dtype or "int32")
     source = containers.describe(value, Source(name) if name else _ANONYMOUS)
-    array = containers.numbers_in(value, source)
+    array = _numbers_in(value, source)
     dtype = dtypes.name_of(dtype) if dtype else _natural_dtype(array, value)
     values.require_fit(array, dtype, source, exact=False)
     if array.dtype not in _NAMES:  # Another byte order, or a long double.
@@ -88,7 +88,8 @@ def check(
     if containers.is_sparse(value):
         array = containers.SparseRows(value)
     else:
-        array = _as_column(containers.numbers_in(value, source), value)
+        array = _as_column(_numbers_in(value, source), value)
+        tables.warn_if_empty(array, source)
     held = _held_dtype(array)
     if dtype is None:
         dtype = dtypes.default_float() if dtypes.is_float(held) else dtypes.narrow(held)
@@ -98,6 +99,13 @@ def check(
         dtype = held
     values.require_fit(array, dtype, source, exact=True)
     return Checked(array, dtype, source)
+
+
+def _numbers_in(value: Any, source: Source) -> np.ndarray:
+    try:
+        return containers.numbers_in(value, source)
+    except FeedError as error:
+        raise tables.explained(error, value, source) from None
 
 
 def _as_column(array: np.ndarray, value: Any) -> np.ndarray:

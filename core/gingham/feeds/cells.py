@@ -53,6 +53,16 @@ def is_row(cell: Any) -> bool:
     return isinstance(cell, Sequence) or len(getattr(cell, "shape", ())) > 0
 
 
+def is_missing(cell: Any) -> bool:
+    return type(cell).__name__ in _MISSING_TYPES
+
+
+def text_fix(text: str) -> str:
+    """Return the remedy for text that stands for a number or a gap, and nothing for a word."""
+    text = text.strip().lower()[:200]
+    return next((fix for pattern, fix in _TEXT_FIXES.items() if re.fullmatch(pattern, text)), "")
+
+
 def numbers_of(cells: np.ndarray, source: Source) -> np.ndarray:
     """Return the cells as bool, int64, uint64 or float64, whichever holds them exactly."""
     flat = cells.astype(object, copy=False).ravel()
@@ -76,7 +86,7 @@ def require_text(cells: np.ndarray, source: Source) -> np.ndarray:
     if cells.dtype.kind not in "US":
         for position, cell in enumerate(cells.flat):
             if not isinstance(cell, str | bytes):
-                missing = type(cell).__name__ in _MISSING_TYPES or cell != cell
+                missing = is_missing(cell) or cell != cell
                 fix = MISSING_FIX if missing else ""
                 raise source.fault(index_of(position, cells.shape), quote(cell), "text", fix)
     return cells
@@ -119,7 +129,7 @@ def _number_of(cell: Any) -> int | float:
     """Return the Python number that a cell means, raising if there is none."""
     if type(cell) is float:
         return cell
-    if type(cell).__name__ in _MISSING_TYPES or isinstance(cell, _TIMES) or is_row(cell):
+    if is_missing(cell) or isinstance(cell, _TIMES) or is_row(cell):
         raise TypeError
     if hasattr(cell, "__array__"):
         cell = np.asarray(cell).item()
@@ -135,14 +145,13 @@ def _number_of(cell: Any) -> int | float:
 
 def _refusal(cell: Any, index: Index, source: Source) -> FeedError:
     found, fix = f"{quote(cell)} of type {type(cell).__name__}", ""
-    if type(cell).__name__ in _MISSING_TYPES:
+    if is_missing(cell):
         found, fix = f"a missing value ({quote(cell)})", MISSING_FIX
     elif isinstance(cell, _TIMES):
         found, fix = f"the date or time {quote(cell)}", TIME_FIX
     elif isinstance(cell, str | bytes):
-        text = (cell if isinstance(cell, str) else cell.decode("latin-1")).strip().lower()
-        fixes = (fix for pattern, fix in _TEXT_FIXES.items() if re.fullmatch(pattern, text[:200]))
-        found, fix = f"the text {quote(cell)}", next(fixes, _OTHER_TEXT_FIX)
+        text = cell if isinstance(cell, str) else cell.decode("latin-1")
+        found, fix = f"the text {quote(cell)}", text_fix(text) or _OTHER_TEXT_FIX
     elif isinstance(cell, numbers.Real | Decimal):
         return source.fault(index, quote(cell), "a number that float64 can hold")
     elif isinstance(cell, numbers.Complex):

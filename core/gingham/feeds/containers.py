@@ -67,7 +67,7 @@ def describe(value: Any, source: Source) -> Source:
 
 def numbers_in(value: Any, source: Source) -> np.ndarray:
     """Return the real numbers in `value`, in whichever dtype holds them, copying only if needed."""
-    if columns := _columns(value):
+    if not _is_uniform(value) and (columns := columns_of(value)):
         return _join(columns, source)
     array = cells_in(value, source)
     kind = array.dtype.kind
@@ -134,17 +134,24 @@ def _stack(rows: Any, source: Source) -> np.ndarray:
     return np.array(rows, object) if array.dtype.kind in "US" else array
 
 
-def _columns(value: Any) -> list[Any]:
-    """Return the columns of a table that must be converted one at a time."""
+def columns_of(value: Any) -> list[Any]:
+    """Return the columns of a table, and none for anything else."""
     if isinstance(value, np.ndarray):
         return [value[name] for name in value.dtype.names or ()]
     if _is_a(value, "pandas", "DataFrame"):
-        kinds = set(value.dtypes)
-        uniform = len(kinds) == 1 and kinds <= _STORED
-        return [] if uniform else [column for _, column in value.items()]
+        return [column for _, column in value.items()]
     if _is_a(value, "polars", "DataFrame"):
         return value.get_columns()
     return value.columns if _is_a(value, "pyarrow", "Table", "RecordBatch") else []
+
+
+def _is_uniform(value: Any) -> bool:
+    """Return whether `value` is a table that need not be converted a column at a time."""
+    return (
+        _is_a(value, "pandas", "DataFrame")
+        and len(kinds := set(value.dtypes)) == 1
+        and kinds <= _STORED
+    )
 
 
 def _join(columns: list[Any], source: Source) -> np.ndarray:

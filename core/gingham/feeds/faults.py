@@ -1,5 +1,6 @@
 """How a fault in the caller's data is located and worded."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,9 +13,16 @@ Index = tuple[int, ...]
 
 _LONGEST_QUOTE = 60  # Enough to recognise a cell by, and a message stays a few lines.
 
+UNNAMED_FIX = (
+    "A separator at the end of each line gives such a column, and so does a saved index. Drop it, "
+    "or for an index, read the file with index_col=0."
+)
+
 
 class FeedError(GinghamError, ValueError, TypeError):
     """Data given to gingham has no clear meaning as the numbers that were expected."""
+
+    index: Index = ()
 
 
 class FeedWarning(UserWarning):
@@ -27,6 +35,17 @@ def quote(value: Any) -> str:
         value = value.item()
     text = repr(value) if isinstance(value, str | bytes) else repr(str(value))[1:-1]
     return text if len(text) <= _LONGEST_QUOTE else text[:_LONGEST_QUOTE] + "..."
+
+
+def listed(names: Sequence[Any]) -> str:
+    """Return the names, or the first and last few."""
+    quoted = [quote(name) for name in names]
+    return ", ".join(quoted if len(quoted) <= 8 else [*quoted[:4], "...", *quoted[-3:]])
+
+
+def is_unnamed(column: Any) -> bool:
+    """Return whether pandas, Polars or PyArrow would call a column so for want of a name."""
+    return bool(re.fullmatch(r"Unnamed: \d+|_duplicated_\d+|", str(column).strip()))
 
 
 @dataclass(frozen=True)
@@ -66,13 +85,17 @@ class Source:
     def fault(self, index: Index, found: str, expected: str, fix: str = "") -> FeedError:
         """Return the error for what was `found` at `index`."""
         message = f"In {self.locate(index)}: found {found}, but expected {expected}."
-        return FeedError(f"{message}\n{fix}" if fix else message)
+        error = FeedError(f"{message}\n{fix}" if fix else message)
+        error.index = index
+        return error
 
     def list_columns(self) -> str:
         """Return a sentence that names a table's columns, or the first and last few."""
-        names = [quote(name) for name in self.columns]
-        shown = names if len(names) <= 8 else [*names[:4], "...", *names[-3:]]
-        return f"Its columns are {', '.join(shown)}." if len(names) > 1 else ""
+        if len(self.columns) < 2:
+            return ""
+        sentence = f"Its columns are {listed(self.columns)}."
+        unnamed = [name for name in self.columns if is_unnamed(name)]
+        return f"{sentence} {quote(unnamed[0])} had no name. {UNNAMED_FIX}" if unnamed else sentence
 
     def _label(self, row: int) -> str:
         if self.first_row:

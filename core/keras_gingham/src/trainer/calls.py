@@ -20,7 +20,7 @@ class DirectCalls:
         self._model = model
         self._graph = building.graph_of(model)
         self._takes_text = bool(lookups.lookups_in(model))
-        self._reader = Reader(self._graph, self._takes_text)
+        self._reader = Reader(self._graph, self._takes_text, model._gingham.columns)
         self._has_embeddings = bool(ids.embeddings_in(model))
         self._rehearsed = Rehearsals(model)
 

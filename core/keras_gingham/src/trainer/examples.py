@@ -14,6 +14,7 @@ from keras.src.trainers.data_adapters.data_adapter_utils import (
 
 from gingham import dtypes, feeds
 from gingham.feeds import Checked, FeedError, Source
+from keras_gingham.src.trainer.columns import FittedColumns
 
 _PART_NAMES = ("x", "y", "sample_weight")
 _UNNAMED = Source("")
@@ -77,8 +78,11 @@ class Examples:
 class Reader:
     """Checks data against what one model declares."""
 
-    def __init__(self, graph: Any, takes_text: bool) -> None:
+    def __init__(
+        self, graph: Any, takes_text: bool, columns: FittedColumns, is_training: bool = False
+    ) -> None:
         """`graph` is a functional model, or None where nothing is declared."""
+        self._columns, self._is_training = columns, is_training
         self._inputs = None if graph is None else graph._inputs_struct
         self._outputs = None if graph is None else graph._outputs_struct
         self._takes_text = takes_text
@@ -156,7 +160,15 @@ class Reader:
         if dtype is not None and not self._takes_text:  # Only lookups can use 64-bit ids.
             dtype = dtypes.narrow(dtype)
         may_be_text = self._takes_text and dtype is None
-        return feeds.check(value, source, dtype, may_be_text=may_be_text, is_quantity=not is_input)
+        checked = feeds.check(
+            value, source, dtype, may_be_text=may_be_text, is_quantity=not is_input
+        )
+        width = len(checked.source.columns)
+        if width < 2:  # A lone column has no order, and targets go by many names.
+            return checked
+        fits = spec is None or spec.shape[1:2] in ((None,), (width,))
+        argument = source.name.removeprefix("validation ")
+        return self._columns.aligned(argument, checked, learns=self._is_training and fits)
 
 
 def _rows(leaf: Checked) -> int:

@@ -10,6 +10,7 @@ from keras.src.backend.common import KerasTensor
 import gingham
 from keras_gingham.src.layer import in_layer_call
 from keras_gingham.src.trainer.calls import DirectCalls
+from keras_gingham.src.trainer.columns import FittedColumns
 from keras_gingham.src.trainer.lookups import LookedUp
 from keras_gingham.src.trainer.programs import Step
 from keras_gingham.src.trainer.revisions import PerRevision, plain_attributes
@@ -26,7 +27,10 @@ class Functions(Steps):
         self.predict_function: Any = None
         # One opaque attribute, so that Keras neither tracks nor saves what is in it.
         self._gingham = types.SimpleNamespace(
-            steps={}, generate=None, calls=PerRevision(self, partial(DirectCalls, self))
+            steps={},
+            generate=None,
+            columns=FittedColumns(),
+            calls=PerRevision(self, partial(DirectCalls, self)),
         )
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -40,6 +44,12 @@ class Functions(Steps):
                 x = self._gingham.calls.current().checked(x, call if alone else None)
                 args = (x, *args[1:])
         return call(*args, **kwargs)
+
+    def save_assets(self, dir_path: str) -> None:
+        self._gingham.columns.save(dir_path)
+
+    def load_assets(self, dir_path: str | None) -> None:
+        self._gingham.columns.load(dir_path)
 
     def make_train_function(self, force: bool = False) -> Callable[..., Any]:
         return _function(self, "train", force)

@@ -14,7 +14,7 @@ from gingham.errors import TracingError
 from gingham.lru import LruCache
 from gingham.tensor import as_tensor
 from gingham.tensor.foreign import ForeignCallError
-from keras_gingham.src.trainer import building, ids, lookups, revisions
+from keras_gingham.src.trainer import building, ids, lookups, other_backends, revisions
 from keras_gingham.src.trainer.examples import Examples, Reader
 from keras_gingham.src.trainer.outputs import concatenated, to_numpy
 from keras_gingham.src.trainer.steps import Steps, is_overridden
@@ -56,11 +56,13 @@ class Program:
         self._model, self._phase = model, phase
         self._step = getattr(model, f"{phase}_step")
         self._is_stock = not is_overridden(model, f"{phase}_step")
+        if not self._is_stock:
+            self._step = other_backends.explaining(self._step, f"{phase}_step")
         # Code of the user's that sees x may want it as it was given, not as the model declares.
         sees_x = phase != "predict" and is_overridden(model, "compute_loss", "compute_metrics")
         graph = building.graph_of(model) if self._is_stock and not sees_x else None
         in_tensorflow = lookups.lookups_in(model)
-        self.reader = Reader(graph, takes_text=bool(in_tensorflow))
+        self.reader = Reader(graph, bool(in_tensorflow), model._gingham.columns, phase == "train")
         self._cut = None
         if in_tensorflow:
             lookups.let_text_through(model)

@@ -1,6 +1,7 @@
 """What one step does. Users override these; they run in Python only while they are traced."""
 
 import warnings
+from collections.abc import Mapping
 from typing import Any
 
 from keras.src import tree
@@ -8,6 +9,7 @@ from keras.src.trainers.data_adapters.data_adapter_utils import unpack_x_y_sampl
 from keras.src.trainers.trainer import BaseTrainer
 
 import gingham
+from gingham.feeds.faults import FeedError, listed
 
 
 class Steps(BaseTrainer):
@@ -41,6 +43,46 @@ class Steps(BaseTrainer):
     def predict_step(self, data: Any) -> Any:
         """Return the outputs for one batch."""
         return _forward(self, unpack_x_y_sample_weight(data)[0], training=False)
+
+    def compute_loss(
+        self,
+        x: Any = None,
+        y: Any = None,
+        y_pred: Any = None,
+        sample_weight: Any = None,
+        training: bool = True,
+    ) -> Any:
+        return super().compute_loss(x, y, y_pred, _by_output(self, y_pred, sample_weight), training)
+
+    def compute_metrics(self, x: Any, y: Any, y_pred: Any, sample_weight: Any = None) -> Any:
+        return super().compute_metrics(x, y, y_pred, _by_output(self, y_pred, sample_weight))
+
+
+def _by_output(model: Any, y_pred: Any, weights: Any) -> Any:
+    """Nest sample weights as the outputs are nested, which Keras's losses take for granted."""
+    if isinstance(weights, Mapping) and y_pred is not None:
+        is_named = isinstance(y_pred, Mapping)
+        names = list(y_pred) if is_named else getattr(model, "output_names", [])
+        if not (weights.keys() <= set(names) or (names and weights.keys() >= set(names))):
+            found = f"In sample_weight: found the keys {listed(list(weights))}"
+            if names:
+                raise FeedError(f"{found}, but expected the names of outputs: {listed(names)}.")
+            raise FeedError(
+                f"{found}, but the model's outputs have no names.\nPass a list, with the weights "
+                "or None for each output, or return a dict from the model's `call`."
+            )
+        ordered = [weights.get(name) for name in names]
+        return (
+            dict(zip(names, ordered, strict=True))
+            if is_named
+            else tree.pack_sequence_as(y_pred, ordered)
+        )
+    if isinstance(weights, list | tuple) and isinstance(y_pred, Mapping):
+        raise FeedError(
+            "In sample_weight: found a list, but expected a dict with the keys of the model's "
+            f"outputs: {listed(list(y_pred))}."
+        )
+    return weights
 
 
 def is_overridden(model: Any, *names: str) -> bool:

@@ -1,0 +1,115 @@
+"""What a table shows of the file that it was read from: stray lines, and empty rows and columns."""
+
+import re
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from gingham.feeds import cells, containers
+from gingham.feeds.faults import UNNAMED_FIX, FeedError, FeedWarning, Source, is_unnamed, quote
+
+_MOST_TITLE_ROWS = 20
+_EMPTY_ROWS_FIX = 'A line of nothing but separators is read so. Drop it with dropna(how="all").'
+
+
+def explained(error: FeedError, table: Any, source: Source) -> FeedError:
+    """Return the error with its real cause, if that lies in how the table's file was laid out."""
+    if not error.index or not len(source.columns):
+        return error
+    columns = [
+        containers.cells_in(column, replace(source, columns=()))
+        for column in containers.columns_of(table)
+    ]
+    if not columns or any(column.ndim != 1 for column in columns):
+        return error
+    cause = _cause(columns, source, error.index[0])
+    return FeedError(f"{str(error).splitlines()[0]}\n{cause}") if cause else error
+
+
+def _cause(columns: list[np.ndarray], source: Source, row: int) -> str:
+    names = [str(name) for name in source.columns]
+    found = [column[row] for column in columns]
+    # pandas makes an index of the columns that the first line is too short to name.
+    has_label = source.row_labels is not None and isinstance(source.row_labels[0], str | tuple)
+    is_titled = 2 * sum(map(is_unnamed, names)) >= len(names) or (len(names) == 1 and has_label)
+    if names[0].lower().startswith("sep="):
+        separator = quote(names[0][4:5] or ",")
+        return (
+            "The file begins with a sep= line, which was taken for the column names. Read it with "
+            f"skiprows=1 and sep={separator}."
+        )
+    if (header := _header_row(columns)) is not None and row <= header:
+        if is_titled:
+            return (
+                f"Row {header} holds the column names, since a title above them was taken for the "
+                f"header. Read the file with header={header + 1}, or skip the title with skiprows."
+            )
+        if list(source.columns) == list(range(len(names))) or names[0] == "column_1":
+            return f"Row {header} holds the column names. Read the file with header={header}."
+        if len(names) > 1:
+            return (
+                f"Row {header} is a second header row, of names or units. Read the file with "
+                f"skiprows={list(range(1, header + 2))} to keep the first line's names, or with "
+                f"header={header + 1} to keep this row's."
+            )
+    if [str(cell).strip() for cell in found] == names:
+        return "This row repeats the header, as where files were joined. Drop the row."
+    if len(found) > 1 and all(map(_is_blank, found)):
+        return f"The whole row is empty. {_EMPTY_ROWS_FIX}"
+    for name, column in zip(names, columns, strict=True):
+        if is_unnamed(name) and all(map(_is_blank, column)):
+            return f"The whole column {quote(name)} is empty. {UNNAMED_FIX}"
+    if row == len(columns[0]) - 1 and re.match(r"(grand )?total|sum\b", str(found[0]).lower()):
+        return "The last row holds totals, not a sample. Read the file with skipfooter=1."
+    return ""
+
+
+def _header_row(columns: list[np.ndarray]) -> int | None:
+    """Return the last row of words above the first that has a number, if numbers follow words."""
+    header = None
+    for row in range(min(len(columns[0]), _MOST_TITLE_ROWS)):
+        found = [column[row] for column in columns]
+        if any(map(_is_number, found)):
+            is_over_numbers = header is not None and any(
+                _is_word(column[header]) and _is_number(column[row]) for column in columns
+            )
+            return header if is_over_numbers else None
+        if any(map(_is_word, found)):
+            header = row
+    return None
+
+
+def _is_blank(cell: Any) -> bool:
+    return cells.is_missing(cell) or cell != cell or not str(cell).strip()
+
+
+def _is_number(cell: Any) -> bool:
+    return not _is_blank(cell) and bool(re.fullmatch(r"[-+]?[.,]?\d[\d.,e+-]*", str(cell).strip()))
+
+
+def _is_word(cell: Any) -> bool:
+    return isinstance(cell, str) and not _is_number(cell) and not cells.text_fix(cell)
+
+
+def warn_if_empty(array: Any, source: Source) -> None:
+    """Point out a table's unnamed empty column, and its first wholly empty row."""
+    if len(source.columns) < 2 or array.ndim != 2 or array.dtype.kind != "f" or not len(array):
+        return
+    names: Sequence[Any] = () if source.batch else source.columns  # Once for a stream.
+    for position, name in enumerate(names):
+        if is_unnamed(name) and np.isnan(array[:, position]).all():
+            place = replace(source, columns=[name]).locate(())
+            _warn(f"In {place}: the whole column is empty (NaN).\n{UNNAMED_FIX}")
+            break
+    suspects = np.flatnonzero(np.isnan(array[:, 0]))
+    if len(rows := suspects[np.isnan(array[suspects]).all(axis=1)]):
+        others = f", as are {len(rows) - 1} more" if len(rows) > 1 else ""
+        place = source.locate((int(rows[0]),))
+        _warn(f"In {place}: the whole row is empty (NaN){others}.\n{_EMPTY_ROWS_FIX}")
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, FeedWarning, stacklevel=3)
