@@ -6,7 +6,7 @@ import pytest
 from gingham import ops
 from gingham.errors import GradientError
 from gingham.ops import Graph, Op, views
-from gingham.ops.autodiff import backpropagate
+from gingham.ops.autodiff import Termwise, backpropagate
 from gingham.ops.composites.attention import BiasGradient
 from gingham.ops.elementwise import select
 from gingham.testing import Inputs
@@ -200,7 +200,8 @@ def test_every_op_with_a_gradient_is_checked():
         node.op.name for build in GRAPHS.values() for node in Graph([], build(Floats(0))).nodes
     }
     own = [op for op in ops.REGISTRY.values() if op.__module__.startswith("gingham.")]
-    assert {op.name for op in own if op.gradient is not Op.gradient} - checked == NOT_DERIVATIVES
+    ruled = [op for op in own if op.gradient is not Op.gradient or issubclass(op, Termwise)]
+    assert {op.name for op in ruled} - checked == NOT_DERIVATIVES
 
 
 def gradient_at(function, values):

@@ -55,7 +55,7 @@ def recurrent(x):
         state = ops.tanh(carry[0] @ WEIGHT + row * x[0, 0])
         return (state, carry[1] + 1), state * ops.sqrt(carry[1])
 
-    return ops.scan(step, (ops.zeros(4), 1.0), x, reverse=True)[1]
+    return ops.scan(step, (ops.zeros(4), 0.0), x, reverse=True)[1]
 
 
 def halve_until_small(x):

@@ -7,21 +7,32 @@ from typing import Any
 
 from gingham import dtypes
 from gingham.ops import views
+from gingham.ops.elementwise import Select, StopGradient, select
 from gingham.ops.graph import ancestors
-from gingham.ops.node import Constant, Fusion, Node, Result, on_behalf_of
+from gingham.ops.node import Constant, Fusion, Node, Op, Result, constant, next_serial, on_behalf_of
+from gingham.ops.terms import Patch, Term, Terms, anywhere, either, total
+
+
+class Termwise(Op):
+    """An op with several results, whose gradient says which paths exist and what they touch."""
+
+    def gradient_terms(self, upstream: list[Terms], result: Node, *inputs: Any) -> list[Terms]:
+        """Return the terms for each input, from those for each result."""
+        raise NotImplementedError
 
 
 def backpropagate(
     outputs: Sequence[Node], upstreams: Sequence[Node | None], sources: Sequence[Node]
 ) -> list[Node | None]:
     """Return the gradient for each source, or None where the outputs do not depend on it."""
-    return [total(terms) for terms in gradient_terms(outputs, upstreams, sources)]
+    given = [[] if node is None else [Term(node)] for node in upstreams]
+    return [_value_of(terms) for terms in gradient_terms(outputs, given, sources)]
 
 
 def gradient_terms(
-    outputs: Sequence[Node], upstreams: Sequence[Node | None], sources: Sequence[Node]
-) -> list[list[Node]]:
-    """As `backpropagate`, but leave each source's gradient as the terms of a sum."""
+    outputs: Sequence[Node], upstreams: Sequence[Terms], sources: Sequence[Node]
+) -> list[Terms]:
+    """As `backpropagate`, but leave each gradient as the terms of a sum."""
     stops = set(sources)
     oldest = min((source.serial for source in sources), default=0)
     nodes = ancestors(outputs, lambda node: node in stops or node.serial < oldest)
@@ -31,29 +42,24 @@ def gradient_terms(
         if differentiable and not active.isdisjoint(node.inputs):
             active.add(node)
 
-    terms: dict[Node | tuple[Node, int], list[Node]] = {}
+    terms: dict[Node | tuple[Node, int], Terms] = {}
     for output, given in zip(outputs, upstreams, strict=True):
-        if given is not None and output in active:
-            terms.setdefault(output, []).append(given)
+        if output in active:
+            terms.setdefault(output, []).extend(given)
     for node in reversed(nodes):
         if node in stops or node not in active:
             continue
-        upstream: Any
         if isinstance(node.op, Result):
             terms.setdefault((node.inputs[0], node.op.index), []).extend(terms.pop(node, []))
             continue
-        if node.has_several_results:
-            upstream = [total(terms.pop((node, index), [])) for index in range(len(node.spec))]
-            if all(part is None for part in upstream):
-                continue
-        elif (upstream := total(terms.pop(node, []))) is None:
-            continue
-        gradients = on_behalf_of(node, node.op.gradient, upstream, node, *node.inputs)
-        for source, gradient in zip(node.inputs, gradients, strict=True):
-            if gradient is not None and source in active:
-                if node.op.fusion is Fusion.ELEMENTWISE:
-                    gradient = views.sum_to(views.broadcast(gradient, node.shape), source.shape)
-                terms.setdefault(source, []).append(gradient)
+        several = node.has_several_results
+        keys = [(node, index) for index in range(len(node.spec))] if several else [node]
+        upstream = [terms.pop(key, []) for key in keys]
+        if any(upstream):
+            found = on_behalf_of(node, _through, node, upstream, active)
+            for source, more in zip(node.inputs, found, strict=True):
+                if source in active:
+                    terms.setdefault(source, []).extend(more)
     return [terms.get(source, []) for source in sources]
 
 
@@ -61,38 +67,53 @@ def or_zeros(gradients: Sequence[Node | None], like: Sequence[Node]) -> list[Nod
     return [found or views.zeros_like(node) for found, node in zip(gradients, like, strict=True)]
 
 
-def total(terms: Sequence[Node]) -> Node | None:
-    """Add gradients. Those of slices that tile an axis are joined, not padded and added."""
-    if len(terms) < 2:
-        return terms[0] if terms else None
-    tiles: dict[int, dict[int, Node]] = {}
-    rest = []
-    for term in terms:
-        axis = _zero_padded_axis(term)
-        if axis is None or term.op.starts[axis] in tiles.setdefault(axis, {}):
-            rest.append(term)
-        else:
-            tiles[axis][term.op.starts[axis]] = term
-    for axis, by_start in tiles.items():
-        parts, end = [], 0
-        for start, term in sorted(by_start.items()):
-            if start < end:
-                rest.append(term)
-                continue
-            part = term.inputs[0]
-            if start > end:
-                gap = views.replaced(part.shape, axis, start - end)
-                parts.append(views.full(gap, 0, part.dtype))
-            parts.append(part)
-            end = start + part.shape[axis]
-        rest.append(views.place(views.concatenate(parts, axis), [0] * term.rank, term.shape))
-    return sum(rest[1:], rest[0])
+def _value_of(terms: Terms) -> Node | None:
+    return total([term.value for term in terms])
 
 
-def _zero_padded_axis(term: Node) -> int | None:
-    if not isinstance(term.op, views.Pad):
-        return None
-    fill = term.inputs[1].op
-    padded = [axis for axis, pair in enumerate(term.op.widths) if any(pair)]
-    is_zero = isinstance(fill, Constant) and fill.value == 0
-    return padded[0] if is_zero and len(padded) == 1 else None
+def _through(node: Node, upstream: list[Terms], active: set[Node]) -> list[Terms]:
+    """Return the terms for each of a node's inputs."""
+    op, is_elementwise = node.op, node.op.fusion is Fusion.ELEMENTWISE
+    if isinstance(op, Termwise):
+        return op.gradient_terms(upstream, node, *node.inputs)
+    if isinstance(op, views.Reshape) and any(Patch.of(term.value) for term in upstream[0]):
+        shape = node.inputs[0].shape  # The patches stay apart, for a loop to add in place.
+        return [[Term(views.reshape(value, shape), anywhere(when)) for value, when in upstream[0]]]
+
+    terms = [term for each in upstream for term in each]
+    when = either(terms if is_elementwise else [Term(v, anywhere(w)) for v, w in terms])
+    values, first_serial = list(map(_value_of, upstream)), next_serial()
+    gradients = op.gradient(values if node.has_several_results else values[0], node, *node.inputs)
+    found: list[Terms] = []
+    for index, (source, gradient) in enumerate(zip(node.inputs, gradients, strict=True)):
+        if gradient is None or source not in active:
+            found.append([])
+            continue
+        if when is not None and not _keeps_zeros(gradient, values, first_serial):
+            zero = constant(0, gradient.dtype)
+            gradient = select(when, gradient, StopGradient()(zero) if when.rank else zero)
+        own = _when_chosen(node, index, when) if isinstance(op, Select) else when
+        if is_elementwise:
+            gradient = views.sum_to(views.broadcast(gradient, node.shape), source.shape)
+        found.append([Term(gradient, own if source.shape == node.shape else anywhere(own))])
+    return found
+
+
+def _keeps_zeros(gradient: Node, upstream: Sequence[Node | None], first_serial: int) -> bool:
+    """Whether a rule only moves and adds the upstream, and so meets no infinite slope."""
+    return all(
+        node.serial > first_serial
+        or node in upstream
+        or isinstance(node.op, Constant)
+        or not (node.has_several_results or dtypes.is_float(node.dtype))
+        for node in ancestors([gradient], lambda node: node.serial < first_serial)
+    )
+
+
+def _when_chosen(node: Node, index: int, when: Node | None) -> Node | None:
+    """A choice is a branch if one bool decides it, or if it only lets a gradient through or not."""
+    condition, _, otherwise = node.inputs
+    if condition.rank and not isinstance(otherwise.op, StopGradient):
+        return when
+    taken = condition if index == 1 else ~condition
+    return taken if when is None else when & taken

@@ -12,13 +12,15 @@ import numpy as np
 
 from gingham import dtypes
 from gingham.errors import GradientError, ShapeError
-from gingham.ops.autodiff import backpropagate, gradient_terms, or_zeros, total
+from gingham.ops.autodiff import Termwise, gradient_terms, or_zeros
+from gingham.ops.backward import BackwardLoop, branch_gradient, step_gradient
 from gingham.ops.contraction import Conv, Dot
 from gingham.ops.elementwise import Add, Gradients, StopGradient, clamp, select
 from gingham.ops.graph import Graph, ancestors, substitute
 from gingham.ops.node import REGISTRY, Batch, Fusion, Node, Op, Result, Spec, parameter, register_op
 from gingham.ops.tangents import push_forward
-from gingham.ops.views import Broadcast, Reshape, move_axis, reshape, zeros_like
+from gingham.ops.terms import Term, Terms, joined
+from gingham.ops.views import Broadcast, Reshape, move_axis, zeros_like
 
 Upstreams = list[Node | None]
 Tangents = list[Node | None]
@@ -92,7 +94,7 @@ class HigherOrder(Op):
 
 @register_op
 @dataclass(frozen=True)
-class Scan(HigherOrder):
+class Scan(HigherOrder, Termwise):
     """Run `body` `length` times. Build it with `scan`, which keeps what the gradient needs.
 
     The inputs are the carries, then the sequences, whose first axis is stepped through, then the
@@ -136,44 +138,40 @@ class Scan(HigherOrder):
     def work(self, result: Node) -> int:
         return self.length * self.body.work
 
-    def gradient(self, upstream: Upstreams, result: Node, *inputs: Node) -> Gradients:
-        carries, slices, parameters = self.split(self.body.inputs)
-        first_carries, sequences, outside = self.split(inputs)
+    def gradient_terms(self, upstream: list[Terms], result: Node, *inputs: Node) -> list[Terms]:
+        body, count = self.body, self.carries
+        if not self.length:
+            return [*upstream[:count], *[[] for _ in inputs[count:]]]
+        carries, slices, parameters = self.split(body.inputs)
+        _, sequences, outside = self.split(inputs)
         # What no step changes, such as a weight's cast, is differentiated once, after the loop.
-        fixed = invariant_nodes(self.body, parameters)
-        invariants = [n for n in ancestors(self.body.outputs, fixed.__contains__) if n in fixed]
+        fixed = invariant_nodes(body, parameters)
+        invariants = [node for node in ancestors(body.outputs, fixed.__contains__) if node in fixed]
         sources = [Reshape(x.shape)(x) for x in outside]  # Distinct, even if two inputs are one.
         operands = substitute(invariants, dict(zip(parameters, sources, strict=True)))
         stacks = dict(zip(slices, sequences, strict=True))
-        for index, node in enumerate(self.body.outputs[self.carries :], self.carries):
+        for index, node in enumerate(body.outputs[count:], count):
             if node not in invariants:
                 stacks.setdefault(node, Result(index)(result))
 
-        floats = [index for index, node in enumerate(carries) if dtypes.is_float(node.dtype)]
-        seeds = [
-            parameter(node.spec) if index in floats or given is not None else None
-            for index, (node, given) in enumerate(zip(self.body.outputs, upstream, strict=True))
-        ]
-        for seed, given in zip(seeds[self.carries :], upstream[self.carries :], strict=True):
-            if seed is not None and given is not None:
-                stacks[seed] = given
-        terms = gradient_terms(self.body.outputs, seeds, [*carries, *slices, *invariants])
+        seeds, terms = step_gradient(body, count, upstream, [*carries, *slices, *invariants])
         to_carries, to_slices, to_invariants = self.split(terms)
+        loop = BackwardLoop(self.length, stacks, dict(zip(invariants, operands, strict=True)))
+        for seed, given in zip(seeds[count:], upstream[count:], strict=True):
+            if seed is not None:
+                loop.feed(seed, given)
+        stepped = [*map(loop.carried, seeds, upstream, to_carries), *map(loop.stacked, to_slices)]
+        sums = list(map(loop.summed, to_invariants, invariants))
 
-        backward = _LoopBuilder(stacks, dict(zip(invariants, operands, strict=True)))
-        starts = or_zeros(upstream[: self.carries], first_carries)
-        for index in floats:
-            (gradient,) = or_zeros([total(to_carries[index])], [carries[index]])
-            backward.carry(seeds[index], starts[index], gradient)
-        per_step = [total(terms) for terms in to_slices]
-        sums = [backward.sum_over_steps(terms) for terms in to_invariants]
-        wanted = [node for node in per_step if node is not None]
-        finals = backward.build(wanted, self.length, not self.reverse)
-        return (
-            *[finals[floats.index(i)] if i in floats else None for i in range(self.carries)],
-            *[None if node is None else stacks[node] for node in per_step],
-            *backpropagate(operands, [backward.finish_sum(each, finals) for each in sums], sources),
+        def forward(nodes: list[Node]) -> list[Node]:  # Pruning makes it one loop with this one.
+            again = Graph(body.inputs, [*body.outputs[:count], *nodes])
+            return scan(again, *self.split(inputs), self.length, self.reverse)[count:]
+
+        loop.build(
+            body, count, forward, partial(scan, length=self.length, reverse=not self.reverse)
         )
+        after = gradient_terms(operands, [finish() for finish in sums], sources)
+        return [finish() for finish in stepped] + after
 
     def tangent(self, tangents: Tangents, result: Node, *inputs: Node) -> Tangents:
         seeds, found = _body_tangents(self.body, tangents, self.carries)
@@ -201,58 +199,6 @@ class Scan(HigherOrder):
             if results[index].rank > len(result.spec[index].shape):
                 results[index] = move_axis(results[index], 1, 0)
         return results
-
-
-class _LoopBuilder:
-    """Gathers the backward loop of a scan. `stacks` maps a value in a step to all steps' values."""
-
-    def __init__(self, stacks: dict[Node, Node], invariants: dict[Node, Node]) -> None:
-        self.stacks, self.invariants = stacks, invariants
-        self.carries: list[tuple[Any, Node, Node]] = []
-        self.stacked: list[Node] = []
-
-    def carry(self, inside: Any, start: Node, following: Node) -> int:
-        self.carries.append((inside, start, following))
-        return len(self.carries) - 1
-
-    def sum_over_steps(self, terms: list[Node]) -> list[Node | int]:
-        """Plan a sum. A product or a reduction is left for one large op after the loop."""
-        parts: list[Node | int] = []
-        rest = []
-        for term in terms:
-            core = term.inputs[0] if isinstance(term.op, Reshape) else term
-            if isinstance(core.op, Dot) or (core.op.name == "reduce" and core.op.kind == "sum"):
-                self.stacked += core.inputs
-                parts.append(term)
-            else:
-                rest.append(term)
-        if (step := total(rest)) is not None:
-            running = parameter(step.spec)
-            parts.append(self.carry(running, zeros_like(step), running + step))
-        return parts
-
-    def build(self, wanted: list[Node], length: int, reverse: bool) -> list[Node]:
-        """Make the loop, add the wanted values to `stacks`, and return the last carries."""
-        new = [node for node in dict.fromkeys(wanted + self.stacked) if node not in self.stacks]
-        insides, starts, followers = ([carry[i] for carry in self.carries] for i in range(3))
-        body = Graph.between([*insides, *self.stacks, *self.invariants], followers + new)
-        outside = [*self.stacks.values()], [*self.invariants.values()]
-        results = scan(body, starts, *outside, length, reverse)
-        self.stacks.update(zip(new, results[len(starts) :], strict=True))
-        return results[: len(starts)]
-
-    def finish_sum(self, parts: list[Node | int], finals: list[Node]) -> Node | None:
-        return total([finals[p] if isinstance(p, int) else self._summed(p) for p in parts])
-
-    def _summed(self, term: Node) -> Node:
-        core = term.inputs[0] if isinstance(term.op, Reshape) else term
-        op = core.op
-        if isinstance(op, Dot):
-            time = op.unused_labels()[0]
-            whole: Op = Dot(time + op.left, time + op.right, op.out)
-        else:
-            whole = REGISTRY["reduce"]("sum", (0, *[axis + 1 for axis in op.axes]))  # type: ignore[call-arg]
-        return reshape(whole(*[self.stacks[node] for node in core.inputs]), term.shape)
 
 
 def invariant_nodes(body: Graph, invariants: Iterable[Node]) -> set[Node]:
@@ -372,7 +318,7 @@ def while_loop(body: Graph, carries: Sequence[Node], invariants: Sequence[Node])
 
 @register_op
 @dataclass(frozen=True)
-class Case(HigherOrder):
+class Case(HigherOrder, Termwise):
     """Run the branch that the first input, an int32 scalar, picks, or the nearest there is."""
 
     branches: tuple[Graph, ...]
@@ -394,17 +340,13 @@ class Case(HigherOrder):
     def reference(self, index: np.ndarray, *operands: np.ndarray) -> list[np.ndarray]:
         return self.branches[min(max(int(index), 0), len(self.branches) - 1)].evaluate(operands)
 
-    def gradient(
-        self, upstream: Upstreams, result: Node, index: Node, *operands: Node
-    ) -> Gradients:
-        given = [node for node in upstream if node is not None]
-        branches = []
-        for branch in self.branches:
-            seeds = [None if node is None else parameter(node.spec) for node in upstream]
-            gradients = backpropagate(branch.outputs, seeds, branch.inputs)
-            inputs = [*branch.inputs, *[seed for seed in seeds if seed is not None]]
-            branches.append(Graph(inputs, or_zeros(gradients, branch.inputs)))
-        return None, *Case(tuple(branches))(index, *operands, *given).results()
+    def gradient_terms(
+        self, upstream: list[Terms], result: Node, index: Node, *operands: Node
+    ) -> list[Terms]:
+        def run(branches: Sequence[Graph], inputs: Sequence[Node]) -> list[Node]:
+            return Case(tuple(branches))(index, *inputs).results()
+
+        return [[], *branch_gradient(self.branches, upstream, operands, run)]
 
     def tangent(self, tangents: Tangents, result: Node, index: Node, *operands: Node) -> Tangents:
         pushed = [_body_tangents(branch, tangents[1:]) for branch in self.branches]
@@ -439,7 +381,7 @@ class Case(HigherOrder):
 
 
 @register_op
-class Barrier(Op):
+class Barrier(Termwise):
     """Its inputs, unchanged, but hidden from the compiler until all of them are ready."""
 
     def infer(self, *inputs: Node) -> list[Spec]:
@@ -448,8 +390,8 @@ class Barrier(Op):
     def reference(self, *arrays: np.ndarray) -> list[np.ndarray]:
         return list(arrays)
 
-    def gradient(self, upstream: Upstreams, result: Node, *inputs: Node) -> Gradients:
-        return tuple(upstream)
+    def gradient_terms(self, upstream: list[Terms], result: Node, *inputs: Node) -> list[Terms]:
+        return upstream
 
     def tangent(self, tangents: Tangents, result: Node, *inputs: Node) -> Tangents:
         return tangents
@@ -460,7 +402,7 @@ class Barrier(Op):
 
 @register_op
 @dataclass(frozen=True)
-class Remat(HigherOrder):
+class Remat(HigherOrder, Termwise):
     """Run `body`, and again for the gradient instead of keeping what it computed on the way."""
 
     body: Graph
@@ -474,11 +416,12 @@ class Remat(HigherOrder):
     def decompose(self, *inputs: Node) -> list[Node]:
         return self.body.inline(*inputs)
 
-    def gradient(self, upstream: Upstreams, result: Node, *inputs: Node) -> Gradients:
-        hidden = Barrier()(*inputs, *[node for node in upstream if node is not None]).results()
-        sources, given = hidden[: len(inputs)], iter(hidden[len(inputs) :])
-        seeds = [None if node is None else next(given) for node in upstream]
-        return tuple(backpropagate(self.body.inline(*sources), seeds, sources))
+    def gradient_terms(self, upstream: list[Terms], result: Node, *inputs: Node) -> list[Terms]:
+        given = list(map(joined, upstream))
+        hidden = Barrier()(*inputs, *[term.value for term in given if term]).results()
+        sources, values = hidden[: len(inputs)], iter(hidden[len(inputs) :])
+        seeds = [[Term(next(values), term.when)] if term else [] for term in given]
+        return gradient_terms(self.body.inline(*sources), seeds, sources)
 
     def tangent(self, tangents: Tangents, result: Node, *inputs: Node) -> Tangents:
         seeds, found = _body_tangents(self.body, tangents)

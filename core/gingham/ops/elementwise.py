@@ -144,7 +144,11 @@ class Arctan2(Binary):
     function = np.arctan2
 
     def gradient(self, upstream: Node, result: Node, y: Node, x: Node) -> Gradients:
-        scaled = upstream / (x * x + y * y)
+        # In units of the larger operand, so that the squares neither overflow nor vanish.
+        unit = StopGradient()(Maximum()(Abs()(x), Abs()(y)))
+        is_flat = unit.equals(0) | unit.equals(math.inf)
+        x, y = (select(is_flat, 1, each) / select(is_flat, 1, unit) for each in (x, y))
+        scaled = select(is_flat, 0, upstream) / ((x * x + y * y) * select(is_flat, 1, unit))
         return scaled * x, -(scaled * y)
 
 
@@ -242,7 +246,7 @@ class Expm1(Elementwise):
     function = np.expm1
 
     def gradient(self, upstream: Node, result: Node, x: Node) -> Gradients:
-        return (upstream * (result + 1),)
+        return (upstream * Exp()(x),)
 
     def decompose(self, x: Node) -> Node:
         # exp(x) - 1 = tanh(x / 2) * (exp(x) + 1), which cancels nothing near zero.
@@ -292,7 +296,10 @@ class Tanh(Elementwise):
     function = np.tanh
 
     def gradient(self, upstream: Node, result: Node, x: Node) -> Gradients:
-        return (upstream * (1 - result * result),)
+        # `1 - result ** 2` would keep a driver's last digit where it should have reached zero.
+        wide = cast(x, "float32") if x.dtype in HALVES else x
+        decay = Exp()(select(wide < 0, wide, -wide) * 2)
+        return (upstream * cast(decay * 4 / ((1 + decay) * (1 + decay)), x.dtype),)
 
 
 @register_op

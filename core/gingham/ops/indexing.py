@@ -22,7 +22,7 @@ from gingham.ops.elementwise import (
     cast,
     select,
 )
-from gingham.ops.node import Batch, Node, Op, Shape, Spec, constant, register_op
+from gingham.ops.node import REGISTRY, Batch, Node, Op, Shape, Spec, constant, register_op
 from gingham.ops.views import replaced, require_axes, zeros_like
 
 
@@ -88,6 +88,15 @@ class Gather(Op):
         return views.move_axis(self(_end_to_end(batch[table], axis), joined), axis, 0)
 
 
+def last_alike(indices: Node, extent: int) -> Node:
+    """Return the position of the last index that equals each one in range."""
+    order = views.Iota(indices.size)()
+    if indices.size**2 > extent:
+        return Gather()(Scatter("max")(views.full([extent], -1, "int32"), indices, order), indices)
+    alike = views.reshape(indices, (indices.size, 1)).equals(indices)
+    return REGISTRY["reduce"]("max", (1,))(select(alike, order, -1))  # type: ignore[call-arg]
+
+
 @register_op
 @dataclass(frozen=True)
 class Scatter(Op):
@@ -124,37 +133,48 @@ class Scatter(Op):
     def gradient(
         self, upstream: Node, result: Node, target: Node, indices: Node, updates: Node
     ) -> Gradients:
-        extent, take = target.shape[self.axis], Gather(self.axis)
-        if not target.size:
-            return None, None, None
-
-        def per_update(flags: Node) -> Node:
-            return views.reshape(flags, indices.shape + (1,) * (target.rank - self.axis - 1))
-
-        def total(start: Node, values: Node) -> Node:
-            return Scatter("sum", self.axis)(start, indices, values)
-
-        counts = per_update(clamp_index(indices, extent - 1).equals(indices))
+        """Only the rows that are updated are touched, so a loop of scatters stays linear."""
+        if not target.size or not indices.size:
+            return upstream, None, None
+        extent, take, shape = target.shape[self.axis], Gather(self.axis), updates.shape
+        indices = views.reshape(indices, [indices.size])
+        updates = views.reshape(updates, replaced(target.shape, self.axis, indices.size))
+        counts = self._per_update(clamp_index(indices, extent - 1).equals(indices), updates)
+        to_target, to_updates = upstream, take(upstream, indices)
         if self.kind == "replace":
-            order = views.reshape(views.Iota(indices.size)(), indices.shape)
-            last = Scatter("max")(views.full([extent], -1, "int32"), indices, order)
-            counts = per_update(Gather()(last, indices).equals(order))
+            is_last = last_alike(indices, extent).equals(views.Iota(indices.size)())
+            counts = counts & self._per_update(is_last, updates)
             to_target = self(upstream, indices, zeros_like(updates))
-            to_updates = take(upstream, indices)
-        elif self.kind == "sum":
-            to_target, to_updates = upstream, take(upstream, indices)
         elif self.kind == "prod":
-            is_zero = cast(updates.equals(0), updates.dtype)
-            others = take(upstream * self(target, indices, updates + is_zero), indices)
-            other_zeros = take(total(zeros_like(target), is_zero), indices) - is_zero
             to_target = self(upstream, indices, updates)
-            to_updates = select(other_zeros.equals(0), others / (updates + is_zero), 0)
-        else:
-            kept = cast(target.equals(result), target.dtype)
-            wins = cast(updates.equals(take(result, indices)), target.dtype)
-            share = upstream / total(kept, wins)
-            to_target, to_updates = kept * share, wins * take(share, indices)
-        return to_target, None, select(counts, to_updates, 0)
+            to_updates *= take(target, indices) * self._other_factors(indices, updates)
+        elif self.kind != "sum":
+            extreme, group = take(result, indices), last_alike(indices, extent)
+            kept, counts = take(target, indices).equals(extreme), counts & updates.equals(extreme)
+            wins = Scatter("sum", self.axis)(zeros_like(updates), group, cast(counts, result.dtype))
+            to_updates /= take(wins, group) + cast(kept, result.dtype)
+            share = select(kept, to_updates, 0)
+            to_target = Scatter("replace", self.axis)(upstream, indices, share)
+        return to_target, None, views.reshape(select(counts, to_updates, 0), shape)
+
+    def _per_update(self, flags: Node, updates: Node) -> Node:
+        return views.reshape(flags, flags.shape + (1,) * (updates.rank - self.axis - 1))
+
+    def _other_factors(self, indices: Node, updates: Node) -> Node:
+        """Return, for each update, the product of the others to its row, with no division."""
+        take, count = Gather(self.axis), indices.size
+        order, own = REGISTRY["arg_sort"]()(indices), views.Iota(count)()
+        rows, factors = Gather()(indices, order), take(updates, order)
+
+        def neighbours(values: Node, reach: int) -> Node:
+            at = own + reach
+            alike = (at >= 0) & (at < count) & Gather()(rows, at).equals(rows)
+            return select(self._per_update(alike, updates), take(values, at), 1)
+
+        before, after = neighbours(factors, -1), neighbours(factors, 1)
+        for reach in [1 << bit for bit in range(max(count - 2, 0).bit_length())]:
+            before, after = before * neighbours(before, -reach), after * neighbours(after, reach)
+        return Scatter("replace", self.axis)(zeros_like(updates), order, before * after)
 
     def vectorize(
         self, batch: Batch, result: Node, target: Node, indices: Node, updates: Node
@@ -199,7 +219,7 @@ def window_offset(whole: Shape, part: Shape, starts: tuple[Node, ...]) -> Node:
     return offset
 
 
-def _window_positions(whole: Shape, part: Shape, starts: tuple[Node, ...]) -> Node:
+def window_positions(whole: Shape, part: Shape, starts: tuple[Node, ...]) -> Node:
     """Return the flat position of each element of a dynamic window."""
     found = window_offset(whole, part, starts)
     for axis, stride in enumerate(views.row_major(whole)):
@@ -226,7 +246,7 @@ class DynamicSlice(Op):
 
     def vectorize(self, batch: Batch, result: Node, x: Node, *starts: Node) -> Node:
         if any(map(batch.varies, starts)):
-            where = _window_positions(x.shape, self.shape, starts)
+            where = window_positions(x.shape, self.shape, starts)
             return batch.follow([Gather()(views.reshape(x, [x.size]), where)])[0]
         firsts = constant(0, "int32"), *[batch[start] for start in starts]
         return DynamicSlice((batch.count, *self.shape))(batch[x], *firsts)
@@ -253,7 +273,7 @@ class DynamicUpdate(Op):
 
     def vectorize(self, batch: Batch, result: Node, x: Node, update: Node, *starts: Node) -> Node:
         if any(map(batch.varies, starts)):
-            where = _window_positions(x.shape, update.shape, starts)
+            where = window_positions(x.shape, update.shape, starts)
             flat = Scatter("replace")(views.reshape(x, [x.size]), where, update)
             return batch.follow([views.reshape(flat, x.shape)])[0]
         firsts = constant(0, "int32"), *[batch[start] for start in starts]

@@ -1,8 +1,12 @@
-"""Drop the results of loops and branches that nothing uses, and the work behind them."""
+"""Drop the results of loops and branches that nothing uses, and the work behind them.
+
+A gradient may run a loop or a branch again, for values that the first run did not keep. Those
+runs become one.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 from gingham.ops.control import Case, HigherOrder, Scan, While
 from gingham.ops.graph import Graph, ancestors
@@ -12,6 +16,7 @@ from gingham.ops.node import Node, Op, Result, on_behalf_of
 def prune(graph: Graph) -> Graph:
     if not any(isinstance(node.op, HigherOrder) for node in graph.nodes):
         return graph
+    graph = _without_reruns(graph)
     live = set(graph.outputs)
     wanted: dict[Node, set[int]] = {}
     plans: dict[Node, tuple[Op, list[int], list[int]]] = {}
@@ -39,6 +44,44 @@ def prune(graph: Graph) -> Graph:
         else:
             copies[node] = node.with_inputs(tuple([copies[source] for source in node.inputs]))
     return Graph(graph.inputs, [copies[node] for node in graph.outputs])
+
+
+def _without_reruns(graph: Graph) -> Graph:
+    runs: dict[Hashable, list[Node]] = {}
+    for node in graph.nodes:
+        if isinstance(op := node.op, Scan | Case):
+            carries = getattr(op, "carries", 0)
+            bodies = tuple([(each.inputs, each.outputs[:carries]) for each in op.graphs])
+            steps = (op.length, op.sequences, op.reverse) if isinstance(op, Scan) else None
+            runs.setdefault((node.inputs, bodies, steps), []).append(node)
+    repeated = {node: nodes for nodes in runs.values() if len(nodes) > 1 for node in nodes}
+    if not repeated:
+        return graph
+
+    copies = {node: node for node in graph.inputs}
+    for node in graph.nodes:
+        inputs = tuple([copies[source] for source in node.inputs])
+        if node in repeated:
+            first = repeated[node][0]
+            copies[node] = copies.get(first) or on_behalf_of(node, _united(repeated[node]), *inputs)
+        elif isinstance(node.op, Result) and (run := node.inputs[0]) in repeated:
+            carries, index = getattr(run.op, "carries", 0), node.op.index
+            earlier = repeated[run][: repeated[run].index(run)] if index >= carries else []
+            index += sum(len(each.spec) - carries for each in earlier)
+            copies[node] = Result(index)(*inputs)
+        else:
+            copies[node] = node.with_inputs(inputs)
+    return Graph(graph.inputs, [copies[node] for node in graph.outputs])
+
+
+def _united(runs: list[Node]) -> Op:
+    """Return the op that gives the carries, and then the other results of each run in turn."""
+    op = runs[0].op
+    carries, graphs = getattr(op, "carries", 0), []
+    for first, *others in zip(*[run.op.graphs for run in runs], strict=True):
+        more = [node for other in others for node in other.outputs[carries:]]
+        graphs.append(Graph(first.inputs, [*first.outputs, *more]))
+    return op.with_graphs(*graphs)
 
 
 def _keeping(body: Graph, outputs: Sequence[int]) -> tuple[Graph, set[int]]:

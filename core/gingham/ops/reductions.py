@@ -51,6 +51,18 @@ def _flat_positions(shape: Shape, axes: tuple[int, ...]) -> Node:
     return reshape(views.Iota(math.prod(extents))(), extents)
 
 
+def _all_but_own(factors: Node) -> Node:
+    """Return the product of the rest of each factor's row. That of all may have underflowed."""
+    rows, count = factors.shape
+    if count == 1:
+        return views.full(factors.shape, 1, factors.dtype)
+    half = -(-count // 2)
+    halves = reshape(views.place(factors, (0, 0), (rows, 2 * half), 1), (rows, 2, half))
+    first, second = (reshape(views.narrow(halves, 1, at, 1), (rows, half)) for at in (0, 1))
+    rest = _all_but_own(first * second)
+    return views.narrow(views.concatenate([rest * second, rest * first], 1), 1, 0, count)
+
+
 @register_op
 @dataclass(frozen=True)
 class Reduce(Op):
@@ -79,23 +91,24 @@ class Reduce(Op):
         def spread(reduced: Node) -> Node:
             return _unreduce(reduced, x.shape, self.axes)
 
-        def count(flags: Node) -> Node:
-            return spread(Reduce("sum", self.axes)(cast(flags, x.dtype)))
-
         upstream = spread(upstream)
         if self.kind == "sum" or not x.size:
             return (broadcast(upstream, x.shape),)
         if self.kind == "prod":
-            is_zero = x.equals(0)
-            nonzero = select(is_zero, 1, x)
-            others = spread(self(nonzero)) / nonzero
-            other_zeros = count(is_zero) - cast(is_zero, x.dtype)
-            return (select(other_zeros.equals(0), upstream * others, 0),)
+            return (upstream * cast(self._other_factors(cast(x, accumulator(x.dtype))), x.dtype),)
         if self.first_wins:
             winner = spread(ArgExtreme(self.kind, self.axes)(x))
             return (select(_flat_positions(x.shape, self.axes).equals(winner), upstream, 0),)
-        wins = x.equals(spread(result))
-        return (cast(wins, x.dtype) * (upstream / count(wins)),)
+        wins, wide = x.equals(spread(result)) | x.differs(x), accumulator(x.dtype)
+        share = cast(upstream, wide) / spread(Reduce("sum", self.axes)(cast(wins, wide)))
+        return (select(wins, cast(share, x.dtype), 0),)
+
+    def _other_factors(self, x: Node) -> Node:
+        order = [*[axis for axis in range(x.rank) if axis not in self.axes], *self.axes]
+        moved = views.transpose(x, order)
+        count = math.prod(x.shape[axis] for axis in self.axes)
+        others = _all_but_own(reshape(moved, (x.size // count, count)))
+        return views.transpose(reshape(others, moved.shape), list(map(order.index, range(x.rank))))
 
     def vectorize(self, batch: Batch, result: Node, x: Node) -> Node:
         return replace(self, axes=tuple([axis + 1 for axis in self.axes]))(batch[x])

@@ -16,6 +16,7 @@ from gingham.tensor.tensor import Tensor, apply
 
 _HUGE = 2.0**28  # From here on, x * x + 1 is x * x even in float64.
 _GELU_CUBIC = 0.044715  # Hendrycks and Gimpel, 2016.
+_GELU_END = 25.0  # From here on, the gate is 0 or 1 even in float64.
 
 exp, expm1 = partial(apply, ops.Exp()), partial(apply, ops.Expm1())
 log, log1p = partial(apply, ops.Log()), partial(apply, ops.Log1p())
@@ -75,11 +76,12 @@ def arctanh(x: Tensor) -> Tensor:
 
 
 def gelu(x: Tensor, approximate: bool = True) -> Tensor:
-    if approximate:
-        odd = tanh(x * (1 + _GELU_CUBIC * (x * x)) * math.sqrt(2 / math.pi))
-    else:
-        odd = erf(x * math.sqrt(0.5))
-    return x * (0.5 + 0.5 * odd)
+    if not approximate:
+        return x * (0.5 + 0.5 * erf(x * math.sqrt(0.5)))
+    # (1 + tanh(u)) / 2 is sigmoid(2 u), which reaches 0 and 1 on every driver.
+    near = where(x < -_GELU_END, -_GELU_END, where(x > _GELU_END, _GELU_END, x))
+    twice = near * (1 + _GELU_CUBIC * (near * near)) * math.sqrt(8 / math.pi)
+    return x * apply(ops.Sigmoid(), twice)
 
 
 def softplus(x: Tensor) -> Tensor:

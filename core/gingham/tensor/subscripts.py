@@ -94,18 +94,40 @@ def _window_length(part: Any) -> int | None:
     return int(lengths[0].value) if is_sum else None
 
 
+def _reach(part: Any, extent: int) -> tuple[Any, int] | None:
+    """Return the start and length of what a part takes, if that is one run."""
+    if (length := _window_length(part)) is not None:
+        return wrap_index(part.start, extent), length
+    if isinstance(part, Tensor):
+        return None if part.ndim else (wrap_index(part, extent), 1)
+    if not isinstance(part, slice):
+        return (int(part) % extent, 1) if -extent <= part < extent else None
+    taken = range(extent)[part]
+    return (taken.start, len(taken)) if taken and taken.step == 1 else None
+
+
 def _windowed(x: Tensor, parts: list[Any]) -> tuple[Tensor, list[Any]]:
-    """Cut out the slices that have a traced start. One that sticks out is moved until it fits."""
-    lengths = [_window_length(part) for part in parts]
-    if all(length is None for length in lengths):
+    """Cut out one window, if it has a traced start. One that sticks out is moved until it fits.
+
+    So `x[i, 0]` reads one element, where a slice and then a gather would pass over a column.
+    """
+    used = [part for part in parts if part is not None and not _is_whole(part)]
+    scalars = [part for part in used if isinstance(part, Tensor) and part.traced_by]
+    arrays = any(isinstance(part, Tensor) and part.ndim for part in used)
+    if not any(_window_length(part) is not None for part in used) and (
+        arrays or not scalars or len(used) < 2 or not x.size
+    ):
         return x, parts
-    axes = [pair for pair in zip(parts, lengths, strict=True) if pair[0] is not None]
-    shape, starts = list(x.shape), [as_tensor(0)] * x.ndim
-    for axis, (part, length) in enumerate(axes):
-        if length is not None:
-            shape[axis], starts[axis] = length, wrap_index(part.start, shape[axis])
-    rest = [part if n is None else slice(None) for part, n in zip(parts, lengths, strict=True)]
+    shape, starts, rest = list(x.shape), [as_tensor(0)] * x.ndim, list(parts)
+    for axis, position in enumerate(i for i, part in enumerate(parts) if part is not None):
+        if reach := _reach(parts[position], shape[axis]):
+            starts[axis], shape[axis] = as_tensor(reach[0]), reach[1]
+            rest[position] = slice(None) if isinstance(parts[position], slice) else 0
     return apply(ops.DynamicSlice(tuple(shape)), x, *starts), rest
+
+
+def _is_whole(part: Any) -> bool:
+    return isinstance(part, slice) and part.start is part.stop is part.step is None
 
 
 def subscript(x: Tensor, key: Any) -> Tensor:
@@ -113,12 +135,12 @@ def subscript(x: Tensor, key: Any) -> Tensor:
     named = sum(map(_axes_taken, parts))
     if named > x.ndim or sum(part is ... for part in parts) > 1:
         raise IndexError(f"Too many indices for a tensor of shape {x.shape}.")
-    advanced = any(isinstance(part, Tensor) for part in parts)
     picking = [i for i, part in enumerate(parts) if isinstance(part, Tensor | int | np.integer)]
     together = not picking or picking[-1] - picking[0] == len(picking) - 1
     gap = next((i for i, part in enumerate(parts) if part is ...), len(parts))
     parts[gap : gap + 1] = [slice(None)] * (x.ndim - named)
     x, parts = _windowed(*_unmasked(x, parts))
+    advanced = any(isinstance(part, Tensor) for part in parts)
 
     ranges: list[range] = []
     shape: list[int] = []

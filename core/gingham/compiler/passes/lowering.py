@@ -25,6 +25,7 @@ from gingham.compiler.lowered import (
     strided,
 )
 from gingham.compiler.passes.hoisting import Invariance, hoist
+from gingham.compiler.passes.in_place import branch_in_place
 from gingham.compiler.passes.loops import batch_products
 from gingham.compiler.passes.products import lower_dot
 from gingham.compiler.passes.rewrite import rewrite
@@ -32,12 +33,13 @@ from gingham.compiler.passes.simplify import simplify
 from gingham.compiler.target import Target
 from gingham.errors import DeviceError
 from gingham.ops import Fusion, Graph, Node, views
-from gingham.ops.elementwise import cast, clamp
+from gingham.ops.elementwise import cast, clamp, select
 from gingham.ops.graph import ancestors
-from gingham.ops.indexing import clamp_index, window_offset
+from gingham.ops.indexing import clamp_index, last_alike, window_offset
 from gingham.ops.node import Result
 from gingham.ops.pruning import prune
 from gingham.ops.reductions import accumulator
+from gingham.ops.terms import SPARSE
 
 _FINAL = (
     Strided,
@@ -128,7 +130,7 @@ class _Lowering:
             case ops.Case():
                 branches = [lower(branch, self._target, []) for branch in op.branches]
                 index = clamp(inputs[0], 0, len(branches) - 1)
-                return self._done(op.with_graphs(*branches))(index, *inputs[1:]).results()
+                return branch_in_place(branches, index, inputs[1:], self._done)
         return self._decomposed(node)
 
     def _done(self, op: ops.Op) -> ops.Op:
@@ -217,5 +219,12 @@ def _lower_scatter(node: Node) -> Node | None:
     target, indices, updates = node.inputs
     if isinstance(target.op, Copy):
         return None
-    wide = accumulator(node.dtype)
+    op, wide = node.op, node.dtype if node.op.kind == "replace" else accumulator(node.dtype)
+    extent, take = node.shape[op.axis], ops.Gather(op.axis)
+    if wide != node.dtype and indices.size * SPARSE <= extent:  # Widen only the rows that change.
+        rows = views.reshape(indices, [indices.size])
+        groups = select(clamp_index(rows, extent - 1).equals(rows), last_alike(rows, extent), -1)
+        old = take(target, rows)
+        new = op(old, groups, views.reshape(updates, old.shape))
+        return ops.Scatter("replace", op.axis)(target, rows, take(new, groups))
     return cast(node.op(Copy()(cast(target, wide)), indices, cast(updates, wide)), node.dtype)

@@ -15,6 +15,7 @@ from gingham.compiler.lowered import (
     Strided,
     unreshaped,
 )
+from gingham.compiler.passes.in_place import late_reads
 from gingham.ops import Fusion, Graph, Node
 from gingham.ops.graph import ancestors
 
@@ -119,7 +120,7 @@ def choose_materialized(graph: Graph, calls: set[Node]) -> set[Node]:
             materialized.add(node)
         else:
             expressions[node] = expression
-    return materialized
+    return materialized.union(late_reads(graph, materialized))
 
 
 def _width(node: Node) -> int:

@@ -9,9 +9,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from gingham import ops
-from gingham.compiler.kernels import Anchored, Kernel, Nest, Scattering
+from gingham.compiler.kernels import Anchored, Kernel, Nest, Scattering, carried_as
 from gingham.compiler.lowered import Anchor, Claimed, Copy, Dense, Overwrite, unreshaped
 from gingham.compiler.passes.fusion import Fuser, Group
+from gingham.compiler.passes.in_place import overwritable
 from gingham.compiler.passes.lowering import is_call
 from gingham.compiler.passes.materialization import choose_materialized, memory_inputs
 from gingham.compiler.passes.split_reduction import split_reduction
@@ -123,14 +124,15 @@ class _Scheduler:
             for result, source in zip(results, inputs, strict=True):
                 self._same_as[result] = self._same_as.get(source, source)
         elif node not in self._calls:
-            for source, result in zip(inputs, results, strict=False):
+            for source, result in zip(overwritable(node), results, strict=False):
                 if isinstance(source.op, Copy):
                     self._moved_into[source] = result
 
     def _ordered(self) -> list[Group]:
         """Order the groups. Where it can, one that might overwrite a value follows its readers."""
         fuser = self._fuser
-        wishes = [(source, copy) for copy, source in self._copies()]
+        copies = [node for node in self._graph.nodes if isinstance(node.op, Copy)]
+        wishes = [(unreshaped(copy.inputs[0]), copy) for copy in copies]
         wishes += [(old, self._first_in_memory(new)) for new, old in self._updates.items()]
         soft: defaultdict[Group, set[Group]] = defaultdict(set)
         for old, new in wishes:
@@ -317,4 +319,6 @@ def _scattering(node: Node) -> Kernel:
     indices, axis = node.inputs[1], node.op.axis
     outer, inner = math.prod(node.shape[:axis]), math.prod(node.shape[axis + 1 :])
     rows = node.shape[axis]
-    return Scattering(node.op.kind, node.dtype, indices.dtype, outer, rows, indices.size, inner)
+    return Scattering(
+        node.op.kind, carried_as(node.dtype), indices.dtype, outer, rows, indices.size, inner
+    )

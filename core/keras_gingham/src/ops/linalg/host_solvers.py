@@ -11,6 +11,7 @@ from gingham import ops
 from gingham.errors import ShapeError
 from gingham.ops import Node, Shape, register_op, views
 from gingham.ops.elementwise import Gradients, select
+from gingham.ops.reductions import accumulator
 from keras_gingham.src.ops.linalg.matrices import (
     MatrixOp,
     as_row,
@@ -83,11 +84,13 @@ class Determinant(MatrixOp):
         return [np.linalg.det(x)]
 
     def gradient(self, upstream: list[Node], result: Node, x: Node) -> Gradients:
-        # Where there is no inverse, the cofactors come from the singular values instead.
+        # Where there is no inverse, or the determinant is beyond the dtype's range, the cofactors
+        # come from the singular values instead.
         from keras_gingham.src.ops.linalg.host_factors import Svd
 
         (determinant,) = map(_per_matrix, result.results())
-        singular = determinant.equals(0)
+        size, smallest = ops.Abs()(determinant), float(np.finfo(accumulator(x.dtype)).tiny)
+        singular = (size <= smallest) | size.equals(np.inf)
         unit = views.broadcast(identity_like(x), x.shape)
         by_inverse = determinant * solve_turned(select(singular, unit, x), unit)
         u, values, vh = Svd()(select(singular, x, unit)).results()

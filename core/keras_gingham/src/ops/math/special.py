@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from gingham import ops
-from gingham.tensor import Tensor, scan
+from gingham.tensor import Tensor, custom_gradient, scan
 from gingham.tensor.arithmetic import broadcast_to, minimum, where
 from gingham.tensor.functions import magnitude
 from keras_gingham.src.ops.core import convert_to_tensor
@@ -59,12 +60,14 @@ def _erfinv_ratio(place: np.ndarray) -> np.ndarray:
 
 
 @float_formula
-def erfinv(x: Tensor) -> Tensor:
+@custom_gradient
+def erfinv(x: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
     # erfinv(x) / x is smooth in depth = -log(1 - x * x), and smoother in its logarithm.
     deepest = -math.log(float_info(x).eps)
     place = log(_ERFINV_SHIFT - log((1 - x) * (1 + x)))
     ends = math.log(_ERFINV_SHIFT), math.log(_ERFINV_SHIFT + deepest)
-    return x * where(abs(x) == 1, math.inf, fitted(_erfinv_ratio, *ends, place))
+    y = x * where(abs(x) == 1, math.inf, fitted(_erfinv_ratio, *ends, place))
+    return y, lambda upstream: upstream * (exp(y * y) * (math.sqrt(math.pi) / 2))
 
 
 def _lgamma_without_roots(logarithm: np.ndarray) -> np.ndarray:
