@@ -38,7 +38,7 @@ class Target:
     def __init__(self, device: Device) -> None:
         self.device = device
 
-    def lower(self, node: Node, is_invariant: Callable[[Node], bool]) -> Node | None:
+    def lower(self, node: Node, is_invariant: Callable[[Node], bool]) -> Node | list[Node] | None:
         """Return a better way to compute `node` on this device, if there is one.
 
         This sees each node before the compiler's own rules do, their results included. Work on

@@ -22,6 +22,7 @@ class Costs:
 
     launch_cycles: int = 6_000
     """Sharing a kernel among threads: the cache lines that start it, and the wait at its end."""
+    task_cycles: int = 2**15
     straggle: float = 0.6
     """By how many tasks the last of many threads ends after the others, though counts are equal.
 
@@ -45,6 +46,12 @@ class Costs:
         12  # Depth over rows plus columns, below which adding the parts costs more.
     )
     split_k_depth: int = 1024  # The shortest part whose sums take 1% of its time to add up.
+
+    attention_rows: int = 256  # In a block. Packing its keys then takes 4% of its time.
+    attention_gradient_rows: int = 128  # The gradient keeps five arrays of them, and two of scores.
+    attention_keys: int = 256  # A panel of their scores is half of the first cache.
+    attention_sums_bytes: int = 48 * 2**20  # For all parts' copies of the keys' gradients.
+    most_decoded_rows: int = 8  # With more, packing the keys for the micro-kernel pays.
 
     @property
     def lanes(self) -> int:

@@ -8,16 +8,17 @@ import numpy as np
 
 from gingham import dtypes
 from gingham.compiler import Target, plan
-from gingham.compiler.kernels import Nest
+from gingham.compiler.kernels import CompositeKernel, Nest
 from gingham.compiler.lowered import Contract
 from gingham.devices import Executable, HostDevice, Roles, Traits
 from gingham.lru import cached_property
-from gingham.ops import Conv, Graph, KernelGradient, Node, Spec
+from gingham.ops import Attention, AttentionGradient, Conv, Graph, KernelGradient, Node, Spec
 from gingham.ops.elementwise import cast
 from gingham_llvm_cpu import blocking, nests, system
+from gingham_llvm_cpu.attention import lowering as attention
 from gingham_llvm_cpu.costs import Costs
 from gingham_llvm_cpu.executable import CpuExecutable
-from gingham_llvm_cpu.kernels import KernelMaker
+from gingham_llvm_cpu.kernels import COMPOSITES, KernelMaker
 from gingham_llvm_cpu.memory import empty
 from gingham_llvm_cpu.pool import Pool
 from gingham_llvm_cpu.system import Machine
@@ -56,11 +57,13 @@ class CpuTarget(Target):
     device: CpuDevice
     fewest_columns = 2  # A nest would leave as many lanes idle, and reuse nothing.
 
-    def lower(self, node: Node, is_invariant: Callable[[Node], bool]) -> Node | None:
+    def lower(self, node: Node, is_invariant: Callable[[Node], bool]) -> Node | list[Node] | None:
         if isinstance(node.op, Conv | KernelGradient):
             return winograd.lower(
                 node, is_invariant, self.device.machine.instructions, self.device.threads
             )
+        if type(node.op) in (Attention, AttentionGradient):
+            return attention.lower(node, self.device.costs)
         if type(node.op) is not Contract:
             return None
         left, right = node.inputs
@@ -72,6 +75,9 @@ class CpuTarget(Target):
         if is_invariant(right) and is_small and not repeats:
             return blocking.with_packed_right(node, self.device.machine.instructions)
         return None
+
+    def claims(self, kernel: CompositeKernel) -> bool:
+        return type(kernel.op) in COMPOSITES
 
     def split_k(self, product: Contract, dtype: dtypes.DType) -> int:
         return blocking.split_k(product, self.device.costs)

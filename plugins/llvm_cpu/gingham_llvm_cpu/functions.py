@@ -194,12 +194,21 @@ def compute(instruction: Instruction, operands: list[Value], instructions: Instr
         return cast(x, instruction.dtype)
     if name == "bitcast":
         return x.bits_as(instruction.dtype)
-    if instruction.detail == "bfloat16":
-        return (
-            _pack_bfloat16(x) if name == "pack" else (x.resized("uint32") << 16).bits_as("float32")
-        )
-    if not instructions.converts_float16:
-        return _pack_float16(x) if name == "pack" else _unpack_float16(x)
-    if name == "pack":
+    return (pack if name == "pack" else unpack)(x, instruction.detail, instructions)
+
+
+def pack(x: Value, half: DType, instructions: InstructionSet) -> Value:
+    """Return the bits of a float32, rounded to a half dtype."""
+    if half == "bfloat16":
+        return _pack_bfloat16(x)
+    if instructions.converts_float16:
         return x.convert("fptrunc", "float16").bits_as("uint16")
-    return x.bits_as("float16").convert("fpext", "float32")
+    return _pack_float16(x)
+
+
+def unpack(bits: Value, half: DType, instructions: InstructionSet) -> Value:
+    if half == "bfloat16":
+        return (bits.resized("uint32") << 16).bits_as("float32")
+    if instructions.converts_float16:
+        return bits.bits_as("float16").convert("fpext", "float32")
+    return _unpack_float16(bits)

@@ -115,6 +115,13 @@ class Value:
             self.dtype, len(lanes), f"shufflevector {self}, {second}, {order}"
         )
 
+    def folded(self, combine: Callable[[Value, Value], Value]) -> Value:
+        """Combine the lanes into a scalar, by halves."""
+        total = self
+        while half := total.lanes // 2:
+            total = combine(total.shuffled(range(half)), total.shuffled(range(half, 2 * half)))
+        return total
+
     def spread(self, lanes: int) -> Value:
         if self.lanes >= lanes:
             return self

@@ -8,21 +8,31 @@ from dataclasses import dataclass
 import numpy as np
 
 from gingham import dtypes
-from gingham.compiler.kernels import Anchored, Kernel, Nest, Scattering
+from gingham.compiler.kernels import Anchored, CompositeKernel, Kernel, Nest, Scattering
 from gingham.compiler.lowered import Contract
 from gingham.lru import LruCache
 from gingham_llvm_cpu import native, nests
+from gingham_llvm_cpu.attention.kernels import attention_job
+from gingham_llvm_cpu.attention.lowering import FlashAttention, FlashDecoding, FlashGradient
 from gingham_llvm_cpu.blocking import gemm_numbers
 from gingham_llvm_cpu.body import lanes_of
 from gingham_llvm_cpu.costs import Costs
 from gingham_llvm_cpu.forms import separate
 from gingham_llvm_cpu.gemm import gemm_source
 from gingham_llvm_cpu.memory import address_of
-from gingham_llvm_cpu.scatter import scatter_numbers, scatter_source
+from gingham_llvm_cpu.scatter import scatter_job
 from gingham_llvm_cpu.system import Machine
+from gingham_llvm_cpu.tasks import Job
 from gingham_llvm_cpu.winograd.blocking import winograd_numbers
 from gingham_llvm_cpu.winograd.kernels import winograd_source
 from gingham_llvm_cpu.winograd.lowering import Winograd, WinogradConv, WinogradGradient
+
+COMPOSITES: dict[type, Callable[[CompositeKernel, Costs], Job]] = {
+    FlashAttention: attention_job,
+    FlashDecoding: attention_job,
+    FlashGradient: attention_job,
+}
+"""The composite ops that have a kernel here."""
 
 
 @dataclass(frozen=True)
@@ -49,26 +59,30 @@ class KernelMaker:
     def invocation(self, kernel: Kernel) -> Invocation:
         if isinstance(kernel, Nest):
             return self._nest(kernel)
-        return self._scatter(kernel) if isinstance(kernel, Scattering) else self._anchored(kernel)
+        if isinstance(kernel, Anchored):
+            return self._anchored(kernel)
+        if isinstance(kernel, Scattering):
+            return self._invoke(scatter_job(kernel, self.costs), [(n, 0) for n in range(3)])
+        return self._composite(kernel)
+
+    def _invoke(self, job: Job, pointers: list[tuple[int, int]], *needs: object) -> Invocation:
+        library, numbers = self._library(job.write, *job.settings), np.array(job.numbers, "int64")
+        return Invocation(
+            library.address("kernel"), numbers, job.tasks, pointers, (library, *needs)
+        )
+
+    def _composite(self, kernel: CompositeKernel) -> Invocation:
+        offsets = [view.offset * dtypes.itemsize(view.dtype) for view in kernel.inputs]
+        pointers = [*enumerate(offsets + [0] * len(kernel.results))]
+        return self._invoke(COMPOSITES[type(kernel.op)](kernel, self.costs), pointers)
 
     def _nest(self, nest: Nest) -> Invocation:
         form, binding = separate(nest, self._lanes)
-        library = self._library(nests.nest_source, form, self._instructions)
-        tasks = nests.divide(nest, self._lanes, self.threads)
-        numbers = np.array([*tasks, *binding.numbers], "int64")
-        return Invocation(
-            library.address("kernel"), numbers, tasks.total, binding.pointers, (library,)
+        tasks = nests.divide(nest, self.costs)
+        job = Job(
+            nests.nest_source, (form, self._instructions), [*tasks, *binding.numbers], tasks.total
         )
-
-    def _scatter(self, kernel: Scattering) -> Invocation:
-        library = self._library(
-            scatter_source, kernel.kind, kernel.dtype, kernel.index_dtype, self._lanes
-        )
-        numbers, tasks = scatter_numbers(kernel, self.threads)
-        pointers = [(operand, 0) for operand in range(3)]
-        return Invocation(
-            library.address("kernel"), np.array(numbers, "int64"), tasks, pointers, (library,)
-        )
+        return self._invoke(job, binding.pointers)
 
     def _anchored(self, kernel: Anchored) -> Invocation:
         op, dtype = kernel.op, kernel.input_dtypes[0]

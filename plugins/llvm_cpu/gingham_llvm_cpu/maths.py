@@ -35,7 +35,7 @@ _POWER_END = 200  # Two to this is past either end of float32.
 _LN2_HIGH = 0.693359375  # Few enough bits that its product with an exponent is exact.
 _LN2_LOW = math.log(2) - _LN2_HIGH
 _ROUNDER = 1.5 * 2**23  # Adding this leaves the nearest integer in the low bits.
-_EXP_UNDERFLOW, _EXP_OVERFLOW = -103.98, 88.8
+_EXP_UNDERFLOW, _EXP_SUBNORMAL, _EXP_OVERFLOW = -103.98, -87.336, 88.8
 _TANH_END = 10.0
 _SQRT_HALF_BITS = 0x3F3504F3
 
@@ -75,6 +75,13 @@ def exp(x: Value) -> Value:
     first = _power_of_two(half)
     result = function.fma(excess, first, first) * _power_of_two(exponent - half)
     return function.select(vanishes, 0, result)
+
+
+def decaying_exp(x: Value) -> Value:
+    """`exp` in fewer steps, for x not far above 0. A result that would be subnormal is 0."""
+    exponent, excess = _reduced_exp(x)
+    scale = _power_of_two(exponent)
+    return x.function.select(x < _EXP_SUBNORMAL, 0, x.function.fma(excess, scale, scale))
 
 
 def tanh(x: Value) -> Value:

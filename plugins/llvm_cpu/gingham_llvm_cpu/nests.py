@@ -8,18 +8,18 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 from gingham.compiler.kernels import COMBINERS, Nest, needed_by
 from gingham.ops.reductions import identity
 from gingham_llvm_cpu.body import Body, Columns, Known, Row, load, store
+from gingham_llvm_cpu.costs import Costs
 from gingham_llvm_cpu.forms import LONGEST_CHAIN, Form, is_float32_sum
 from gingham_llvm_cpu.functions import FUNCTIONS
 from gingham_llvm_cpu.ir import INDEX, POINTER, Function, Module, Value, ceil_divide
 from gingham_llvm_cpu.system import InstructionSet
-
-KERNEL = (POINTER, POINTER, POINTER, INDEX)
-"""A kernel takes its pointers, its numbers, the thread's scratch memory, and a task's number."""
+from gingham_llvm_cpu.tasks import KERNEL
 
 _TASK_WORK = 2**15  # Instruction-elements: a few microseconds, against 0.2 to hand a task over.
 _TASKS_PER_THREAD = 8
@@ -55,7 +55,8 @@ def reduction_parts(nest: Nest) -> int:
     return max(1, wanted if long_sums or already < _TASKS_PER_THREAD else 1)
 
 
-def divide(nest: Nest, lanes: int, threads: int) -> Tasks:
+def divide(nest: Nest, costs: Costs) -> Tasks:
+    lanes, threads = costs.lanes, costs.threads
     work = nest.size * sum(_SLOW.get(each.function, 1) for each in nest.code) // 4
     wanted = min(work // _TASK_WORK, threads * _TASKS_PER_THREAD) if threads > 1 else 1
     wanted = ceil_divide(max(1, wanted), nest.parts)
@@ -201,11 +202,7 @@ class _NestWriter:
 
             self._walk(phase, known, row, accumulate)
             for fold, variable in totals.items():
-                total = variable.get()
-                while total.lanes > 1:
-                    half = total.lanes // 2
-                    halves = total.shuffled(range(half)), total.shuffled(range(half, 2 * half))
-                    total = self._combine(fold, *halves)
+                total = variable.get().folded(partial(self._combine, fold))
                 known[fold] = self._narrowed(fold, total)
         body.write(needed_by(code, self.last_stores, known), known, self._results_row(row))
 

@@ -5,18 +5,22 @@ from __future__ import annotations
 from gingham.compiler.kernels import COMBINERS, Scattering
 from gingham.dtypes import DType
 from gingham_llvm_cpu.body import load, store
+from gingham_llvm_cpu.costs import Costs
 from gingham_llvm_cpu.functions import FUNCTIONS
 from gingham_llvm_cpu.ir import INDEX, Module, Value
-from gingham_llvm_cpu.nests import KERNEL
-
-_PARALLEL_ELEMENTS = 2**15
+from gingham_llvm_cpu.tasks import KERNEL, Job
 
 
-def scatter_numbers(kernel: Scattering, threads: int) -> tuple[list[int], int]:
-    """Return the kernel's numbers, and how many tasks it has."""
-    large = kernel.outer * kernel.count * kernel.inner >= _PARALLEL_ELEMENTS
-    tasks = threads if large and kernel.inner >= 16 else 1
-    return [kernel.outer, kernel.rows, kernel.count, kernel.inner, tasks], tasks
+def scatter_job(kernel: Scattering, costs: Costs) -> Job:
+    is_large = kernel.outer * kernel.count * kernel.inner >= costs.task_cycles
+    tasks = costs.threads if is_large and kernel.inner >= 16 else 1
+    settings = kernel.kind, kernel.dtype, kernel.index_dtype, costs.lanes
+    return Job(
+        scatter_source,
+        settings,
+        [kernel.outer, kernel.rows, kernel.count, kernel.inner, tasks],
+        tasks,
+    )
 
 
 def scatter_source(kind: str, dtype: DType, index_dtype: DType, lanes: int) -> str:

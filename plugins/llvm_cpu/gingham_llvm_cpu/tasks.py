@@ -1,39 +1,58 @@
-"""What the kernels of anchors share: their arguments, scratch memory, and the epilogue's call."""
+"""What kernels share whose code serves all shapes: their arguments, scratch memory and epilogue."""
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
 
-from gingham_llvm_cpu.ir import INDEX, Value, ceil_divide
-from gingham_llvm_cpu.nests import KERNEL
-from gingham_llvm_cpu.tiles import Tiles
+from gingham_llvm_cpu.ir import INDEX, POINTER, Module, Value, ceil_divide
+from gingham_llvm_cpu.tiles import CACHE_LINE, Tiles
+
+KERNEL = (POINTER, POINTER, POINTER, INDEX)
+"""A kernel takes its pointers, its numbers, the thread's scratch memory, and a task's number."""
 
 
-class TaskWriter:
-    """Writes one task. The first two numbers are the epilogue's address and that of its numbers."""
+class Job(NamedTuple):
+    """A kernel whose source is `write(*settings)`, and what it is run with."""
 
-    def __init__(self, tiles: Tiles, fields: Any) -> None:
-        self.tiles = tiles
-        self.function = tiles.module.function("kernel", *KERNEL)
+    write: Callable[..., str]
+    settings: tuple[Hashable, ...]
+    numbers: list[int]
+    tasks: int
+
+
+class Task:
+    """Writes one task of a kernel. `fields` is a named tuple of its first numbers."""
+
+    def __init__(self, module: Module, fields: Any) -> None:
+        self.function = module.function("kernel", *KERNEL)
         self.pointers, self.numbers, self._free, self.task = self.function.arguments
         self.given = fields(*[self.numbers[index] for index in range(len(fields._fields))])
-        self.epilogue_pointers = self.pointers.at(getattr(self.given, "inputs", 2), INDEX)
 
     def take(self, size: Value | int) -> Value:
         """Return scratch memory. After taking some inside a block, take no more outside it."""
         start = self._free
-        self._free = start.at(ceil_divide(size, 64) * 64 + 320)  # Not a power of two apart.
+        self._free = start.at((ceil_divide(size, CACHE_LINE) + 5) * CACHE_LINE)  # In other sets.
         return start
 
-    def table(self, entries: int) -> Value:
+    def table(self, entries: Value | int) -> Value:
         return self.take(8 * (entries + 64))  # Tables are read and written in whole vectors.
 
-    def evenly(self, most: int, count: Value | int, step: Value | int) -> Value:
+    def evenly(self, most: Value | int, count: Value | int, step: Value | int) -> Value:
         """Return a table of offsets that are `step` bytes apart."""
         table = self.table(most)
         with self.function.loop(0, count) as index:
             table[index] = index * step
         return table
+
+
+class TaskWriter(Task):
+    """A task of an anchor. The first two numbers are its epilogue's address and numbers."""
+
+    def __init__(self, tiles: Tiles, fields: Any) -> None:
+        super().__init__(tiles.module, fields)
+        self.tiles = tiles
+        self.epilogue_pointers = self.pointers.at(getattr(self.given, "inputs", 2), INDEX)
 
     def finish(self, top: Value, rows: Value, left: Value, columns: Value, *tile: Value) -> None:
         """Run the epilogue on part of the result. `tile` is its address and its row stride."""

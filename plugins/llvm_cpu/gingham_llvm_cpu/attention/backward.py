@@ -1,0 +1,118 @@
+"""Attention's gradient, in one pass. No two tasks add to one sum, so every run gives the same bits.
+
+A task takes some blocks of rows, each through all the keys that it sees. A block's gradient is
+complete after that, and the keys' and values' gradients gather in the task's own part.
+"""
+
+from __future__ import annotations
+
+from gingham.ops import Attention
+from gingham_llvm_cpu import maths
+from gingham_llvm_cpu.attention.blocks import BlockTask, RowPanel, Span
+from gingham_llvm_cpu.attention.lowering import FLOAT
+from gingham_llvm_cpu.attention.scores import Array, vector_at
+from gingham_llvm_cpu.ir import Module, Value, ceil_divide
+from gingham_llvm_cpu.system import InstructionSet
+from gingham_llvm_cpu.tiles import Operand, Panels, Sums, Tiles
+
+
+def backward_source(instructions: InstructionSet, op: Attention, inputs: int) -> str:
+    module = Module()
+    _Backward(Tiles(module, instructions, FLOAT), op, inputs).write()
+    return str(module)
+
+
+class _Backward(BlockTask):
+    def __init__(self, tiles: Tiles, op: Attention, inputs: int) -> None:
+        super().__init__(tiles, op, inputs)
+        given, rows = self.given, self.given.block_rows
+        self.upstream = self.transposed_space(given.value_depth)
+        self.query_rows, self.upstream_rows = (
+            self.space(n, self.row_stride) for n in (given.depth, given.value_depth)
+        )
+        self.weights, self.to_products = (self.space(rows, self.key_stride) for _ in range(2))
+        self.statistics = [self.floats(rows) for _ in range(3)]
+        self.to_queries = self.floats(rows * self.padded_depth)
+
+    def write(self) -> None:
+        function, given, lanes = self.function, self.given, self.tiles.lanes
+        self.batch, self.key_head, part = self.locate(given.parts)
+        problem = (part * given.batches + self.batch) * given.key_heads + self.key_head
+        depths = self.padded_depth, self.padded_value_depth
+        to_keys, to_values = (
+            Sums(result.at(problem * given.keys * depth, FLOAT), depth, function.constant(1))
+            for result, depth in zip(self.results[1:], depths, strict=True)
+        )
+        for sums in (to_keys, to_values):
+            self.fill(sums.start, given.keys * sums.stride, 0, lanes)
+        with function.loop(part, ceil_divide(self.rows, given.block_rows), given.parts) as block:
+            self._begin(block)
+            with self.key_blocks():
+                with self.row_panels() as panel:
+                    self._differentiate(panel)
+                self._add_over_rows(self.to_products, self.query_rows, to_keys)
+                self._add_over_rows(self.weights, self.upstream_rows, to_values)
+            self.write_rows(self.to_queries, self.padded_depth, given.depth, None)
+
+    def _begin(self, block: Value) -> None:
+        given, arrays = self.given, self.arrays
+        self.begin_rows(block)
+        self.pack(self.by_row(arrays.upstream, given.value_depth), self.upstream)
+        self._pack_rows(arrays.query, self.query_rows)
+        self._pack_rows(arrays.upstream, self.upstream_rows)
+        saved = arrays.peak, arrays.inverse_sum, arrays.delta
+        with self.function.loop(0, self.row_count) as row:
+            index = self.batch, self.row_heads[row], self.times[row]
+            for array, into in zip(saved, self.statistics, strict=True):
+                into.at(row, FLOAT).store(array.at(*index).load(FLOAT))
+        self.fill(self.to_queries, self.row_count * self.padded_depth, 0, self.tiles.lanes)
+
+    def _pack_rows(self, array: Array, into: Panels) -> None:
+        start, rows, count, depths, depth = self.by_row(array, into.columns)
+        self.pack(Operand(start, depths, depth, rows, count), into)
+
+    def _differentiate(self, panel: RowPanel) -> None:
+        """Find a panel's weights and the gradient of its products, and add to its queries'."""
+        weights, to_products = (self.panel_of(x, panel) for x in (self.weights, self.to_products))
+        self.dot_with_keys(self.keys, self.queries, panel, weights)
+        self.dot_with_keys(self.values, self.upstream, panel, to_products)
+        with self.spans(panel) as span:
+            statistics = [vector_at(each, span.row, self.span) for each in self.statistics]
+            with self.function.loop(0, panel.keys) as key:
+                places = [self.place(each, span, key) for each in (weights, to_products)]
+                products = [place.load(FLOAT, self.span) for place in places]
+                found = self._through_softmax(products, statistics, span, key)
+                for place, value in zip(places, found, strict=True):
+                    place.store(value)
+        self.add_weighted(to_products, panel, self.keys, self.to_queries, self.padded_depth)
+
+    def _through_softmax(
+        self, products: list[Value], statistics: list[Value], span: Span, key: Value
+    ) -> tuple[Value, Value]:
+        """Return a weight after dropout, and the gradient of the query's product with the key."""
+        (product, to_weight), (peak, inverse_sum, delta) = products, statistics
+        weight = used = maths.decaying_exp(self.score_at(product, span, key) - peak) * inverse_sum
+        if self.op.dropout:
+            is_kept = self.is_kept(span, key)
+            used, to_weight = (
+                self.function.select(is_kept, x * self.kept_scale, 0) for x in (weight, to_weight)
+            )
+        to_product = weight * (to_weight - delta) * self.scale
+        if self.op.soft_cap:
+            capped = self.capped(product)
+            to_product = to_product * (1 - capped * capped)
+        return used, to_product
+
+    def _add_over_rows(self, factors: Panels, rows: Panels, sums: Sums) -> None:
+        """Add to each key's sums the rows by their factors, from the first panel that sees it."""
+        done = self.function.variable(0)
+        with self.row_panels() as panel:
+            first, count = done.get(), self.row_count - panel.first
+            keys = Operand(self.panel_of(factors, panel), self.down, panel.keys, self.across, count)
+            start = rows.start.at(panel.first * self.step)
+            self.tiles.sweep(
+                keys.part(first, panel.keys - first),
+                rows._replace(start=start, following=start),
+                self.tiles.below(sums, self.first_key + first),
+            )
+            done.set(panel.keys)

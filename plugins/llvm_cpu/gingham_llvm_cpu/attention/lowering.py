@@ -1,0 +1,135 @@
+"""Which kernel an attention gets, and the ops that stand for the three of them."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from gingham import ops
+from gingham.compiler.lowered import Dense, source_and_layout
+from gingham.ops import Attention, Node, Spec, views
+from gingham.ops.composites.attention import Operands
+from gingham.ops.elementwise import cast, select
+from gingham_llvm_cpu.costs import Costs
+from gingham_llvm_cpu.ir import ceil_divide
+from gingham_llvm_cpu.tiles import panel_width
+
+FLOAT = "float32"
+DECODED_KEYS = 64  # The parts of a split cache take so many keys by turns, so all have filled ones.
+_DEEPEST = 2048  # The smallest blocks of deeper heads would not fit a thread's scratch memory.
+
+
+@dataclass(frozen=True)
+class Flash(ops.Composite):
+    """The inputs are those of `attention` or its gradient."""
+
+    attention: Attention
+    parts: int = 1
+
+
+class FlashAttention(Flash):
+    """`attention`, in float32."""
+
+    def infer(self, *inputs: Node) -> list[Spec]:
+        return self.attention.infer(*inputs)
+
+
+@dataclass(frozen=True)
+class FlashGradient(Flash):
+    """Its gradient. Each part takes some blocks of queries, and has its own sums for the keys.
+
+    Those are (part, batch, key head, key, depth), with the depth padded to whole vectors.
+    """
+
+    lanes: int = 1
+
+    def infer(self, query: Node, key: Node, value: Node, *others: Node) -> list[Spec]:
+        batch, keys, key_heads, _ = key.shape
+        depths = [ceil_divide(x.shape[3], self.lanes) * self.lanes for x in (key, value)]
+        return [query.spec, *[Spec((self.parts, batch, key_heads, keys, n), FLOAT) for n in depths]]
+
+
+class FlashDecoding(Flash):
+    """A few queries over keys and values as they are stored. Each part takes some of the keys.
+
+    The results are each part's weighted values, highest score and sum of weights, not yet divided.
+    """
+
+    def infer(self, query: Node, key: Node, value: Node, *others: Node) -> list[Spec]:
+        rows = (self.parts, *query.shape[:3])
+        return [Spec((*rows, value.shape[3]), FLOAT), *[Spec((*rows, 1), FLOAT)] * 2]
+
+
+def lower(node: Node, costs: Costs) -> list[Node] | None:
+    """Return the results of an attention or its gradient, unless it is better decomposed."""
+    op = node.op if isinstance(node.op, Attention) else node.op.attention
+    given = op.named(node.inputs)
+    deepest = max(given.key.shape[3], given.value.shape[3])
+    if given.query.dtype == "float64" or deepest > _DEEPEST or not all(x.size for x in node.inputs):
+        return None
+    if node.op is op and _suits_decoding(op, given, costs):
+        found = _decoded(op, given, costs)
+    else:
+        halves = {name: getattr(given, name) for name in ("query", "key", "value", "upstream")}
+        given = given._replace(**{name: cast(x, FLOAT) for name, x in halves.items() if x})
+        is_forward = node.op is op
+        found = (
+            FlashAttention(op)(*given.present()).results()
+            if is_forward
+            else _gradients(op, given, costs)
+        )
+    return [cast(x, spec.dtype) for x, spec in zip(found, node.spec, strict=True)]
+
+
+def problem_size(given: Operands) -> tuple[int, int]:
+    """Return how many separate problems there are, and the rows, (query, head), of each."""
+    (batch, queries, heads, _), key_heads = given.query.shape, given.key.shape[2]
+    return batch * key_heads, queries * heads // key_heads
+
+
+def _parts_wanted(given: Operands, costs: Costs) -> int:
+    """Two tasks for each thread leave something to steal."""
+    return ceil_divide(2 * costs.threads, problem_size(given)[0]) if costs.threads > 1 else 1
+
+
+def _is_contiguous(x: Node) -> bool:
+    return source_and_layout(x)[1].strides[-1] == 1
+
+
+def _suits_decoding(op: Attention, given: Operands, costs: Costs) -> bool:
+    """Whether the rows are few, and all that the decoding kernel reads is in whole vectors."""
+    along_keys = [x for x in (given.key, given.value, given.bias, given.mask) if x]
+    return (
+        problem_size(given)[1] <= costs.most_decoded_rows
+        and not op.dropout
+        and given.key.shape[1] >= costs.lanes
+        and not any(x.shape[3] % costs.lanes for x in (given.key, given.value))
+        and all(map(_is_contiguous, along_keys))
+    )
+
+
+def _decoded(op: Attention, given: Operands, costs: Costs) -> list[Node]:
+    parts = min(_parts_wanted(given, costs), ceil_divide(given.key.shape[1], DECODED_KEYS))
+    query = cast(given.query, FLOAT)
+    given = given._replace(query=query if _is_contiguous(query) else Dense()(query))
+    sums, peaks, totals = FlashDecoding(op, parts)(*given.present()).results()
+
+    highest = ops.Reduce("max", (0,))(peaks)
+    sees_none = highest.equals(-math.inf)
+    peak = select(sees_none, 0, highest)
+    factors = ops.Exp()(peaks - peak)
+    inverse_sum = select(sees_none, 0, 1 / ops.Reduce("sum", (0,))(totals * factors))
+    statistics = [views.reshape(x, x.shape[:3]) for x in (peak, inverse_sum)]
+    output = ops.Reduce("sum", (0,))(sums * factors) * inverse_sum
+    return [output, *[views.transpose(x, (0, 2, 1)) for x in statistics]]
+
+
+def _gradients(op: Attention, given: Operands, costs: Costs) -> list[Node]:
+    affordable = costs.attention_sums_bytes // (given.key.spec.nbytes + given.value.spec.nbytes)
+    panels = ceil_divide(problem_size(given)[1], panel_width(costs.instructions, FLOAT))
+    parts = min(_parts_wanted(given, costs), panels, max(2, affordable))
+    flash = FlashGradient(op, parts, costs.lanes)
+    to_query, *sums = flash(*given.present()).results()
+    totals = [views.transpose(ops.Reduce("sum", (0,))(x), (0, 2, 1, 3)) for x in sums]
+    depths = given.key.shape[3], given.value.shape[3]
+    return [to_query, *[views.narrow(x, 3, 0, n) for x, n in zip(totals, depths, strict=True)]]
