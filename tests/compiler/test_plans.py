@@ -108,6 +108,32 @@ def test_a_long_chain_needs_no_deep_recursion():
     assert 1 < len(planned(chain, (10,)).main.steps) < 100
 
 
+def test_float8_casts_are_generated_code():
+    main = planned(lambda x: (x * 2).astype("float8_e4m3fn").astype("float32") + 1, (50,)).main
+    assert [type(step) for step in main.steps] == [Launch]
+
+
+@pytest.mark.parametrize(
+    ("function", "shape", "refusal"),
+    [
+        (lambda x: (x @ x).sum(1), (64, 64), "an epilogue cannot reduce"),
+        (lambda x: x - x.sum(0), (64, 64), "it needs a whole reduction over outer axes"),
+        (lambda x: x - x.sum(1, keepdims=True), (64, 2**16), "a row would not stay in cache"),
+    ],
+)
+def test_a_refused_fusion_has_its_reason(function, shape, refusal):
+    assert [step.refusal for step in planned(function, shape).main.steps] == ["", refusal]
+
+
+def test_cross_entropy_keeps_no_float32_copy_of_half_logits():
+    def loss(x, w):
+        logits = (x.astype("bfloat16") @ w.astype("bfloat16")).astype("float32")
+        return ops.sparse_categorical_crossentropy(ops.arange(512), logits, from_logits=True)
+
+    main = planned(gingham.value_and_grad(loss, (0, 1)), (512, 8), (8, 50_257)).main
+    assert main.arena_bytes < 1.05 * 2 * (512 * 50_257 * 2)  # The logits and their gradient.
+
+
 def test_an_op_with_no_kernel_is_refused_by_name():
     class Mystery(Op):
         def infer(self, x):

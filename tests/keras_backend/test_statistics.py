@@ -9,7 +9,7 @@ from keras import ops
 from scipy import special
 
 import gingham
-from gingham.compiler import Target
+from gingham.devices import current_device
 from gingham.ops.composites import attention
 from keras_backend.oracles import assert_close, check, normal
 
@@ -81,7 +81,7 @@ def test_attention(key_heads, is_causal):
 
 
 def shrink_blocks(monkeypatch):
-    monkeypatch.setattr(Target, "most_scores", 1)
+    monkeypatch.setattr(current_device(), "takes_composites", False)
     monkeypatch.setattr(attention, "MOST_SCORES", 1)
     monkeypatch.setattr(attention, "_FEWEST_ROWS", 4)
 

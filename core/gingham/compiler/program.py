@@ -34,6 +34,7 @@ class Launch:
     kernel: Kernel
     places: tuple[Place, ...]  # One for each operand.
     nodes: tuple[Node, ...]  # What it computes, for reports.
+    refusal: str = ""  # Why it is not part of the kernel that makes its last operand.
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from gingham.compiler.kernels import Anchored, CompositeKernel, Kernel, Scattering
 from gingham.compiler.lowered import Contract
 from gingham.compiler.program import Call, Launch
-from gingham.devices import Device
+from gingham.devices import Device, handwritten
 from gingham.devices.device import StepProfile
 
 
@@ -31,13 +31,11 @@ def profiles(device: Device, timed: Iterable[tuple[Launch | Call, float]]) -> li
         runs.setdefault(id(step), (step, []))[1].append(seconds)
     found = []
     for step, times in runs.values():
+        timing = sum(times), len(times)
         if isinstance(step, Launch):
-            found.append(
-                StepProfile(describe(step.kernel), step.nodes, "generated", sum(times), len(times))
-            )
+            name = describe(step.kernel)
+            found.append(StepProfile(name, step.nodes, "generated", *timing, step.refusal))
         else:
-            where = "hand-written" if type(step.node.op) in device.kernels else "host"
-            found.append(
-                StepProfile(step.node.op.name, (step.node,), where, sum(times), len(times))
-            )
+            where = "hand-written" if handwritten(device, step.node) else "host"
+            found.append(StepProfile(step.node.op.name, (step.node,), where, *timing))
     return found

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
+from gingham.compiler.costs import CostModel
 from gingham.compiler.kernels import CompositeKernel, Nest
 from gingham.compiler.lowered import Contract
 from gingham.compiler.program import Step
@@ -25,11 +26,9 @@ BASE_FUNCTIONS = frozenset(
 class Target:
     functions: frozenset[str] = BASE_FUNCTIONS
     """The elementwise ops that kernels may hold. The others are decomposed."""
+    costs = CostModel()
     most_operands = 24
-    fewest_columns = 8
-    """A convolution with fewer filters in each group is a nest, not a contraction."""
-    most_scores = 2**20
-    """Attention that is not claimed goes in blocks of about so many scores, which stay in cache."""
+    """That one kernel may have. Metal, which allows the fewest, has 31 slots for all arguments."""
     alignment = 64
     """In bytes, of the arrays in the arena. The slices that a loop steps through may have less."""
     allocation_bytes: float = math.inf

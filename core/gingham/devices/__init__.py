@@ -10,6 +10,7 @@ from gingham.devices.device import (
     Run,
     Traits,
     compile_on,
+    handwritten,
 )
 from gingham.devices.discovery import plugins
 from gingham.devices.hooks import DeviceRegistrar, hookimpl
@@ -29,6 +30,7 @@ __all__ = [
     "compile_on",
     "current_device",
     "find_device",
+    "handwritten",
     "hookimpl",
     "plugins",
     "precision",

@@ -63,6 +63,7 @@ class StepProfile:
     source: str  # "generated", "hand-written" or "host".
     seconds: float  # Over all its runs in one run of the executable.
     runs: int = 1
+    refusal: str = ""  # Why it was not fused with the kernel before it.
 
 
 class Executable(ABC):
@@ -142,10 +143,27 @@ class Device(ABC):
         )
 
 
+@dataclass(frozen=True)
+class SelectiveKernel:
+    """A hand-written kernel that declines the nodes of its op that it does not `accept`."""
+
+    kernel: HandwrittenKernel
+    accepts: Callable[[Node], bool]
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self.kernel(*arguments)
+
+
+def handwritten(device: Device, node: Node) -> HandwrittenKernel | None:
+    """Return the device's hand-written kernel for a node, unless it has none or that declines."""
+    kernel = device.kernels.get(type(node.op))
+    return None if isinstance(kernel, SelectiveKernel) and not kernel.accepts(node) else kernel
+
+
 def compile_on(device: Device, graph: Graph, roles: Roles) -> Executable:
     """Compile a graph in the form that the device understands."""
     if not device.takes_composites:
-        graph = decomposed(graph, lambda node: type(node.op) in device.kernels)
+        graph = decomposed(graph, lambda node: handwritten(device, node) is not None)
     return device.compile(graph, roles)
 
 

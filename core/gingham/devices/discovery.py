@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import cache
 from importlib.metadata import EntryPoint, entry_points
 
 import pluggy
 
 from gingham.devices import hooks, interpreter
-from gingham.devices.device import Device, HandwrittenKernel
+from gingham.devices.device import Device, HandwrittenKernel, SelectiveKernel
 from gingham.devices.hooks import DeviceRegistrar, Unavailable
 from gingham.forking import lock_that_fork_awaits
-from gingham.ops import REGISTRY, Op, register_op
+from gingham.ops import REGISTRY, Node, Op, register_op
 
 REFERENCE = "numpy"
 """The name of the interpreter, which is always there."""
@@ -65,15 +66,20 @@ class Plugins:
             raise ValueError(f"another plugin is already named {name!r}")
         known_ops = set(REGISTRY)
         kernels: list[tuple[type[Op], str, HandwrittenKernel]] = []
+
+        def register_kernel(
+            op: type[Op],
+            family: str,
+            kernel: HandwrittenKernel,
+            accepts: Callable[[Node], bool] | None = None,
+        ) -> None:
+            kernels.append((op, family, SelectiveKernel(kernel, accepts) if accepts else kernel))
+
         try:
             self._manager.register(plugin, name)
             self._manager.check_pending()  # A misspelt hook would otherwise just never run.
             self._call(name, "register_ops", register_op)
-            self._call(
-                name,
-                "register_kernels",
-                lambda op, family, kernel: kernels.append((op, family, kernel)),
-            )
+            self._call(name, "register_kernels", register_kernel)
         except BaseException:
             self._manager.unregister(name=name)
             for op_name in set(REGISTRY) - known_ops:

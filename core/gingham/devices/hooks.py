@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import pluggy
 
-from gingham.devices.device import Device, HandwrittenKernel
+from gingham.devices.device import Device
 from gingham.ops import Op
 
 API_VERSION = 1
@@ -51,5 +51,5 @@ def register_ops(register: Callable[[type[Op]], object]) -> None:
 
 
 @hookspec
-def register_kernels(register: Callable[[type[Op], str, HandwrittenKernel], None]) -> None:
-    """Add hand-written kernels, each for an op on a family of devices."""
+def register_kernels(register: Callable[..., None]) -> None:
+    """Add hand-written kernels: `register(op, family, kernel)`, or with `accepts(node)` too."""

@@ -9,7 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from gingham.devices.device import Executable, HostDevice, Roles, Run, StepProfile, Traits
+from gingham.devices.device import (
+    Executable,
+    HostDevice,
+    Roles,
+    Run,
+    StepProfile,
+    Traits,
+    handwritten,
+)
 from gingham.devices.hooks import DeviceRegistrar, hookimpl
 from gingham.errors import OutOfMemoryError
 from gingham.ops import Graph, Node
@@ -23,7 +31,7 @@ class Interpreter(HostDevice):
 
     def compute(self, node: Node, arrays: list[Any]) -> Any:
         """Return the value of one node."""
-        kernel = self.kernels.get(type(node.op))
+        kernel = handwritten(self, node)
         return kernel(self, node, *arrays) if kernel else run_reference(node, arrays)
 
 
@@ -58,7 +66,7 @@ class _Interpreted(Executable):
         def timed(node: Node, arrays: list[Any]) -> Any:
             start = time.perf_counter()
             value = self.device.compute(node, arrays)
-            source = "hand-written" if type(node.op) in self.device.kernels else "host"
+            source = "hand-written" if handwritten(self.device, node) else "host"
             steps.append(StepProfile(node.op.name, (node,), source, time.perf_counter() - start))
             return value
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from gingham.compiler.program import Branch, Call, Launch, Loop, Place, Plan, Program, Step
 from gingham.compiler.report import profiles
-from gingham.devices import Buffer, Executable, Run
+from gingham.devices import Buffer, Executable, Run, handwritten
 from gingham.devices.device import StepProfile
 from gingham.gpu.dispatch import to_dispatch
 from gingham.gpu.traits import GpuTraits
@@ -118,7 +118,7 @@ class _Pass:
         device, node = self.device, call.node
         inputs = zip(call.places, call.input_specs, strict=False)
         arrays = [self._read(place, spec, turns) for place, spec in inputs]
-        if kernel := device.kernels.get(type(node.op)):
+        if kernel := handwritten(device, node):
             results = kernel(device, node, *map(device.upload, arrays))
         else:
             results = run_reference(node, arrays)

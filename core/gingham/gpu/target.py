@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from gingham.compiler import Target
+from gingham.compiler.costs import CostModel
 from gingham.compiler.kernels import Nest
 from gingham.compiler.lowered import Contract
 from gingham.compiler.program import Step
@@ -16,7 +17,8 @@ from gingham.gpu.traits import GpuTraits
 
 
 class GpuTarget(Target):
-    most_scores = 2**27  # Far longer work than its launches, in a small part of any GPU's memory.
+    # A block is far longer work than its launches, in a small part of any GPU's memory.
+    costs = CostModel(most_scores=2**27)
     alignment = 256  # A whole number of cache lines on any GPU.
 
     def __init__(self, device: Device, traits: GpuTraits) -> None:

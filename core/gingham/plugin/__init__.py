@@ -18,6 +18,7 @@ from gingham.devices import (
     Run,
     Traits,
     find_device,
+    handwritten,
     hookimpl,
     precision,
 )
@@ -50,6 +51,7 @@ __all__ = [
     "apply",
     "dtypes",
     "find_device",
+    "handwritten",
     "hookimpl",
     "ops",
     "precision",

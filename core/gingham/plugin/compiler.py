@@ -2,6 +2,8 @@
 
 from gingham.compiler import Target, plan
 from gingham.compiler.affine import Affine
+from gingham.compiler.costs import CostModel
+from gingham.compiler.forms import CONTIGUOUS, STRIDED, UNIFORM, Form, separate
 from gingham.compiler.kernels import (
     COMBINERS,
     Anchored,
@@ -20,6 +22,9 @@ from gingham.compiler.reuse import decided
 
 __all__ = [
     "COMBINERS",
+    "CONTIGUOUS",
+    "STRIDED",
+    "UNIFORM",
     "Affine",
     "Anchor",
     "Anchored",
@@ -28,7 +33,9 @@ __all__ = [
     "Call",
     "CompositeKernel",
     "Contract",
+    "CostModel",
     "Dense",
+    "Form",
     "Instruction",
     "Kernel",
     "Launch",
@@ -45,6 +52,7 @@ __all__ = [
     "needed_by",
     "plan",
     "profiles",
+    "separate",
     "source_and_layout",
     "strided",
     "walk",

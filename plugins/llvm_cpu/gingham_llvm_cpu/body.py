@@ -9,7 +9,8 @@ from typing import NamedTuple
 from gingham import dtypes
 from gingham.compiler.kernels import Instruction, needed_by
 from gingham.dtypes import DType
-from gingham_llvm_cpu.forms import CONTIGUOUS, STRIDED, UNIFORM, Form
+from gingham.plugin.compiler import CONTIGUOUS, STRIDED, UNIFORM
+from gingham_llvm_cpu.forms import Form
 from gingham_llvm_cpu.functions import compute
 from gingham_llvm_cpu.ir import INDEX, Function, Value, suffix
 from gingham_llvm_cpu.system import InstructionSet

@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from gingham import dtypes
 from gingham.dtypes import DType
+from gingham.plugin.compiler import CostModel
 from gingham_llvm_cpu.ir import ceil_divide
 from gingham_llvm_cpu.system import InstructionSet
 
 
 @dataclass(frozen=True)
-class Costs:
+class Costs(CostModel):
     """Times are in cycles of one core. Unless noted, the figures were measured on Zen 3."""
 
     instructions: InstructionSet
     threads: int
 
+    fewest_columns: int = field(default=2, kw_only=True)  # A nest would idle as many lanes.
     gigahertz: float = 2.5  # Low for today's processors. It only ranks devices.
     first_cache_bytes: int = 32 * 2**10  # The smallest in common use.
 
@@ -76,6 +78,10 @@ class Costs:
     @property
     def gflops(self) -> float:
         return 2 * self.multiply_adds("float32") * self.gigahertz * self.threads
+
+    def of_op(self, name: str) -> int:
+        is_scalar = name in ("quotient", "remainder")  # No vector unit divides integers.
+        return super().of_op(name) * (self.lanes if is_scalar else 1)
 
     def multiply_adds(self, dtype: DType) -> int:
         """In a cycle, by two vector units."""

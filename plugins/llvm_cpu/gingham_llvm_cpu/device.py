@@ -55,7 +55,10 @@ class CpuDevice(HostDevice):
 
 class CpuTarget(Target):
     device: CpuDevice
-    fewest_columns = 2  # A nest would leave as many lanes idle, and reuse nothing.
+
+    def __init__(self, device: CpuDevice) -> None:
+        super().__init__(device)
+        self.costs = device.costs
 
     def lower(self, node: Node, is_invariant: Callable[[Node], bool]) -> Node | list[Node] | None:
         if isinstance(node.op, Conv | KernelGradient):

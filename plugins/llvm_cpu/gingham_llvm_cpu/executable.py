@@ -16,6 +16,7 @@ from gingham.devices import Executable, Run
 from gingham.devices.device import StepProfile
 from gingham.ops import Spec
 from gingham.ops.graph import run_reference
+from gingham.plugin import handwritten
 from gingham_llvm_cpu.commands import Commands
 from gingham_llvm_cpu.memory import address_of, empty, workspace
 
@@ -76,7 +77,7 @@ class _Runner:
         node, device = step.node, self._device
         arrays = list(map(_array_at, addresses, step.input_specs + step.result_specs))
         inputs, results = arrays[: len(node.inputs)], arrays[len(node.inputs) :]
-        kernel = device.kernels.get(type(node.op))
+        kernel = handwritten(device, node)
         if kernel is None and node.op.takes_out:
             node.op.reference(*inputs, out=results)
             return

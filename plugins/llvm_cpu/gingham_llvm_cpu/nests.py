@@ -26,8 +26,6 @@ _TASKS_PER_THREAD = 8
 _SHARE_SIZE = 2**15  # Elements in one share of a long reduction.
 _MOST_SHARES = 64
 _MOST_COLUMNS = 4096  # Long runs suit the prefetcher, and these running folds fit the first cache.
-_SLOW = {"exp": 12, "log": 16, "tanh": 16, "erf": 16, "random_bits": 80, "divide": 4, "sqrt": 4}
-_SLOW |= dict.fromkeys(("sin", "cos", "power", "arctan2", "quotient", "remainder"), 100)
 
 
 class Tasks(NamedTuple):
@@ -57,7 +55,7 @@ def reduction_parts(nest: Nest) -> int:
 
 def divide(nest: Nest, costs: Costs) -> Tasks:
     lanes, threads = costs.lanes, costs.threads
-    work = nest.size * sum(_SLOW.get(each.function, 1) for each in nest.code) // 4
+    work = nest.size * costs.of_element(nest) // 4
     wanted = min(work // _TASK_WORK, threads * _TASKS_PER_THREAD) if threads > 1 else 1
     wanted = ceil_divide(max(1, wanted), nest.parts)
     columns = nest.extents[-1]

@@ -16,13 +16,12 @@ from gingham.compiler.affine import Affine, Extents, common_refinement, refineme
 from gingham.compiler.kernels import Instruction, Nest
 from gingham.compiler.lowered import Anchor, Assemble, Copy, Overwrite
 from gingham.compiler.passes.statements import Code, Statement
+from gingham.compiler.target import Target
+from gingham.lru import cached_property
 from gingham.ops import Node
 
-_MOST_INSTRUCTIONS = 320  # Past this, registers spill and compile time grows faster than the gain.
-_LONGEST_ROW = 2**15  # A row that is walked several times must stay in cache.
-_FEWEST_ROWS = 8  # Rows are the only parallel work in such a kernel.
 _SMALL = 2**12  # Work of this size runs as early as it can, so that it never keeps a fusion apart.
-_SIBLINGS_TRIED = 4
+_SIBLINGS_TRIED = 4  # The latest readers of a value. Trying all would take quadratic time.
 
 
 class Space(NamedTuple):
@@ -88,6 +87,7 @@ class Group:
     operands: set[Node] = field(default_factory=set)
     after_fold: set[Node] = field(default_factory=set)
     instructions: int = 0
+    refusal: str = ""  # Why its first statement did not join the last group that it needs.
 
     def producer(self, value: Node) -> Statement | None:
         return next((statement for statement in self.statements if statement.target is value), None)
@@ -114,9 +114,52 @@ class Group:
         return Nest.tidy(*self.space, (*code.instructions, *stores), keep_last_axis=anchored)
 
 
+@dataclass
+class _Join:
+    """A statement, and a group that it might join."""
+
+    group: Group
+    statement: Statement
+    needs: set[Group]
+
+    @cached_property
+    def common_space(self) -> Space | None:
+        return self.group.space.joined(self.statement)
+
+    @property
+    def space(self) -> Space:
+        assert self.common_space is not None
+        return self.common_space
+
+    @cached_property
+    def is_whole(self) -> bool:
+        """Whether the statement runs at every index, and not once for each row."""
+        return self.statement.size == math.prod(self.space.extents)
+
+    @cached_property
+    def after_fold(self) -> bool:
+        return any(load.detail in self.group.after_fold for load in self.statement.loads)
+
+    @property
+    def walks_again(self) -> bool:
+        """Whether the statement needs another phase along the reduced axes."""
+        return self.after_fold and self.is_whole
+
+    def reads_what_is_at_hand(self) -> bool:
+        """Whether it reads each of the group's results only at the index where that is made."""
+        translate = self.space.translator(self.statement)
+        for load in self.statement.loads:
+            if (producer := self.group.producer(load.detail)) is not None:
+                there = self.space.translator(producer)(producer.code[-1].at)
+                scattered = load.arguments or isinstance(load.detail.op, Assemble)
+                if scattered or translate(load.at) != there:
+                    return False
+        return True
+
+
 class Fuser:
-    def __init__(self, most_operands: int) -> None:
-        self._most_operands = most_operands
+    def __init__(self, target: Target) -> None:
+        self._most_operands, self._costs = target.most_operands, target.costs
         self.groups: list[Group] = []
         self.writers: defaultdict[Node, list[Group]] = defaultdict(list)
         self.readers: defaultdict[Node, list[Group]] = defaultdict(list)
@@ -131,15 +174,19 @@ class Fuser:
     def add(self, statement: Statement) -> None:
         reads = list(dict.fromkeys(load.detail for load in statement.loads))
         needs = {group for value in reads for group in self.writers[value]}
+        refusals = []
         for group in self._candidates(statement, reads, needs):
-            if all(other.order <= group.order for other in needs) and self._join(
-                group, statement, needs
-            ):
+            join = _Join(group, statement, needs)
+            if refusal := self._obstacle(join) or self._drawback(join):
+                refusals.append(refusal)
+            else:
+                self._take(group, statement, join.space, join.after_fold or any(statement.reduced))
                 break
         else:
             early = statement.size <= _SMALL and (needs or statement.size == 1 or reads)
             position = max((g.order[0] for g in needs), default=-1) if early else len(self.groups)
             group = self._open((position, len(self.groups)), None)
+            group.refusal = refusals[0] if needs else ""
             self.begin(group, statement)
         self._connect(group, reads, [statement.target])
         if statement.size == 1 and not group.after_fold:
@@ -182,52 +229,50 @@ class Fuser:
             found.append(self.groups[-1])
         return list(dict.fromkeys(found))
 
-    def _join(self, group: Group, statement: Statement, needs: set[Group]) -> bool:
+    def _obstacle(self, join: _Join) -> str | None:
+        """Say why no kernel could do the work of both, if that is so."""
+        group, statement = join.group, join.statement
+        if any(other.order > group.order for other in join.needs):
+            return "it needs a later kernel's result"
         if not group.statements or isinstance(group.statements[0].target.op, Overwrite):
-            return False
-        if (
-            len(group.statements) == 1
-            and group.statements[0].is_copy
-            and isinstance(group.statements[0].target.op, Copy)
-        ):
-            return False
-        operands = group.operands | {statement.target, *[load.detail for load in statement.loads]}
-        if len(operands) > self._most_operands:
-            return False
-        if group.instructions + len(statement.code) > _MOST_INSTRUCTIONS:
-            return False
-        if (space := group.space.joined(statement)) is None:
-            return False
-        whole = statement.size == math.prod(space.extents)
+            return "the kernel before takes no epilogue"
+        operands = {statement.target, *[load.detail for load in statement.loads]}
+        if len(group.operands | operands) > self._most_operands:
+            return "too many operands"
+        if join.common_space is None:
+            return "their loops do not match"
         if group.node is not None:  # An epilogue: a map that keeps the anchor's columns together.
-            if (
-                group not in needs
-                or any(statement.reduced)
-                or space.extents[-1] != group.node.shape[-1]
-            ):
-                return False
-        elif (
-            group not in needs
-            and space.extents[-1:] != group.space.extents[-1:]
-            and space.extents[-1] < 16
-        ):
-            return False  # Sharing a read is not worth short vectors.
+            if any(statement.reduced):
+                return "an epilogue cannot reduce"
+            if group not in join.needs or join.space.extents[-1] != group.node.shape[-1]:
+                return "it does not follow the product's columns"
+        if not join.reads_what_is_at_hand():
+            return "it reads results in another order"
+        if not (join.after_fold or join.is_whole):
+            return "their loops do not match"
+        if join.walks_again and list(join.space.reduced) != sorted(join.space.reduced):
+            return "it needs a whole reduction over outer axes"
+        return None
 
-        translate, after_fold = space.translator(statement), False
-        for load in statement.loads:
-            if (producer := group.producer(load.detail)) is not None:
-                there = space.translator(producer)(producer.code[-1].at)
-                if (
-                    load.arguments
-                    or isinstance(load.detail.op, Assemble)
-                    or translate(load.at) != there
-                ):
-                    return False
-                after_fold |= load.detail in group.after_fold
-        if (after_fold and whole and not _is_rowwise(space)) or not (after_fold or whole):
-            return False
-        self._take(group, statement, space, after_fold or any(statement.reduced))
-        return True
+    def _drawback(self, join: _Join) -> str | None:
+        """Say why a fusion that is legal is not worthwhile, if it is not."""
+        group, space, costs = join.group, join.space, self._costs
+        first, *others = group.statements
+        if not others and first.is_copy and isinstance(first.target.op, Copy):
+            return "the copy before may not be needed"
+        if group.instructions + len(join.statement.code) > costs.most_instructions:
+            return "the kernel would be too long"
+        splits_last_axis = space.extents[-1:] != group.space.extents[-1:]
+        only_shares_a_read = group not in join.needs
+        if only_shares_a_read and splits_last_axis and space.extents[-1] < costs.shortest_vector:
+            return "its vectors would be short"
+        if join.walks_again:
+            size, rows = math.prod(space.extents), math.prod(space.kept)
+            if size // rows > costs.longest_row:
+                return "a row would not stay in cache"
+            if rows < costs.fewest_rows and size > costs.longest_row:
+                return "too few rows to share out"
+        return None
 
     def _take(self, group: Group, statement: Statement, space: Space, after_fold: bool) -> None:
         group.space = space
@@ -235,12 +280,3 @@ class Fuser:
         group.instructions += len(statement.code)
         if after_fold:
             group.after_fold.add(statement.target)
-
-
-def _is_rowwise(space: Space) -> bool:
-    """Whether one worker may walk each row of the reduced axes several times."""
-    size, rows = math.prod(space.extents), math.prod(space.kept)
-    trailing = list(space.reduced) == sorted(space.reduced)
-    return (
-        trailing and size // rows <= _LONGEST_ROW and (rows >= _FEWEST_ROWS or size <= _LONGEST_ROW)
-    )

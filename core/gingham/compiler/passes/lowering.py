@@ -24,6 +24,7 @@ from gingham.compiler.lowered import (
     source_and_layout,
     strided,
 )
+from gingham.compiler.passes import float8
 from gingham.compiler.passes.hoisting import Invariance, hoist
 from gingham.compiler.passes.in_place import branch_in_place
 from gingham.compiler.passes.loops import batch_products
@@ -31,6 +32,7 @@ from gingham.compiler.passes.products import lower_dot
 from gingham.compiler.passes.rewrite import rewrite
 from gingham.compiler.passes.simplify import simplify
 from gingham.compiler.target import Target
+from gingham.devices import handwritten
 from gingham.errors import DeviceError
 from gingham.ops import Fusion, Graph, Node, views
 from gingham.ops.elementwise import cast, clamp, select
@@ -59,9 +61,7 @@ _FINAL = (
 
 def is_call(node: Node, target: Target) -> bool:
     """Whether a node runs outside generated code."""
-    if isinstance(node.op, ops.Cast) and {node.dtype, node.inputs[0].dtype} & {*dtypes.FLOAT8}:
-        return True
-    return node.op.fusion is Fusion.HOST or type(node.op) in target.device.kernels
+    return node.op.fusion is Fusion.HOST or handwritten(target.device, node) is not None
 
 
 def lower(graph: Graph, target: Target, invariant: list[Node]) -> Graph:
@@ -96,6 +96,8 @@ class _Lowering:
         op, inputs = node.op, node.inputs
         if isinstance(op, _FINAL) or id(op) in self._lowered:
             return None
+        if isinstance(op, ops.Cast) and (bits := float8.lower_cast(inputs[0], op.dtype)):
+            return bits
         if op.fusion is Fusion.ELEMENTWISE and op.name in self._target.functions:
             return None
         match op:
@@ -153,7 +155,7 @@ class _Lowering:
             results = Claimed(kernel)(*[source_and_layout(x)[0] for x in node.inputs]).results()
             return results if node.has_several_results else results[0]
         if isinstance(node.op, ops.Attention | ops.AttentionGradient):
-            return _pruned(node, node.op.in_blocks(node.inputs, self._target.most_scores))
+            return _pruned(node, node.op.in_blocks(node.inputs, self._target.costs.most_scores))
         return self._decomposed(node)
 
     def _lower_loop(self, node: Node) -> list[Node]:

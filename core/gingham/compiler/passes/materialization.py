@@ -6,7 +6,9 @@ from collections import Counter
 from typing import NamedTuple
 
 from gingham import ops
+from gingham.compiler.costs import CostModel
 from gingham.compiler.lowered import (
+    Anchor,
     Assemble,
     Dense,
     Literal,
@@ -16,17 +18,14 @@ from gingham.compiler.lowered import (
     unreshaped,
 )
 from gingham.compiler.passes.in_place import late_reads
+from gingham.dtypes import HALVES
 from gingham.ops import Fusion, Graph, Node
 from gingham.ops.graph import ancestors
 
 MOST_UNROLLED = 16  # A reduction over a window of this many elements is written out term by term.
 
-_COSTS = {"divide": 4, "sqrt": 4, "quotient": 8, "remainder": 8, "random_bits": 64} | dict.fromkeys(
-    ("exp", "expm1", "log", "log1p", "sin", "cos", "tanh", "sigmoid", "erf", "power", "arctan2"), 16
-)
-_MOST_REPEATED_COST = 12  # About what fetching a value from the last cache costs.
 _MOST_NODES = 96  # Bounds the size of a kernel, and the depth to which expressions recurse.
-_MOST_READS = 10
+_MOST_READS = 10  # So that two such expressions fit the operands of one kernel.
 # A value that outgrows the second cache, and has this many times the elements of anything that it
 # is made from, is computed again for each user: all pairs of two matrices' rows may not even fit.
 _CACHED_ELEMENTS = 2**18
@@ -76,7 +75,7 @@ def _repeats(node: Node, source: Node) -> bool:
     return node.op.fusion is Fusion.ELEMENTWISE and node.size > source.size
 
 
-def choose_materialized(graph: Graph, calls: set[Node]) -> set[Node]:
+def choose_materialized(graph: Graph, calls: set[Node], costs: CostModel) -> set[Node]:
     materialized = {*graph.inputs, *graph.outputs}
     users: Counter[Node] = Counter()
     repeated = set()
@@ -97,10 +96,10 @@ def choose_materialized(graph: Graph, calls: set[Node]) -> set[Node]:
     for node in graph.nodes:
         if node in materialized:
             continue
-        expression = _expression(node, expressions)
+        expression = _expression(node, expressions, costs)
         is_free = isinstance(node.op, Strided) or not node.inputs
         read_bytes = sum(min(each.size, node.size) * _width(each) for each in expression.reads)
-        cheap = expression.cost <= _MOST_REPEATED_COST
+        cheap = expression.cost <= costs.load_cost
         expands = node.size > max(_CACHED_ELEMENTS, _EXPANSION * expression.widest)
         too_large = expression.nodes > _MOST_NODES
         if too_large and expands:  # Count what it uses twice only once, though that takes longer.
@@ -108,6 +107,7 @@ def choose_materialized(graph: Graph, calls: set[Node]) -> set[Node]:
         recomputes_well = expands or (cheap and read_bytes < 2 * node.size * _width(node))
         if (
             too_large
+            or _narrows_a_product(node)
             or len(expression.reads) > _MOST_READS
             or (
                 not is_free
@@ -123,19 +123,24 @@ def choose_materialized(graph: Graph, calls: set[Node]) -> set[Node]:
     return materialized.union(late_reads(graph, materialized))
 
 
+def _narrows_a_product(node: Node) -> bool:
+    """Whether a node rounds a contraction's float32 sums, which then never reach memory."""
+    return node.dtype in HALVES and any(isinstance(source.op, Anchor) for source in node.inputs)
+
+
 def _width(node: Node) -> int:
     """Bytes for each element. Narrow values count as 4: their passes over memory cost as much."""
     return max(4, node.spec.nbytes // node.size)
 
 
-def _expression(node: Node, known: dict[Node, _Expression]) -> _Expression:
+def _expression(node: Node, known: dict[Node, _Expression], costs: CostModel) -> _Expression:
     sources = dict.fromkeys(node.inputs)
     parts = [known.get(x) or _Expression(frozenset([x]), 0, 1, x.size) for x in sources]
-    own = _COSTS.get(node.op.name, 1) if node.inputs and not isinstance(node.op, Strided) else 0
+    own = costs.of_op(node.op.name) if node.inputs and not isinstance(node.op, Strided) else 0
     terms = node.inputs[0].size // node.size if isinstance(node.op, ops.Reduce) else 1
     cost = terms * (own + sum(part.cost for part in parts))
     if terms > 1:
-        cost += _MOST_REPEATED_COST  # It reads more than it gives.
+        cost += costs.load_cost  # It reads more than it gives.
     nodes = 1 + terms * sum(part.nodes for part in parts) // min(terms, 2)
     widest = max([part.widest for part in parts], default=node.size)
     return _Expression(frozenset().union(*[part.reads for part in parts]), cost, nodes, widest)

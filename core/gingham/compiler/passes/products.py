@@ -48,7 +48,7 @@ def lower_dot(node: Node, target: Target) -> Node:
     depth.sort(key=lambda label: -abs(larger.stride(label)))
 
     height, width = (math.prod(map(extents.__getitem__, group)) for group in (rows, columns))
-    channelwise = bool(batch) and out[: len(batch)] != batch and width < target.fewest_columns
+    channelwise = bool(batch) and out[: len(batch)] != batch and width < target.costs.fewest_columns
     tiled = min(height, width) > 1 and height * width >= _SMALLEST_TILE and not channelwise
     if not (tiled and depth and dtypes.is_float(node.dtype)):
         along_depth = not out or (depth and abs(larger.stride(depth[-1])) == 1)

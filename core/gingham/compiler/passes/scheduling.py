@@ -57,7 +57,7 @@ class _Scheduler:
         self._same_as: dict[Node, Node] = {}  # From a barrier's result to its input.
         self._results: dict[Node, list[Node]] = {}
         self._calls = {node for node in self._graph.nodes if is_call(node, target)}
-        self._fuser = Fuser(target.most_operands)
+        self._fuser = Fuser(target)
         self._fuse()
         self._nests = {
             group: group.nest(self._is_kept) for group in self._fuser.groups if group.statements
@@ -86,7 +86,7 @@ class _Scheduler:
 
     def _fuse(self) -> None:
         nodes, fuser = self._graph.nodes, self._fuser
-        materialized = choose_materialized(self._graph, self._calls)
+        materialized = choose_materialized(self._graph, self._calls, self._target.costs)
         writer = StatementWriter(
             materialized, Counter(source for node in nodes for source in node.inputs)
         )
@@ -300,7 +300,7 @@ class _Scheduler:
             kernel, places = self._numbered(stage, ())
             in_place = len(kernel.code) == 2 and len(places) == 2 and places[0] == places[1]
             if kernel.code and not in_place:
-                launches.append(Launch(kernel, places, nodes))
+                launches.append(Launch(kernel, places, nodes, group.refusal))
         return launches
 
     def _numbered(self, nest: Nest, first: Sequence[Node]) -> tuple[Nest, tuple[Place, ...]]:

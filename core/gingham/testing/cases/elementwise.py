@@ -90,6 +90,16 @@ def _rounds_between(inputs: Inputs) -> list[Node]:
     return [cast(cast(x, dtype), "float32") for dtype in narrower]
 
 
+def _every_float8(dtype: DType, inputs: Inputs) -> list[Node]:
+    """Each value, the ties between neighbours, and what lies just beside those."""
+    codes = np.arange(256, dtype="uint8").view(dtypes.numpy_dtype(dtype))
+    values = np.sort(codes.astype("float32"))
+    values = values[np.isfinite(values)]
+    ties = np.append(values[1:] + values[:-1], 3 * values[-1] - values[-2]) / 2
+    near = inputs.of([ties, np.nextafter(ties, np.inf), np.nextafter(ties, -np.inf)])
+    return [cast(inputs.of(codes, dtype), "float32"), cast(near, dtype)]
+
+
 def _mixed(pairs: list[tuple[Shape, Shape]], inputs: Inputs) -> list[Node]:
     outputs = []
     for shapes in pairs:
@@ -108,6 +118,8 @@ def cases() -> Iterator[Case]:
         yield Case(f"accuracy/{dtype}", partial(_accuracy, dtype), dtype, dtype == "float32")
     for dtype in ("float32", "int32"):
         yield Case(f"elementwise/constants/{dtype}", partial(_constants, dtype), dtype)
+    for dtype in dtypes.FLOAT8:
+        yield Case(f"cast/every/{dtype}", partial(_every_float8, dtype), dtype)
     yield Case("elementwise/signed_zeros", _signed_zeros)
     yield Case("cast/there_and_back", _rounds_between)
     for name, shapes in _SHAPES.items():

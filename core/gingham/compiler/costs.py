@@ -1,0 +1,45 @@
+"""What work costs on a device: the numbers behind each choice that is not a matter of legality."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from gingham.compiler.kernels import Nest
+
+OP_COSTS: Mapping[str, int] = {
+    **dict.fromkeys(("divide", "sqrt"), 4),  # The hardware has them, at a quarter of the rate.
+    **dict.fromkeys(("quotient", "remainder"), 8),  # By a constant: a multiply, shifts and a fix.
+    **dict.fromkeys(("exp", "expm1", "log", "log1p", "tanh", "sigmoid", "erf"), 16),  # Polynomials.
+    **dict.fromkeys(("sin", "cos", "power", "arctan2"), 100),  # Reduced in extra precision.
+    "random_bits": 80,  # Twenty rounds of four instructions.
+}
+"""In simple instructions, such as additions. Any other op counts as one."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class CostModel:
+    """One device's numbers. A device sets those that differ, and subclasses this to add its own."""
+
+    op_costs: Mapping[str, int] = field(default_factory=lambda: OP_COSTS, hash=False)
+    load_cost: int = 12
+    """Of a value from the last cache. An expression that costs no more is computed at each use."""
+    most_instructions: int = 320
+    """In a kernel. Past this, registers spill and compile time grows faster than the gain."""
+    longest_row: int = 2**15
+    """The elements that stay in cache while one worker walks them several times."""
+    fewest_rows: int = 8
+    """That such a kernel needs, since rows are its only parallel work."""
+    shortest_vector: int = 16
+    """A last axis shorter than this leaves vector lanes idle."""
+    fewest_columns: int = 8
+    """A convolution with fewer filters in each group is a nest, not a contraction."""
+    most_scores: int = 2**20
+    """Attention that is not claimed goes in blocks of about so many scores, which stay in cache."""
+
+    def of_op(self, name: str) -> int:
+        return self.op_costs.get(name, 1)
+
+    def of_element(self, nest: Nest) -> int:
+        """Return the cost of a nest's code at one index."""
+        return sum(self.of_op(each.function) for each in nest.code)
