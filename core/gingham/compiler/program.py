@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from gingham.compiler.kernels import Kernel
@@ -34,7 +34,8 @@ class Launch:
     kernel: Kernel
     places: tuple[Place, ...]  # One for each operand.
     nodes: tuple[Node, ...]  # What it computes, for reports.
-    refusal: str = ""  # Why it is not part of the kernel that makes its last operand.
+    refusal: str = field(default="", kw_only=True)
+    """Why it is not part of the kernel that makes its last operand."""
 
 
 @dataclass(frozen=True)

@@ -300,7 +300,7 @@ class _Scheduler:
             kernel, places = self._numbered(stage, ())
             in_place = len(kernel.code) == 2 and len(places) == 2 and places[0] == places[1]
             if kernel.code and not in_place:
-                launches.append(Launch(kernel, places, nodes, group.refusal))
+                launches.append(Launch(kernel, places, nodes, refusal=group.refusal))
         return launches
 
     def _numbered(self, nest: Nest, first: Sequence[Node]) -> tuple[Nest, tuple[Place, ...]]:
