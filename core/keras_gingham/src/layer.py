@@ -14,12 +14,13 @@ from gingham.tensor.foreign import ForeignCallError
 PLAIN_TYPES = frozenset({bool, int, float, str, type(None)})
 
 # Attributes that Keras and KerasHub keep on layers, and that no step reads.
-_BOOKKEEPING = frozenset(
+BOOKKEEPING = frozenset(
     {
         *("history", "stop_training", "stop_evaluating", "stop_predicting", "_initial_epoch"),
         *("train_function", "test_function", "predict_function", "generate_function"),
         *("built", "_called", "_path", "_parent_path", "_losses_override", "_jit_compile"),
         *("_compiled_trainable_state", "_build_shapes_dict", "_loaded_initial_epoch"),
+        "_gingham_edits",
     }
 )
 _EDITS = "_gingham_edits"
@@ -66,8 +67,8 @@ class BackendLayer:
 
     def _setattr_hook(self, name: str, value: Any) -> tuple[str, Any]:
         attributes = vars(self)
-        if (attributes.get("built") or _EDITS in attributes) and name not in _BOOKKEEPING:
-            old = attributes.get(name, _BOOKKEEPING)
+        if (attributes.get("built") or _EDITS in attributes) and name not in BOOKKEEPING:
+            old = attributes.get(name, BOOKKEEPING)
             is_property = isinstance(getattr(type(self), name, None), property)
             if value is not old and not is_property and not in_layer_call():
                 Edits.of(self).record(name, old, value)

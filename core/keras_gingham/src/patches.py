@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from keras.src.backend import config
@@ -30,6 +32,20 @@ class _IfImported(LazyModule):
     @property
     def available(self) -> bool:
         return self.name in sys.modules and super().available
+
+
+@functools.cache
+def run_graphs_with(run_graph: Callable[[Any, list[Any]], Any]) -> None:
+    """Keras has no hook in a functional model's call, where `run_graph` compiles what it can."""
+    from keras.src.models import Functional  # Defined after the backend is imported.
+
+    stock = Functional._run_through_graph
+
+    def run_through_graph(self: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        outputs = None if args or kwargs else run_graph(self, inputs)
+        return stock(self, inputs, *args, **kwargs) if outputs is None else outputs
+
+    Functional._run_through_graph = run_through_graph
 
 
 def apply_to_keras() -> None:

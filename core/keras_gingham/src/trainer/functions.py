@@ -8,6 +8,7 @@ from typing import Any
 from keras.src.backend.common import KerasTensor
 
 import gingham
+from keras_gingham.src import patches
 from keras_gingham.src.layer import in_layer_call
 from keras_gingham.src.trainer.calls import DirectCalls
 from keras_gingham.src.trainer.columns import FittedColumns
@@ -15,6 +16,7 @@ from keras_gingham.src.trainer.lookups import LookedUp
 from keras_gingham.src.trainer.programs import Step
 from keras_gingham.src.trainer.revisions import PerRevision, plain_attributes
 from keras_gingham.src.trainer.steps import Steps
+from keras_gingham.src.trainer.stretches import run_graph
 
 
 class Functions(Steps):
@@ -22,12 +24,14 @@ class Functions(Steps):
 
     def __init__(self) -> None:
         super().__init__()
+        patches.run_graphs_with(run_graph)
         self.train_function: Any = None
         self.test_function: Any = None
         self.predict_function: Any = None
         # One opaque attribute, so that Keras neither tracks nor saves what is in it.
         self._gingham = types.SimpleNamespace(
             steps={},
+            stretches=None,
             generate=None,
             columns=FittedColumns(),
             calls=PerRevision(self, partial(DirectCalls, self)),
