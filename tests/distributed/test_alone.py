@@ -27,6 +27,7 @@ def test_a_single_process_loads_nothing_for_mpi():
         ({}, 1),
         ({"PMI_SIZE": "4", "SLURM_STEP_NUM_TASKS": "2"}, 4),
         ({"OMPI_COMM_WORLD_SIZE": "3"}, 3),
+        ({"PMI_SIZE": "1", "OMPI_COMM_WORLD_SIZE": "4", "SLURM_STEP_NUM_TASKS": "1"}, 4),
         ({"SLURM_STEP_NUM_TASKS": "8"}, 8),
         ({"SLURM_NTASKS": "8"}, 1),
         ({"PMI_SIZE": "4", "GINGHAM_DISTRIBUTED": "0"}, 1),
@@ -54,6 +55,19 @@ def test_a_launch_without_mpi4py_says_what_to_install(monkeypatch):
 )
 def test_ranks_divide_the_cores_that_they_have_in_common(cores, threads):
     assert [joining.threads_for(turn, cores) for turn in range(len(cores))] == threads
+
+
+@pytest.mark.parametrize(
+    ("bound", "widened"),
+    [
+        ([{0}, {1}], [{0, 2, 3, 4}, {1, 5, 6, 7}]),
+        ([{0, 4}], [set(range(8))]),
+        ([{0, 1, 2}, {3, 4, 5}], None),
+        ([{0}, {1}, {2}], None),
+    ],
+)
+def test_only_open_mpis_default_binding_is_widened(bound, widened):
+    assert joining.with_idle_cores(bound, set(range(8))) == (widened or bound)
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,9 @@
 """Code for the platforms that cannot be run here is at least compiled, and needs nothing more."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
+import llvmlite.binding as llvm
 import pytest
 
 from gingham.errors import DeviceError
@@ -13,6 +15,7 @@ from gingham_llvm_cpu.winograd.kernels import winograd_source
 
 MACHINES = {
     "linux-arm": Machine("aarch64-unknown-linux-gnu", "neoverse-n1", "", system.NEON),
+    "linux-snapdragon": system.machine_for("aarch64-unknown-linux-gnu", "oryon-1", {"neon": True}),
     "linux-avx512": Machine("x86_64-unknown-linux-gnu", "skylake-avx512", "", system.AVX512),
     "macos-arm": Machine("arm64-apple-darwin23.0.0", "apple-m1", "", system.NEON),
     "macos-intel": Machine("x86_64-apple-darwin21.0.0", "haswell", "", system.AVX2),
@@ -40,6 +43,24 @@ def test_kernels_compile_and_call_only_what_is_provided(name, quick, monkeypatch
     compile_only(machine, winograd_source(machine.instructions, is_gradient=not quick))
     assert system.YIELD in needed
     assert needed <= ALWAYS_THERE
+
+
+@pytest.mark.parametrize(
+    ("cpu", "features"), [("apple-m4", {"sve2": True, "sve": False}), ("neoverse-v2", {})]
+)
+def test_arm_code_needs_no_scalable_vectors(cpu, features):
+    machine = system.machine_for("aarch64-unknown-linux-gnu", cpu, features)
+    source = """
+    define <2 x i64> @kernel(<2 x i64> %a, <2 x i64> %b) {
+      %product = mul <2 x i64> %a, %b
+      ret <2 x i64> %product
+    }"""
+
+    def uses_them(machine):
+        assembly = native._target_machine(machine).emit_assembly(llvm.parse_assembly(source))
+        return "z0.d" in assembly
+
+    assert uses_them(replace(machine, features="+sve2")) and not uses_them(machine)
 
 
 def test_a_missing_symbol_is_an_error_and_not_a_crash():

@@ -15,9 +15,13 @@ from typing import Any
 from gingham.devices import choice
 from gingham.distributed.world import World
 from gingham.errors import DistributedError
+from gingham.processors import allowed_processors, quotas
 
-# MPICH and Intel MPI, Open MPI, then srun. SLURM_NTASKS is no sign: a batch script has it too.
-_SIZE_VARIABLES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
+# A launcher's own word comes before that of the shell that it was started from: Open MPI under srun
+# leaves srun's PMI_SIZE in place. SLURM_NTASKS is no sign, since a batch script has it too.
+_OPEN_MPI = "OMPI_COMM_WORLD_SIZE"
+_SIZE_VARIABLES = (_OPEN_MPI, "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
+_THREADS_PER_CORE = 2
 _SWITCH = "GINGHAM_DISTRIBUTED"
 _HEAD_START = 0.5  # Seconds for rank 0 to report a fault that every rank has, so it is shown once.
 
@@ -63,11 +67,23 @@ def _load_mpi(size: int) -> Any:
 
 
 def _take_part_of_host(world: World) -> None:
-    is_linux = sys.platform == "linux"
-    cores = os.sched_getaffinity(0) if is_linux else set(range(os.cpu_count() or 1))
-    turn, everyones = world.gather_on_host(cores)
-    os.environ.setdefault("GINGHAM_THREADS", str(threads_for(turn, everyones)))
+    turn, cores = world.gather_on_host(allowed_processors())
+    if sys.platform == "linux" and _OPEN_MPI in os.environ:
+        cores = with_idle_cores(cores, allowed_processors(os.getppid()))
+        if "GINGHAM_THREADS" not in os.environ:
+            os.sched_setaffinity(0, cores[turn])
+    shares = [max(1, quota // len(cores)) for quota in quotas()]
+    os.environ.setdefault("GINGHAM_THREADS", str(min([threads_for(turn, cores), *shares])))
     choice.take_turn(turn)
+
+
+def with_idle_cores(cores: list[set[int]], of_launcher: set[int]) -> list[set[int]]:
+    """Unasked, Open MPI binds each of up to two ranks to one core. Give them the rest as well."""
+    if len(cores) > 2 or any(len(each) > _THREADS_PER_CORE for each in cores):
+        return cores
+    idle = sorted(of_launcher.difference(*cores))
+    ends = [len(idle) * turn // len(cores) for turn in range(len(cores) + 1)]
+    return [own.union(idle[ends[turn] : ends[turn + 1]]) for turn, own in enumerate(cores)]
 
 
 def threads_for(turn: int, cores: list[set[int]]) -> int:

@@ -5,6 +5,7 @@ from gingham.compiler.progress import compiling
 from gingham.devices.isolation import isolated
 from gingham.forking import lock_that_fork_awaits
 from gingham.lru import LruCache, cached_property
+from gingham.processors import processor_count
 
 __all__ = [
     "LruCache",
@@ -13,4 +14,5 @@ __all__ = [
     "compiling",
     "isolated",
     "lock_that_fork_awaits",
+    "processor_count",
 ]

@@ -8,13 +8,14 @@ import os
 import platform
 import struct
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 import llvmlite.binding as llvm
 
 from gingham.errors import DeviceError
+from gingham.plugin.support import processor_count
 
 YIELD = "gingham_yield"
 MATH_FUNCTIONS = ("exp", "log", "sin", "cos", "tanh", "erf", "pow", "atan2", "fmod")
@@ -56,17 +57,35 @@ class Machine:
         return self.triple.startswith("x86_64")
 
 
+# LLVM ends the process when its model of a core lacks an instruction, as for Oryon and Ampere 1B.
+# Any kernel may be the first to meet the gap, so off x86 only well-tried models are used.
+_TRIED_CORES = ("apple-", "cortex-", "neoverse-")
+# Kernels are written for NEON, and some virtual machines list SVE2 that they cannot run.
+_SCALABLE_VECTORS = ("sve", "sme", "ssve")
+
+
 def host_machine() -> Machine:
-    triple, features = llvm.get_process_triple(), llvm.get_host_cpu_features()
+    host = llvm.get_process_triple(), llvm.get_host_cpu_name(), llvm.get_host_cpu_features()
+    return machine_for(*host)
+
+
+def machine_for(triple: str, cpu: str, features: Mapping[str, bool]) -> Machine:
+    """Return what to generate code for, given what LLVM says of a host."""
     if not triple.startswith("x86_64"):
-        instructions = NEON if triple.startswith(("aarch64", "arm64")) else SSE
+        cpu = cpu if cpu.startswith(_TRIED_CORES) else "generic"
+        instructions = SSE
+        if triple.startswith(("aarch64", "arm64")):
+            instructions = NEON
+            fixed = {f: on for f, on in features.items() if not f.startswith(_SCALABLE_VECTORS)}
+            features = fixed | {"sve": False, "sme": False}  # A core's name may imply them.
     elif all(features.get(f"avx512{part}") for part in ("f", "bw", "dq", "vl")):
         instructions = AVX512
     else:
         instructions = AVX2 if all(map(features.get, ("avx2", "fma", "f16c"))) else SSE
     # MCJIT loads only ELF objects on Windows.
-    triple += "-elf" if sys.platform == "win32" else ""
-    return Machine(triple, llvm.get_host_cpu_name(), features.flatten(), instructions)
+    triple += "-elf" if "windows" in triple else ""
+    flags = ",".join(f"{'+' if on else '-'}{name}" for name, on in sorted(features.items()))
+    return Machine(triple, cpu, flags, instructions)
 
 
 def processor_name() -> str:
@@ -78,12 +97,12 @@ def processor_name() -> str:
 
 
 def thread_count() -> int:
-    """Return GINGHAM_THREADS, or else the number of processors that this process may use."""
+    """Return GINGHAM_THREADS, or else the number of processors that this process can keep busy."""
     if text := os.environ.get("GINGHAM_THREADS", "").strip():
         if not text.isdecimal() or not 1 <= int(text) <= 1024:
             raise DeviceError(f"GINGHAM_THREADS must be a number from 1 to 1024, but is {text!r}")
         return int(text)
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    return processor_count()
 
 
 def after_fork(callback: Callable[[], None]) -> None:
