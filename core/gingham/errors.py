@@ -45,6 +45,10 @@ class OnnxError(GinghamError, ValueError):
     """An ONNX file cannot be read or run, or a model cannot be written as one."""
 
 
+class MissingExtraError(GinghamError, ModuleNotFoundError):
+    """A feature needs a package that is not installed."""
+
+
 class NanError(GinghamError, FloatingPointError):
     """A result holds NaN, while `GINGHAM_DEBUG_NANS` is set."""
 

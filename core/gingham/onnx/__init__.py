@@ -1,1 +1,17 @@
-"""ONNX models in and out. It never imports Keras."""
+"""ONNX models in and out, with no need of Keras. Only the names in `__all__` are public."""
+
+try:
+    import onnx as _onnx  # noqa: F401
+except ModuleNotFoundError as error:
+    from gingham.errors import MissingExtraError
+
+    raise MissingExtraError(
+        "ONNX needs the onnx package. Install it with `pip install onnx`, or install gingham with "
+        "its extra, as in `pip install '.[onnx]'`."
+    ) from error
+
+from gingham.errors import OnnxError
+from gingham.onnx import backend
+from gingham.onnx.model import Model, load
+
+__all__ = ["Model", "OnnxError", "backend", "load"]

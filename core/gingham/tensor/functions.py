@@ -12,7 +12,7 @@ from typing import Any
 
 from gingham import ops
 from gingham.tensor.arithmetic import where
-from gingham.tensor.tensor import Tensor, apply
+from gingham.tensor.tensor import Tensor, apply, scalar
 
 _HUGE = 2.0**28  # From here on, x * x + 1 is x * x even in float64.
 _GELU_CUBIC = 0.044715  # Hendrycks and Gimpel, 2016.
@@ -35,6 +35,10 @@ def magnitude(x: Tensor) -> Tensor:
 
 def tan(x: Tensor) -> Tensor:
     return sin(x) / cos(x)
+
+
+def arctan(x: Tensor) -> Tensor:
+    return arctan2(x, scalar(1, x.dtype))
 
 
 def arcsin(x: Tensor) -> Tensor:

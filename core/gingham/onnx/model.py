@@ -1,0 +1,174 @@
+"""A loaded model, and the checks on what it is fed."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+
+from gingham import dtypes, feeds
+from gingham.collector import collector_paused
+from gingham.errors import OnnxError
+from gingham.feeds import FeedError, FeedWarning, IdRange, Source
+from gingham.feeds.faults import first_index
+from gingham.onnx import stages
+from gingham.onnx.reading import Reader, constant, parse
+from gingham.onnx.structure import Declared, Value
+from gingham.onnx.support import require_support
+from gingham.tensor import Tensor, as_tensor, trees
+from gingham.tensor.context import context
+
+
+def load(source: str | os.PathLike[str] | bytes | onnx.ModelProto) -> Model:
+    """Read a model from a file, from a file's bytes, or from a `ModelProto`."""
+    if isinstance(source, onnx.ModelProto):
+        return Model(source)
+    if isinstance(source, bytes):
+        return Model(parse(source, "The model"))
+    path = Path(source)
+    try:
+        proto = parse(path.read_bytes(), str(path))
+    except OSError as error:
+        raise OnnxError(f"Could not read {path}: {error.strerror}.") from error
+    return Model(proto, path)
+
+
+class Model:
+    """An ONNX graph as a function of named arrays. `load` makes one."""
+
+    @collector_paused()
+    def __init__(
+        self,
+        proto: onnx.ModelProto,
+        path: Path | None = None,
+        data: Mapping[str, np.ndarray] | None = None,
+    ) -> None:
+        self.name = path.stem if path else proto.graph.name
+        self._body, unsupported_types = Reader.read(proto, path, data or {})
+        require_support(self._body, unsupported_types, str(path or "the model"))
+        self._stages = stages.Stages(self._body)
+        self._accepted = {each.name: each for each in self._body.inputs}
+        self.inputs = [each for each in self._body.inputs if each.name not in self._body.constants]
+        self.outputs = list(self._body.outputs)
+
+    def __repr__(self) -> str:
+        inputs, outputs = (", ".join(map(str, each)) for each in (self.inputs, self.outputs))
+        return f"<ONNX model {self.name!r} from ({inputs}) to ({outputs})>"
+
+    def run(self, feed: Mapping[str, Any], outputs: list[str] | None = None) -> list[Any]:
+        """Return the outputs, or those named, for a value of each input.
+
+        They are NumPy arrays, or tensors if an input is a tensor or a function is being traced.
+        The arguments may also come in ONNX Runtime's order, as in `run(None, feed)`.
+        """
+        if isinstance(outputs, Mapping):
+            feed, outputs = outputs, feed  # type: ignore[assignment]
+        names = [each.name for each in self.outputs]
+        if unknown := [name for name in outputs or [] if name not in names]:
+            raise OnnxError(f"The model has no output {unknown[0]!r}. It has {names}.")
+        self._require_names(feed)
+        given = _Feed(self._accepted, feed, lends=context.scope is None)
+        if context.scope is None:
+            results = self._stages.run(given.values, given.check_ids)
+        else:
+            results = stages.inlined(self._body, given.values)
+        if outputs:
+            results = [results[names.index(name)] for name in outputs]
+        if given.has_tensors or context.scope is not None:
+            return results
+        leaves, structure = trees.flatten(results)
+        return trees.unflatten(structure, map(Tensor.numpy, leaves))
+
+    def _require_names(self, feed: Any) -> None:
+        if not isinstance(feed, Mapping):
+            fault = f"Give the inputs by name, in a dict, not as a {type(feed).__name__}"
+        elif unknown := [name for name in feed if name not in self._accepted]:
+            fault = f"The model has no input {unknown[0]!r}"
+        elif missing := [x.name for x in self.inputs if x.name not in feed and not x.is_optional]:
+            fault = f"Nothing was given for {', '.join(map(repr, missing))}"
+        else:
+            return
+        raise FeedError(f"{fault}. Its inputs are {', '.join(map(str, self.inputs))}.")
+
+
+class _Feed:
+    """The values of one run, checked against what the model declares."""
+
+    def __init__(self, inputs: dict[str, Declared], feed: Mapping[str, Any], lends: bool) -> None:
+        """If it `lends`, nothing outlives the run, so the caller's arrays need no copy."""
+        self.has_tensors = any(_is_tensor(value) for value in feed.values())
+        self._lends = lends and not self.has_tensors
+        self._checked: dict[str, feeds.Checked] = {}
+        self._lengths: dict[str, tuple[int, str]] = {}
+        self.values = {
+            name: self._value(declared, feed.get(name))
+            for name, declared in inputs.items()
+            if name in feed or declared.is_optional
+        }
+
+    def check_ids(self, name: str, ids: IdRange) -> None:
+        if name in self._checked:
+            self._checked[name].require_ids(ids)
+
+    def _value(self, declared: Declared, value: Any) -> Value:
+        if value is None and declared.is_optional:
+            return None
+        if declared.kind == "sequence":
+            return [self._tensor(declared, each) for each in value]
+        tensor = self._tensor(declared, value)
+        self._require_shape(declared, tensor.shape)
+        return tensor
+
+    def _tensor(self, declared: Declared, value: Any) -> Tensor:
+        source = Source(f"the input {declared.name!r}")
+        if _is_tensor(value):
+            tensor = as_tensor(value)
+            dtype = declared.dtype or tensor.dtype
+            if dtypes.is_float(tensor.dtype) and not dtypes.is_float(dtype):
+                raise FeedError(f"The input {declared} was given a tensor of {tensor.dtype}.")
+            return tensor.astype(dtype)
+        checked = self._checked[declared.name] = feeds.check(value, source, declared.dtype)
+        array = dtypes.convert(checked.take(...), declared.dtype or checked.dtype)
+        if array.dtype.kind == "f" and np.isnan(array.min(initial=0)):
+            place = checked.source.locate(first_index(np.isnan(array)))
+            warnings.warn(f"In {place}: found NaN (a missing value).", FeedWarning, stacklevel=2)
+        return constant(np.require(array, requirements="A") if self._lends else array.copy())
+
+    def _require_shape(self, declared: Declared, shape: tuple[int, ...]) -> None:
+        if declared.shape is None:
+            return
+        if not _fits(shape, declared.shape):
+            raise FeedError(
+                f"The input {declared} was given the shape {shape}.{_hint(shape, declared.shape)}"
+            )
+        if shape and isinstance(axis := declared.shape[0], str):
+            rows, other = self._lengths.setdefault(axis, (shape[0], declared.name))
+            if rows != shape[0] and 1 not in (rows, shape[0]):
+                raise FeedError(
+                    f"The inputs {other!r} and {declared.name!r} share their first axis, {axis!r}, "
+                    f"but were given {rows} and {shape[0]} rows."
+                )
+
+
+def _is_tensor(value: Any) -> bool:
+    return hasattr(value, "__gingham_tensor__")
+
+
+def _fits(shape: tuple[int, ...], wanted: tuple[int | str | None, ...]) -> bool:
+    pairs = zip(shape, wanted, strict=False)
+    return len(shape) == len(wanted) and all(a == b or not isinstance(b, int) for a, b in pairs)
+
+
+def _hint(shape: tuple[int, ...], wanted: tuple[int | str | None, ...]) -> str:
+    if _fits((1, *shape), wanted):
+        return " To pass a single sample, add a batch axis with x[None]."
+    if len(shape) == 4 and _fits((shape[0], shape[3], *shape[1:3]), wanted):
+        return " The model takes channels first: pass x.transpose(0, 3, 1, 2)."
+    if len(shape) == 4 and _fits((shape[0], *shape[2:], shape[1]), wanted):
+        return " The model takes channels last: pass x.transpose(0, 2, 3, 1)."
+    return ""

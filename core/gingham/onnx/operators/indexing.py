@@ -1,0 +1,113 @@
+"""Gathers, scatters, and the other ops whose positions come from data."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, Literal
+
+from gingham import dtypes, ops
+from gingham.onnx.operators.registry import integer, operator
+from gingham.onnx.operators.shapes import unsqueeze
+from gingham.tensor import Tensor, apply, arithmetic, arrays
+from gingham.tensor.arguments import positions, sliced
+from gingham.tensor.arithmetic import normalize_axis, where
+from gingham.tensor.subscripts import flat_index, wrap_index
+
+Reduction = Literal["none", "add", "mul", "max", "min"]
+_SCATTERS: dict[str, Any] = {"none": "replace", "add": "sum", "mul": "prod"}
+
+
+@operator("Gather")
+def gather(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
+    if indices.storage is not None and not indices.ndim:
+        return x[(*[slice(None)] * normalize_axis(axis, x.ndim), integer(indices))]
+    return arrays.take(x, indices, axis)
+
+
+def _element_positions(x: Tensor, indices: Tensor, axis: int) -> Tensor:
+    """Return the flat position in `x` that each index picks, along `axis` of its own place."""
+    parts = [positions(n, indices.ndim - 1 - each) for each, n in enumerate(indices.shape)]
+    parts[axis] = indices
+    return flat_index(parts, list(x.shape))
+
+
+@operator("GatherElements")
+def gather_elements(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
+    return apply(ops.Gather(), x.flatten(), _element_positions(x, indices, axis))
+
+
+def _rows(x: Tensor, indices: Tensor, batch_dims: int = 0) -> tuple[Tensor, Tensor]:
+    """Return `x` with the indexed axes merged, and the row that each tuple of indices picks."""
+    parts = [positions(x.shape[axis], indices.ndim - 2 - axis) for axis in range(batch_dims)]
+    parts += [indices[..., axis] for axis in range(indices.shape[-1])]
+    extents = list(x.shape[: len(parts)])
+    return x.reshape(math.prod(extents), *x.shape[len(parts) :]), flat_index(parts, extents)
+
+
+@operator("GatherND")
+def gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
+    return apply(ops.Gather(), *_rows(x, indices, batch_dims))
+
+
+def _scatter(reduction: str) -> ops.Op:
+    return ops.Scatter(_SCATTERS.get(reduction, reduction))
+
+
+@operator("Scatter", "ScatterElements")
+def scatter_elements(
+    x: Tensor, indices: Tensor, updates: Tensor, *, axis: int = 0, reduction: Reduction = "none"
+) -> Tensor:
+    places = _element_positions(x, indices, axis)
+    return apply(_scatter(reduction), x.flatten(), places, updates).reshape(x.shape)
+
+
+@operator("ScatterND")
+def scatter_nd(
+    x: Tensor, indices: Tensor, updates: Tensor, *, reduction: Reduction = "none"
+) -> Tensor:
+    return apply(_scatter(reduction), *_rows(x, indices), updates).reshape(x.shape)
+
+
+@operator("TensorScatter")
+def update_cache(
+    cache: Tensor,
+    update: Tensor,
+    starts: Tensor | None = None,
+    *,
+    axis: int = -2,
+    mode: Literal["linear", "circular"] = "linear",
+) -> Tensor:
+    axis = normalize_axis(axis, cache.ndim)
+    places = positions(update.shape[axis], cache.ndim - 1 - axis)
+    if starts is not None:
+        places = places + starts.reshape(-1, *[1] * (cache.ndim - 1))
+    places = places % cache.shape[axis] if mode == "circular" else places
+    return scatter_elements(cache, arithmetic.broadcast_to(places, update.shape), update, axis=axis)
+
+
+@operator("OneHot")
+def one_hot(indices: Tensor, depth: Tensor, choices: Tensor, *, axis: int = -1) -> Tensor:
+    count, axis = integer(depth), normalize_axis(axis, indices.ndim + 1)
+    indices = indices.astype("int64") if dtypes.is_float(indices.dtype) else indices
+    is_hot = unsqueeze(wrap_index(indices, count), [axis]) == positions(count, indices.ndim - axis)
+    return where(is_hot, choices[1], choices[0])
+
+
+@operator("TopK")
+def top_k(
+    x: Tensor, k: Tensor | int, *, axis: int = -1, largest: int = 1, sorted: int = 1
+) -> tuple[Tensor, Tensor]:
+    axis, keys = normalize_axis(axis, x.ndim), x
+    if largest:
+        keys = -x if dtypes.is_float(x.dtype) else ~x
+    order = sliced(arrays.argsort(keys, axis), axis, 0, integer(k))
+    return arrays.pick_along(x, order, axis), order.astype("int64")
+
+
+@operator("ReverseSequence")
+def reverse_sequence(
+    x: Tensor, lengths: Tensor, *, batch_axis: int = 1, time_axis: int = 0
+) -> Tensor:
+    times = positions(x.shape[time_axis], x.ndim - 1 - time_axis)
+    lengths = lengths.reshape(-1, *[1] * (x.ndim - 1 - batch_axis))
+    return arrays.pick_along(x, where(times < lengths, lengths - 1 - times, times), time_axis)

@@ -1,0 +1,178 @@
+"""Normalisation, attention and dropout."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, Literal
+
+from gingham import ops
+from gingham.errors import OnnxError
+from gingham.onnx.operators.convolution import channels_first, channels_last
+from gingham.onnx.operators.registry import operator, values
+from gingham.onnx.operators.shapes import concatenate, full
+from gingham.onnx.structure import Call
+from gingham.tensor import Tensor, apply, arithmetic, arrays, functions, scalar
+from gingham.tensor.arguments import widened
+from gingham.tensor.windows import windows
+
+
+@operator("BatchNormalization", since=7)
+def batch_normalization(
+    x: Tensor,
+    scale: Tensor,
+    offset: Tensor,
+    mean: Tensor,
+    variance: Tensor,
+    *,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,
+    spatial: Literal[1] = 1,
+    training_mode: int = 0,
+) -> tuple[Tensor, ...]:
+    wide, running = channels_last(widened(x)), []
+    if training_mode:
+        axes = tuple(range(x.ndim - 1))
+        before, (mean, variance) = (mean, variance), (wide.mean(axes), arrays.var(wide, axes))
+        for old, new in zip(before, (mean, variance), strict=True):
+            running.append((old * momentum + new * (1 - momentum)).astype(old.dtype))
+    factor = scale / functions.sqrt(widened(variance) + epsilon)
+    return channels_first(((wide - mean) * factor + offset).astype(x.dtype)), *running
+
+
+def _normalized(x: Tensor, axis: int, epsilon: float, centred: bool, *affine: Tensor) -> Tensor:
+    op = ops.Normalize(
+        tuple(range(arithmetic.normalize_axis(axis, x.ndim), x.ndim)), epsilon, centred
+    )
+    return apply(op, x, *[each.astype(x.dtype) for each in affine])
+
+
+@operator("LayerNormalization")
+def layer_normalization(
+    x: Tensor,
+    scale: Tensor,
+    offset: Tensor | None = None,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: Literal[1] = 1,
+    call: Call,
+) -> tuple[Tensor, ...]:
+    y = _normalized(x, axis, epsilon, True, scale, *([] if offset is None else [offset]))
+    if not any(call.outputs[1:]):
+        return (y,)
+    wide, axes = x.astype("float32"), range(axis % x.ndim, x.ndim)
+    return y, wide.mean(axes, True), 1 / functions.sqrt(arrays.var(wide, axes, True) + epsilon)
+
+
+@operator("RMSNormalization")
+def rms_normalization(
+    x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: Literal[1] = 1
+) -> Tensor:
+    return _normalized(x, axis, epsilon, False, scale).astype(scale.dtype)
+
+
+@operator("GroupNormalization")
+def group_normalization(
+    x: Tensor,
+    scale: Tensor,
+    offset: Tensor,
+    *,
+    num_groups: int,
+    epsilon: float = 1e-5,
+    stash_type: Literal[1] = 1,
+) -> Tensor:
+    """The scale and the offset are for each group before opset 21, and then for each channel."""
+    last = channels_last(x)
+    grouped = last.reshape(len(x), math.prod(x.shape[2:]), num_groups, x.shape[1] // num_groups)
+    affine = [each.reshape(num_groups, -1) for each in (scale, offset)]
+    return channels_first(
+        apply(ops.Normalize((1, 3), epsilon), grouped, *affine).reshape(last.shape)
+    )
+
+
+@operator("InstanceNormalization")
+def instance_normalization(
+    x: Tensor, scale: Tensor, offset: Tensor, *, epsilon: float = 1e-5
+) -> Tensor:
+    op = ops.Normalize(tuple(range(1, x.ndim - 1)), epsilon)
+    return channels_first(apply(op, channels_last(x), scale, offset))
+
+
+@operator("LRN")
+def local_response_normalization(
+    x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
+) -> Tensor:
+    wide, padding = channels_last(widened(x)), (((size - 1) // 2, size // 2),)
+    squares = windows(wide * wide, range(x.ndim - 1, x.ndim), [size], [1], padding, 0).sum(-1)
+    return channels_first((wide * (bias + alpha / size * squares) ** -beta).astype(x.dtype))
+
+
+@operator("Dropout", since=7)
+def dropout(
+    x: Tensor,
+    ratio: Tensor | float | None = None,
+    training_mode: Tensor | None = None,
+    *,
+    seed: int = 0,
+    call: Call,
+) -> tuple[Tensor, Tensor]:
+    if training_mode is not None and values(training_mode) and (ratio is None or values(ratio)):
+        raise OnnxError(f"gingham does not support {call} in training mode. Export for inference.")
+    return x, full(x.shape, 1, "bool" if call.opset >= 10 else x.dtype)
+
+
+@operator("Attention")
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None = None,
+    past_key: Tensor | None = None,
+    past_value: Tensor | None = None,
+    key_counts: Tensor | None = None,
+    *,
+    is_causal: int = 0,
+    kv_num_heads: int = 0,
+    q_num_heads: int = 0,
+    scale: float | None = None,
+    softcap: float = 0.0,
+    left_window_size: int = -1,
+    right_window_size: int = -1,
+    qk_matmul_output_mode: int = 0,
+    softmax_precision: int = 0,
+    call: Call,
+) -> Any:
+    def by_head(x: Tensor, heads: int) -> Tensor:
+        return x.reshape(*x.shape[:2], heads, -1) if x.ndim == 3 else arrays.swapaxes(x, 1, 2)
+
+    rank, past = query.ndim, 0 if past_key is None else past_key.shape[2]
+    query = by_head(query, q_num_heads)
+    key, value = by_head(key, kv_num_heads), by_head(value, kv_num_heads)
+    if past_key is not None and past_value is not None:
+        key = concatenate([by_head(past_key, 0), key], 1)
+        value = concatenate([by_head(past_value, 0), value], 1)
+    if (
+        any(call.outputs[3:])
+        or key_counts is not None
+        or max(left_window_size, right_window_size) >= 0
+        or (mask is not None and (softcap or mask.shape[-1] != key.shape[1]))
+        or value.dtype != query.dtype
+    ):
+        return NotImplemented
+
+    extras = [] if mask is None else [mask.reshape(*[1] * (4 - mask.ndim), *mask.shape)]
+    is_masked = mask is not None and mask.dtype == "bool"
+    extras = [x if is_masked else x.astype(widened(query).dtype) for x in extras]
+    op = ops.Attention(
+        1 / math.sqrt(query.shape[3]) if scale is None else scale,
+        causal=bool(is_causal),
+        biased=bool(extras) and not is_masked,
+        masked=is_masked,
+        has_offset=bool(is_causal and past),
+        soft_cap=softcap,
+    )
+    y = apply(op, query, key, value, *extras, *([scalar(past, "int32")] if op.has_offset else []))[
+        0
+    ]
+    y = y.reshape(*y.shape[:2], -1) if rank == 3 else arrays.swapaxes(y, 1, 2)
+    return y, arrays.swapaxes(key, 1, 2), arrays.swapaxes(value, 1, 2)

@@ -1,0 +1,93 @@
+"""How an operator is declared, and how it reads the operands that decide a shape."""
+
+from __future__ import annotations
+
+import inspect
+import re
+import typing
+from collections import ChainMap
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, TypeVar
+
+import numpy as np
+
+from gingham.errors import TracingError
+from gingham.lru import cached_property
+from gingham.onnx.structure import Call, Value
+from gingham.tensor import Tensor
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+Integers = Tensor | Sequence[int]
+"""An input, which older opsets may have as an attribute."""
+
+
+@dataclass(frozen=True)
+class Operator:
+    """`function` takes the inputs by position, and the attributes by name, in snake case.
+
+    Its signature says what is supported: an attribute that it lacks, or a string outside its
+    `Literal`, is refused at load. With a parameter `call` it gets the node too. It returns a value,
+    a tuple of them, or NotImplemented to be replaced by the standard's own definition.
+    """
+
+    function: Callable[..., Any]
+    since: int = 1
+    on_host: bool = False  # The shape of its result depends on the values of its operands.
+    is_random: bool = False
+    like: Callable[..., Any] | None = None  # The function that its other keywords are passed to.
+
+    @cached_property
+    def _parameters(self) -> Any:
+        functions = filter(None, [self.like, self.function])
+        return ChainMap(*[inspect.signature(each, eval_str=True).parameters for each in functions])
+
+    def accepts(self, attribute: str, value: Any) -> bool:
+        if (parameter := self._parameters.get(_snake_case(attribute))) is None:
+            return False
+        is_choice = typing.get_origin(parameter.annotation) is Literal
+        return not is_choice or value in typing.get_args(parameter.annotation)
+
+    def convert(self, call: Call, operands: Sequence[Value], attributes: dict[str, Any]) -> Any:
+        keywords = {_snake_case(name): value for name, value in attributes.items()}
+        if "call" in self._parameters:
+            keywords["call"] = call
+        return self.function(*operands, **keywords)
+
+
+OPERATORS: dict[str, Operator] = {}
+
+
+def operator(*names: str, **traits: Any) -> Callable[[Function], Function]:
+    def register(function: Function) -> Function:
+        OPERATORS.update(dict.fromkeys(names, Operator(function, **traits)))
+        return function
+
+    return register
+
+
+def _snake_case(name: str) -> str:
+    return re.sub("[A-Z]", lambda match: "_" + match[0].lower(), name)
+
+
+class ValueNeeded(TracingError):
+    """A shape depends on the values of a traced tensor."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        super().__init__(f"A shape depends on the values of a traced tensor, {tensor.spec}.")
+        self.node = tensor.node
+
+
+def values(x: Tensor | Any) -> np.ndarray:
+    """Return the values of an operand, or of an attribute."""
+    if isinstance(x, Tensor) and x.traced_by is not None:
+        raise ValueNeeded(x)
+    return np.asarray(x)
+
+
+def integers(x: Integers) -> list[int]:
+    return [int(each) for each in values(x).ravel().tolist()]
+
+
+def integer(x: Tensor | int) -> int:
+    return int(values(x).item())

@@ -1,0 +1,194 @@
+"""Resizing, and sampling at given coordinates."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Literal
+
+import numpy as np
+
+from gingham import dtypes, ops
+from gingham.onnx.operators.convolution import channels_first, channels_last
+from gingham.onnx.operators.registry import integers, operator, values
+from gingham.onnx.reading import constant
+from gingham.onnx.structure import Call
+from gingham.tensor import Tensor, apply, arrays
+from gingham.tensor.arguments import ordered_axes, positions, widened
+from gingham.tensor.arithmetic import where
+from gingham.tensor.subscripts import flat_index
+
+Coordinates = Literal[
+    "half_pixel",
+    "half_pixel_symmetric",
+    "pytorch_half_pixel",
+    "align_corners",
+    "asymmetric",
+    "tf_half_pixel_for_nn",
+    "tf_crop_and_resize",
+]
+Rounding = Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"]
+
+_ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+    "round_prefer_floor": lambda x: np.ceil(x - 0.5),
+    "round_prefer_ceil": lambda x: np.floor(x + 0.5),
+    "floor": np.floor,
+    "ceil": np.ceil,
+}
+
+
+def _cubic(distance: Any, a: float, choose: Callable[..., Any]) -> Any:
+    """Keys's kernel, within its radius of 2."""
+    inner = ((a + 2) * distance - (a + 3)) * distance * distance + 1
+    return choose(distance <= 1, inner, a * (((distance - 5) * distance + 8) * distance - 4))
+
+
+def _centres(mode: Coordinates, old: int, new: int, scale: float, crop: np.ndarray) -> np.ndarray:
+    """Return where in the old axis each new element lies."""
+    own = np.arange(new)
+    match mode:
+        case "pytorch_half_pixel" if new == 1:
+            return np.zeros(1)
+        case "half_pixel_symmetric":
+            return old / 2 * (1 - new / (scale * old)) + (own + 0.5) / scale - 0.5
+        case "align_corners":
+            return own * (old - 1) / max(new - 1, 1)
+        case "asymmetric":
+            return own / scale
+        case "tf_half_pixel_for_nn":
+            return (own + 0.5) / scale
+        case "tf_crop_and_resize":
+            return (np.linspace(*crop, new) if new > 1 else crop.mean(keepdims=True)) * (old - 1)
+    return (own + 0.5) / scale - 0.5
+
+
+def _taps(
+    centres: np.ndarray, radius: int, weight: Callable[[np.ndarray], np.ndarray], stretch: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the positions that each new element reads and their weights, as `[tap, new]`."""
+    reach = math.ceil(radius * stretch)
+    sources = np.floor(centres) + np.arange(1 - reach, 1 + reach)[:, None]
+    distances = abs(sources - centres) / stretch
+    return sources, np.where(distances < radius, weight(distances), 0)
+
+
+def _taken(x: Tensor, axis: int, sources: np.ndarray) -> Tensor:
+    return apply(ops.Gather(axis), x, constant(sources.clip(0, x.shape[axis] - 1).astype("int32")))
+
+
+def _along(x: Tensor, axis: int, values_: np.ndarray) -> Tensor:
+    return constant(values_.reshape(-1, *[1] * (x.ndim - 1 - axis)))
+
+
+def _sizes_and_scales(
+    olds: np.ndarray, scales: Any, sizes: Tensor | None, policy: str
+) -> tuple[np.ndarray, np.ndarray]:
+    if sizes is None or not sizes.size:
+        factors = values(scales).astype("float32")  # As ONNX Runtime rounds them.
+        return (olds.astype("float32") * factors).astype(int), factors.astype("float64")
+    news = np.array(integers(sizes))
+    if policy == "stretch":
+        return news, news / olds
+    factor = (min if policy == "not_larger" else max)(news / olds)
+    return (olds * factor + 0.5).astype(int), np.full(len(olds), factor)
+
+
+@operator("Resize", "Upsample", since=7)
+def resize(
+    x: Tensor,
+    roi: Tensor | None = None,
+    scales: Any = None,
+    sizes: Tensor | None = None,
+    *,
+    antialias: int = 0,
+    axes: list[int] | None = None,
+    coordinate_transformation_mode: Coordinates = "half_pixel",
+    cubic_coeff_a: float = -0.75,
+    exclude_outside: int = 0,
+    extrapolation_value: float = 0.0,
+    keep_aspect_ratio_policy: Literal["stretch", "not_larger", "not_smaller"] = "stretch",
+    mode: Literal["nearest", "linear", "cubic"] = "nearest",
+    nearest_mode: Rounding = "round_prefer_floor",
+    call: Call,
+) -> Tensor:
+    coordinates, dtype = coordinate_transformation_mode, x.dtype
+    if is_old := call.opset < 11:
+        scales, coordinates = roi if scales is None else scales, "asymmetric"
+    along = ordered_axes(range(x.ndim) if axes is None else axes, x.ndim)
+    olds = np.array([x.shape[axis] for axis in along])
+    news, factors = _sizes_and_scales(olds, scales, sizes, keep_aspect_ratio_policy)
+    crops = values(roi if coordinates == "tf_crop_and_resize" else [0, 0] * len(along))
+    if mode != "nearest":
+        x = widened(x) if dtypes.is_float(dtype) else x.astype("float32")
+    inside = []
+    for axis, old, new, factor, crop in zip(
+        along, olds, news, factors, crops.reshape(2, -1).T.astype("float64"), strict=True
+    ):
+        centres = _centres(coordinates, old, new, factor, crop)
+        if np.array_equal(centres, np.arange(old)):
+            continue
+        if coordinates == "tf_crop_and_resize":
+            inside.append(_along(x, axis, (centres >= 0) & (centres <= old - 1)))
+        if mode == "nearest":
+            rounding = ("ceil" if factor < 1 else "floor") if is_old else nearest_mode
+            x = _taken(x, axis, _ROUNDINGS[rounding](centres.astype("float32")))
+            continue
+        cubic = 2, partial(_cubic, a=cubic_coeff_a, choose=np.where)
+        kernel = cubic if mode == "cubic" else (1, lambda distance: 1 - distance)
+        sources, weights = _taps(centres, *kernel, max(1 / factor, 1) if antialias else 1)
+        if exclude_outside:
+            weights = np.where((sources >= 0) & (sources < old), weights, 0)
+        weights = (weights / weights.sum(0)).astype(x.dtype)
+        terms = [
+            _taken(x, axis, s) * _along(x, axis, w) for s, w in zip(sources, weights, strict=True)
+        ]
+        x = sum(terms[1:], terms[0])
+    for flags in inside:
+        x = where(flags, x, extrapolation_value)
+    return x.astype(dtype)
+
+
+def _reflected(x: Tensor, low: float, high: float) -> Tensor:
+    span = high - low
+    return high - abs(abs(x - low) % (2 * span) - span) if span else x * 0
+
+
+@operator("GridSample")
+def grid_sample(
+    x: Tensor,
+    grid: Tensor,
+    *,
+    align_corners: int = 0,
+    mode: Literal["linear", "bilinear", "nearest", "cubic", "bicubic"] = "linear",
+    padding_mode: Literal["zeros", "border", "reflection"] = "zeros",
+) -> Tensor:
+    batch, channels, *space = x.shape
+    margin, is_cubic = 0 if align_corners else 0.5, mode.endswith("cubic")
+
+    def folded(place: Tensor, extent: int) -> Tensor:
+        if padding_mode == "reflection":
+            place = _reflected(place, -margin, extent - 1 + margin)
+        return place if padding_mode == "zeros" else arrays.clip(place, 0, extent - 1)
+
+    def taps(place: Tensor, extent: int) -> list[tuple[Tensor, Tensor]]:
+        place = (place + 1) * ((extent - 1) / 2 + margin) - margin
+        place = place if is_cubic else folded(place, extent)
+        if mode == "nearest":
+            weighted = [(arrays.round(place), place * 0 + 1)]
+        else:
+            near = [apply(ops.Floor(), place) + n for n in ((-1, 0, 1, 2) if is_cubic else (0, 1))]
+            gaps = [abs(place - each) for each in near]
+            weights = [_cubic(gap, -0.75, where) if is_cubic else 1 - gap for gap in gaps]
+            weighted = [(folded(n, extent), w) for n, w in zip(near, weights, strict=True)]
+        return [(n.astype("int32"), where((n >= 0) & (n < extent), w, 0)) for n, w in weighted]
+
+    pixels, rows = channels_last(x).reshape(-1, channels), positions(batch, len(space))
+    per_axis = [taps(widened(grid)[..., -1 - axis], n) for axis, n in enumerate(space)]
+    total: Any = 0
+    for corner in itertools.product(*per_axis):
+        places, weights = zip(*corner, strict=True)
+        fetched = apply(ops.Gather(), pixels, flat_index([rows, *places], [batch, *space]))
+        total = total + fetched * math.prod(weights)[..., None]
+    return channels_first(total.astype(x.dtype))

@@ -1,0 +1,231 @@
+"""From a file to a `Body`: the protobuf, its tensors, and the data files beside it."""
+
+from __future__ import annotations
+
+import graphlib
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+from onnx import AttributeProto, TensorProto, helper, inliner, numpy_helper
+
+from gingham import dtypes
+from gingham.dtypes import DType
+from gingham.errors import OnnxError
+from gingham.onnx.structure import Body, Call, Declared
+from gingham.ops import views
+from gingham.tensor import Tensor
+from gingham.tensor.storage import Storage
+
+ELEMENT_TYPES: dict[DType, int] = {
+    name: helper.np_dtype_to_tensor_dtype(dtypes.numpy_dtype(name)) for name in dtypes.ALL
+}
+DTYPES = {number: name for name, number in ELEMENT_TYPES.items()}
+_TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
+_STANDARD_DOMAINS = ("", "ai.onnx")
+
+
+def parse(data: bytes, name: str) -> onnx.ModelProto:
+    """`name` is what errors call the model."""
+    if data.startswith(b"version https://git-lfs"):
+        raise OnnxError(f"{name} is a Git LFS pointer, not the model. Run `git lfs pull`.")
+    fault = f"{name} is truncated, or is not an ONNX model ({len(data):,} bytes)"
+    try:
+        model = onnx.load_model_from_string(data)
+    except DecodeError:
+        raise OnnxError(f"{fault}. Download or export it again.") from None
+    if not (model.graph.output and model.opset_import):
+        raise OnnxError(f"{fault}: it lacks a graph or an opset. Download or export it again.")
+    return model
+
+
+def constant(array: np.ndarray) -> Tensor:
+    """Return a tensor that takes the array over, in its own dtype."""
+    return Tensor(Storage.of_array(np.asarray(array)))
+
+
+def opsets_of(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
+    return {"" if i.domain in _STANDARD_DOMAINS else i.domain: i.version for i in imports}
+
+
+class Reader:
+    """Reads graphs. What has a type that no tensor can have is noted in `unsupported_types`."""
+
+    def __init__(
+        self, opsets: Mapping[str, int], path: Path | None, data: Mapping[str, np.ndarray]
+    ) -> None:
+        self._opsets, self._path, self._data = opsets, path, data
+        self.unsupported_types: list[tuple[str, str]] = []
+        """Pairs of a type's name and the place that has it."""
+
+    @classmethod
+    def read(
+        cls, model: onnx.ModelProto, path: Path | None, data: Mapping[str, np.ndarray]
+    ) -> tuple[Body, list[tuple[str, str]]]:
+        """`data` holds external tensors that are already in memory."""
+        if model.functions:
+            model = inliner.inline_local_functions(model)
+        reader = cls(opsets_of(model.opset_import), path, data)
+        body = reader.body(model.graph)
+        if body.captured:
+            names = ", ".join(map(repr, body.captured))
+            raise OnnxError(f"The graph is broken: nothing in it gives {names}.")
+        return body, reader.unsupported_types
+
+    def body(self, graph: onnx.GraphProto) -> Body:
+        outputs = tuple(self._declared(each, "output") for each in graph.output)
+        calls = self.calls(graph.node, [each.name for each in outputs])
+        inputs = tuple(self._declared(each, "input") for each in graph.input)
+        users = {name: call for call in reversed(calls) for name in call.reads}
+        kernels = {call.inputs[1] for call in calls if call.op == "Conv" and call.inputs[1:]}
+        stored = [(each.name, each) for each in graph.initializer]
+        stored += [(each.values.name, each) for each in graph.sparse_initializer]
+        constants = {}
+        for name, proto in stored:
+            place = f"the tensor {name!r}" + (f" of {users[name]}" if name in users else "")
+            array = self._array(proto, place)
+            constants[name] = _as_kernel(array) if name in kernels else constant(array)
+        return Body(inputs, outputs, constants, calls)
+
+    def calls(self, nodes: Iterable[onnx.NodeProto], outputs: Sequence[str]) -> tuple[Call, ...]:
+        """Return the calls that `outputs` need, in an order in which they can run."""
+        calls = _in_order([self._call(node) for node in nodes])
+        needed, kept = set(outputs), []
+        for call in reversed(calls):
+            if needed.intersection(call.outputs):
+                needed.update(call.reads)
+                kept.append(call)
+        return tuple(reversed(kept))
+
+    def _call(self, node: onnx.NodeProto) -> Call:
+        domain = "" if node.domain in _STANDARD_DOMAINS else node.domain
+        op = f"{domain}.{node.op_type}" if domain else node.op_type
+        name = node.name or next(filter(None, node.output), op)
+        call = Call(op, name, self._opsets.get(domain, 0), (*node.input,), (*node.output,), {})
+        for attribute in node.attribute:
+            call.attributes[attribute.name] = self._attribute(attribute, str(call))
+        return call
+
+    def _attribute(self, attribute: AttributeProto, place: str) -> Any:
+        value = helper.get_attribute_value(attribute)
+        match attribute.type:
+            case AttributeProto.GRAPH:
+                return self.body(value)
+            case AttributeProto.TENSOR | AttributeProto.SPARSE_TENSOR:
+                return constant(self._array(value, place))
+            case AttributeProto.STRING:
+                return value.decode(errors="replace")
+            case AttributeProto.STRINGS:
+                return [each.decode(errors="replace") for each in value]
+            case AttributeProto.TYPE_PROTO:
+                return None  # Only an empty optional has one, and nothing depends on it.
+            case AttributeProto.INT if attribute.name in _TYPE_ATTRIBUTES and value:
+                self._dtype(value, place)
+        return value
+
+    def _dtype(self, number: int, place: str) -> DType | None:
+        if number and number not in DTYPES:
+            known = number in TensorProto.DataType.values()
+            name = TensorProto.DataType.Name(number).lower() if known else f"number {number}"
+            self.unsupported_types.append((name, place))
+        return DTYPES.get(number)
+
+    def _declared(self, info: onnx.ValueInfoProto, role: str) -> Declared:
+        place, held = f"the {role} {info.name!r}", info.type
+        if is_optional := held.HasField("optional_type"):
+            held = held.optional_type.elem_type
+        if is_sequence := held.HasField("sequence_type"):
+            held = held.sequence_type.elem_type
+        if (kind := held.WhichOneof("value")) not in (None, "tensor_type"):
+            self.unsupported_types.append((kind.removesuffix("_type"), place))
+        tensor = held.tensor_type
+        extents = [
+            each.dim_value
+            if each.HasField("dim_value") and each.dim_value >= 0
+            else each.dim_param or None
+            for each in tensor.shape.dim
+        ]
+        shape = tuple(extents) if tensor.HasField("shape") else None
+        dtype = self._dtype(tensor.elem_type, place)
+        return Declared(
+            info.name, dtype, shape, "sequence" if is_sequence else "tensor", is_optional
+        )
+
+    def _array(self, proto: TensorProto | onnx.SparseTensorProto, place: str) -> np.ndarray:
+        if isinstance(proto, onnx.SparseTensorProto):
+            values, indices = self._array(proto.values, place), self._array(proto.indices, place)
+            dense = np.zeros(tuple(proto.dims), values.dtype)
+            flat = indices if indices.ndim == 1 else np.ravel_multi_index(indices.T, dense.shape)
+            dense.flat[flat] = values
+            return dense
+        if (dtype := self._dtype(proto.data_type, place)) is None:
+            return np.zeros(0, bool)  # The model is refused, once all such have been found.
+        if proto.data_location == TensorProto.EXTERNAL:
+            held = self._data.get(proto.name)
+            return self._external(proto, dtype, place) if held is None else held
+        try:
+            return np.require(numpy_helper.to_array(proto), requirements="A")
+        except ValueError as error:
+            raise OnnxError(f"The data of {place} does not fill its shape: {error}.") from None
+
+    def _external(self, proto: TensorProto, dtype: DType, place: str) -> np.ndarray:
+        entries = {entry.key: entry.value for entry in proto.external_data}
+        file = self._data_file(entries.get("location", ""), place)
+        count, offset = math.prod(proto.dims), entries.get("offset", "0")
+        size = count * dtypes.itemsize(dtype)
+        if not offset.isdecimal() or entries.get("length", str(size)) != str(size):
+            raise OnnxError(f"The offset or the length that the model gives for {place} is wrong.")
+        if (found := file.stat().st_size) < (end := int(offset) + size):
+            raise OnnxError(
+                f"The external data file {file} is truncated: it has {found:,} bytes, and {place} "
+                f"ends at {end:,}. Download or export it again."
+            )
+        return np.fromfile(file, dtypes.numpy_dtype(dtype), count, offset=int(offset)).reshape(
+            tuple(proto.dims)
+        )
+
+    def _data_file(self, location: str, place: str) -> Path:
+        if self._path is None:
+            raise OnnxError(
+                f"The data of {place} is in the external file {location!r}. Load the model by its "
+                "path, so that the file can be found."
+            )
+        file = self._path.parent / location
+        # A model hub's cache makes links of both files, into one other folder.
+        folders = (self._path.parent.resolve(), self._path.resolve().parent)
+        if Path(location).is_absolute() or not any(map(file.resolve().is_relative_to, folders)):
+            raise OnnxError(
+                f"The external data of {place}, {location!r}, is outside the model's folder, so it "
+                "is not read. Save the model with its data beside it."
+            )
+        if not file.is_file():
+            raise OnnxError(
+                f"The external data file {file}, which holds {place}, is missing. Copy or download "
+                "it together with the model."
+            )
+        return file
+
+
+def _in_order(calls: list[Call]) -> list[Call]:
+    """The standard asks for sorted nodes, but ONNX Runtime does not, so some writers skip it."""
+    makers = {name: index for index, call in enumerate(calls) for name in call.outputs}
+    needs = {i: [makers[n] for n in call.reads if n in makers] for i, call in enumerate(calls)}
+    if all(maker < index for index, each in needs.items() for maker in each):
+        return calls
+    try:
+        return [calls[index] for index in graphlib.TopologicalSorter(needs).static_order()]
+    except graphlib.CycleError as error:
+        raise OnnxError(f"The graph is broken: {calls[error.args[1][0]]} needs itself.") from None
+
+
+def _as_kernel(array: np.ndarray) -> Tensor:
+    """Return a convolution's weights as a view of memory in the order that `ops.Conv` reads."""
+    if math.prod(array.shape[2:]) == 1:
+        return constant(array)
+    order = (*range(2, array.ndim), 1, 0)
+    stored = constant(np.ascontiguousarray(array.transpose(order)))
+    return Tensor(views.transpose(stored.node, [order.index(axis) for axis in range(array.ndim)]))
