@@ -1,5 +1,8 @@
 """Keras 3 on whatever processor you own. Only the names in `__all__` are public."""
 
+import importlib
+from types import ModuleType
+
 from gingham.devices import hookimpl, use
 from gingham.errors import DeviceError, FormulaError, GinghamError, OutOfMemoryError, TracingError
 from gingham.feeds import FeedError
@@ -28,3 +31,10 @@ __all__ = [
     "vjp",
     "vmap",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """`gingham.onnx` is imported on first use, since it needs an extra."""
+    if name != "onnx":
+        raise AttributeError(f"module 'gingham' has no attribute {name!r}")
+    return importlib.import_module("gingham.onnx")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import onnx
 from onnx import helper
@@ -17,7 +18,7 @@ from gingham.tensor import Tensor
 def expand(call: Call, operands: Sequence[Value]) -> Body:
     """Return the definition of a call, for its attributes and the types of its operands."""
     node = helper.make_node(call.op, call.inputs, call.outputs, **call.attributes)
-    schema = onnx.defs.get_schema(call.op, call.opset)
+    schema: Any = onnx.defs.get_schema(call.op, call.opset)
     if schema.has_function:
         encoded = schema.get_function_with_opset_version(min(schema.function_opset_versions))
     elif schema.has_context_dependent_function:

@@ -67,7 +67,7 @@ class Model:
         The arguments may also come in ONNX Runtime's order, as in `run(None, feed)`.
         """
         if isinstance(outputs, Mapping):
-            feed, outputs = outputs, feed  # type: ignore[assignment]
+            feed, outputs = outputs, feed
         names = [each.name for each in self.outputs]
         if unknown := [name for name in outputs or [] if name not in names]:
             raise OnnxError(f"The model has no output {unknown[0]!r}. It has {names}.")

@@ -36,6 +36,8 @@ class Context(threading.local):
         self.pending: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         self.pending_ops = 0
         self.pending_bytes = 0
+        self.is_exporting = False
+        """Whether the trace stands for other sizes too, so that no size may choose its form."""
 
 
 context = Context()

@@ -6,6 +6,7 @@ import math
 
 from gingham import dtypes, ops
 from gingham.tensor.arithmetic import where
+from gingham.tensor.context import context
 from gingham.tensor.tensor import Tensor, apply, scalar
 
 Axes = tuple[int, ...]
@@ -22,7 +23,7 @@ def _detached(x: Tensor) -> Tensor:
 
 def _sample(x: Tensor, axes: Axes) -> Tensor:
     outer = [axis for axis in axes if axis < x.ndim - 1]
-    if x.size < _FEWEST_SAMPLED or not outer:
+    if x.size < _FEWEST_SAMPLED or not outer or context.is_exporting:
         return x
     longest = max(outer, key=x.shape.__getitem__)
     return x[(*[slice(None)] * longest, slice(None, None, _SAMPLE_STEP))]

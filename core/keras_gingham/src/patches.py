@@ -14,6 +14,7 @@ from keras.src.utils.module_utils import LazyModule
 
 from gingham import dtypes
 from gingham.tensor import Tensor
+from gingham.tensor.context import context
 
 
 def _x64_mode() -> str:
@@ -46,6 +47,23 @@ def run_graphs_with(run_graph: Callable[[Any, list[Any]], Any]) -> None:
         return stock(self, inputs, *args, **kwargs) if outputs is None else outputs
 
     Functional._run_through_graph = run_through_graph
+
+
+def export_with(wrap: Callable[[Any], Any], over_time: Callable[..., Any]) -> None:
+    """`Model.export` has no hook: it knows its backends by name, and refuses the others.
+
+    `TimeDistributed` writes out every step of a length that it can see, as it can in any trace.
+    """
+    from keras.src.layers import TimeDistributed  # Defined after the backend is imported.
+    from keras.src.models import Model
+
+    stock = TimeDistributed.call
+
+    @functools.wraps(stock)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return (over_time if context.is_exporting else stock)(*args, **kwargs)
+
+    Model.export, TimeDistributed.call = wrap(Model.export), call
 
 
 def apply_to_keras() -> None:

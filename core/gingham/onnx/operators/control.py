@@ -108,7 +108,8 @@ def scan_(
         results = body(*carries, *now)
         return results[:count], results[count:]
 
-    count, settings = len(operands) - num_scan_inputs, partial(itertools.zip_longest, fillvalue=0)
+    count = len(operands) - num_scan_inputs
+    settings: Any = partial(itertools.zip_longest, fillvalue=0)
     given = settings(operands[count:], scan_input_axes, scan_input_directions)
     sequences = [arrays.moveaxis(x, axis, 0)[:: -1 if back else 1] for x, axis, back in given]
     last, stacks = scan(step, list(operands[:count]), sequences)

@@ -36,7 +36,7 @@ _FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "Atan": functions.arctan,
     "Atanh": functions.arctanh,
     "Cosh": functions.cosh,
-    "HardSwish": lambda x: x * hard_sigmoid(x, alpha=1 / 6),
+    "HardSwish": lambda x: x * arrays.clip(x / 6 + 0.5, 0, 1),
     "Reciprocal": lambda x: 1 / x,
     "Sinh": functions.sinh,
     "Softplus": functions.softplus,

@@ -6,6 +6,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Literal
 
+import numpy as np
+
 from gingham import dtypes, ops
 from gingham.onnx.operators.registry import Integers, integer, integers, operator
 from gingham.onnx.operators.shapes import flatten
@@ -101,7 +103,11 @@ operator("CumProd")(partial(_running, arrays.cumprod, 1))
 
 
 def _softmax(x: Tensor, axis: int) -> Tensor:
-    return apply(ops.Softmax((axis,)), x)
+    """In float16 the standard rounds after each step. That is followed wherever the sum fits."""
+    if x.dtype != "float16" or x.shape[axis] > np.finfo("float16").max:
+        return apply(ops.Softmax((axis,)), x)
+    raised = functions.exp(x - apply(ops.StopGradient(), x).max(axis, keepdims=True))
+    return raised / raised.sum(axis, keepdims=True)
 
 
 def _log_softmax(x: Tensor, axis: int) -> Tensor:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import inspect
 import re
 import typing
-from collections import ChainMap
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
@@ -40,7 +39,10 @@ class Operator:
     @cached_property
     def _parameters(self) -> Any:
         functions = filter(None, [self.like, self.function])
-        return ChainMap(*[inspect.signature(each, eval_str=True).parameters for each in functions])
+        signatures = [inspect.signature(each, eval_str=True) for each in functions]
+        return {
+            name: each for signature in signatures for name, each in signature.parameters.items()
+        }
 
     def accepts(self, attribute: str, value: Any) -> bool:
         if (parameter := self._parameters.get(_snake_case(attribute))) is None:

@@ -60,7 +60,9 @@ def _centres(mode: Coordinates, old: int, new: int, scale: float, crop: np.ndarr
         case "tf_half_pixel_for_nn":
             return (own + 0.5) / scale
         case "tf_crop_and_resize":
-            return (np.linspace(*crop, new) if new > 1 else crop.mean(keepdims=True)) * (old - 1)
+            return (np.linspace(crop[0], crop[1], new) if new > 1 else crop.mean(keepdims=True)) * (
+                old - 1
+            )
     return (own + 0.5) / scale - 0.5
 
 
@@ -190,5 +192,5 @@ def grid_sample(
     for corner in itertools.product(*per_axis):
         places, weights = zip(*corner, strict=True)
         fetched = apply(ops.Gather(), pixels, flat_index([rows, *places], [batch, *space]))
-        total = total + fetched * math.prod(weights)[..., None]
+        total = total + math.prod([each[..., None] for each in weights], start=fetched)
     return channels_first(total.astype(x.dtype))

@@ -13,9 +13,11 @@ import numpy as np
 from gingham import dtypes, ops
 from gingham.dtypes import DType
 from gingham.errors import ShapeError
+from gingham.ops.composites.resized import Resized
 from gingham.ops.reductions import accumulator
 from gingham.tensor import Tensor, apply, is_tracing, scalar, untraced
 from gingham.tensor.arithmetic import maximum, where
+from gingham.tensor.context import context
 from gingham.tensor.evaluation import SMALL_OP
 from keras_gingham.src.ops.core import convert_to_tensor
 from keras_gingham.src.ops.image.layout import as_batch
@@ -139,7 +141,7 @@ def resize(
     # Rows are fetched whole, which is cheap, so that pass gets the larger of the two images.
     order = (1, 2) if size[0] < batch.shape[1] else (2, 1)
     changing = {axis: batch.shape[axis] for axis in order if batch.shape[axis] != size[axis - 1]}
-    batch, wide = _on_common_canvas(batch, changing), accumulator(dtype)
+    given, batch, wide = batch, _on_common_canvas(batch, changing), accumulator(dtype)
     for axis, old in changing.items():
         new = size[axis - 1]
         if interpolation == "nearest":
@@ -147,6 +149,8 @@ def resize(
         else:
             taps = _resizing_taps(old, new, interpolation, bool(antialias), wide)
             batch = _blend(batch, axis, taps[0], taps[1], wide)
+    if context.is_exporting and not interpolation.startswith("lanczos"):
+        batch = apply(Resized(interpolation, bool(antialias)), given, batch)  # type: ignore[arg-type]
     return layout.restore(batch.astype(dtype))
 
 

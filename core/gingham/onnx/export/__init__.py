@@ -1,0 +1,49 @@
+"""Write a function of tensors as an ONNX file, whose open axes stay open.
+
+A trace has one size for every axis. So the function is traced at many (`sampling`), each trace is
+put in ONNX's terms (`patterns`, `lowering`), and the traces are laid side by side (`alignment`).
+What differs between them must follow from the shapes of tensors by a simple formula (`extents`),
+which is what the file then computes (`writer`). Last, `verification` runs the result.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import onnx
+
+from gingham.collector import collector_paused
+from gingham.errors import OnnxError
+from gingham.onnx.export.builder import save
+from gingham.onnx.export.lowering import lower
+from gingham.onnx.export.sampling import Sampler
+from gingham.onnx.export.verification import verify
+from gingham.onnx.export.writer import write_model
+from gingham.onnx.structure import Declared
+from gingham.onnx.support import NEWEST_OPSET
+from gingham.tensor import State
+
+DEFAULT_OPSET = 23  # The first with Attention and RMSNormalization.
+OLDEST_OPSET = 13  # Before it, Softmax means something else, and axes are attributes.
+
+
+@collector_paused()
+def export(
+    function: Callable[..., Mapping[str, Any]],
+    inputs: Sequence[Declared],
+    path: Path,
+    opset: int | None = None,
+    variable_names: Mapping[State, str] | None = None,
+) -> None:
+    """`function` takes a tensor for each of `inputs`, and returns its outputs by name."""
+    opset = DEFAULT_OPSET if opset is None else opset
+    newest = min(NEWEST_OPSET, onnx.defs.onnx_opset_version())
+    if not (isinstance(opset, int) and OLDEST_OPSET <= opset <= newest):
+        raise OnnxError(f"opset_version must be from {OLDEST_OPSET} to {newest}, not {opset!r}.")
+    sampler = Sampler(function, inputs, variable_names or {})
+    graphs = [lower(graph, opset) for graph in sampler.samples()]
+    model, arrays = write_model(graphs, sampler, opset, path.stem)
+    verify(model, arrays, sampler)
+    save(model, arrays, path)

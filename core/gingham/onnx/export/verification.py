@@ -1,0 +1,75 @@
+"""Run what is about to be saved, at the one size that no trace it was made from had."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+import onnx
+
+from gingham import dtypes
+from gingham.errors import GinghamError, OnnxError
+from gingham.onnx.export.builder import stored_dtype
+from gingham.onnx.export.sampling import Sampler
+from gingham.onnx.model import Model
+from gingham.ops import Node, Spec
+from gingham.ops.pruning import prune
+from gingham.tensor import Trace
+from gingham.tensor.evaluation import close_over
+
+# As a share of an output's largest value. Both sides run the same references, so only sums that
+# are regrouped differ, and bfloat16, which the file has as float32.
+_TOLERANCES = {"bfloat16": 0.25, "float16": 0.05}
+_TOLERANCE = 2e-3
+
+
+def verify(proto: onnx.ModelProto, arrays: dict[str, np.ndarray], sampler: Sampler) -> None:
+    """Axes of one element take paths of their own through Python, so compare values there."""
+    graph, random = sampler.smallest(), np.random.default_rng(0)
+    # Ones are valid ids and masks, and these floats valid pixels.
+    given = [
+        dtypes.convert(
+            random.random(x.shape) if dtypes.is_float(x.dtype) else np.ones(x.shape), x.dtype
+        )
+        for x in graph.inputs
+    ]
+    shapes = ", ".join(str(node.spec) for node in graph.inputs)
+    try:
+        found = _run(Model(proto, None, arrays), given)
+    except GinghamError as error:
+        raise _mismatch(f"the file would fail on {shapes} ({error})") from error
+    used = {node.dtype for node in graph.nodes}
+    tolerance = max(_TOLERANCES.get(dtype, _TOLERANCE) for dtype in used or [""])
+    expected = _evaluate(graph.inputs, graph.outputs, given)
+    for name, ours, theirs in zip(sampler.output_names, found, expected, strict=True):
+        ours, theirs = (np.squeeze(each).astype("float64") for each in (ours, theirs))
+        largest = np.abs(theirs[np.isfinite(theirs)]).max(initial=0)
+        allowed = tolerance * largest + 1e-6  # An output of zeros may hold rounding errors.
+        if ours.shape != theirs.shape or not np.allclose(ours, theirs, 0, allowed, equal_nan=True):
+            raise _mismatch(f"for {shapes}, the file's output {name!r} would not be the model's")
+
+
+def _mismatch(reason: str) -> OnnxError:
+    return OnnxError(
+        f"Cannot export the model to ONNX: {reason}. If the model treats an axis of one element "
+        "apart, give that axis a fixed size, in the model's Input or with input_signature."
+    )
+
+
+def _run(model: Model, arrays: list[np.ndarray]) -> list[np.ndarray]:
+    arrays = [dtypes.convert(array, stored_dtype(array.dtype.name)) for array in arrays]
+    with Trace().running() as trace:
+        tensors = [trace.placeholder(Spec(array.shape, array.dtype.name)) for array in arrays]
+        results = model.run(
+            {x.name: tensor for x, tensor in zip(model.inputs, tensors, strict=True)}
+        )
+        inputs, outputs = ([tensor.node for tensor in each] for each in (tensors, results))
+    return _evaluate(inputs, outputs, arrays)
+
+
+def _evaluate(
+    inputs: Sequence[Node], outputs: Sequence[Node], arrays: list[np.ndarray]
+) -> list[np.ndarray]:
+    """With NumPy, which compiles nothing and makes no copy of the weights for a device."""
+    graph, stored = close_over(inputs, outputs)
+    return prune(graph).evaluate([*[storage.array() for storage in stored], *arrays])
