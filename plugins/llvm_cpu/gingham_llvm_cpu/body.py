@@ -147,6 +147,18 @@ class Body:
                     offsets[pattern] = offsets[pattern] + index * self._strides[pattern][axis]
         return Row(offsets)
 
+    def in_row(self, wanted: Sequence[int], known: Known, row: Row) -> Callable[[Columns], Known]:
+        """Write what is the same all along a row, and return what writes the rest for a vector."""
+        needed, known = needed_by(self.nest.code, wanted, known), dict(known)
+        self.write([index for index in needed if not self._along_row[index]], known, row)
+
+        def write(columns: Columns) -> Known:
+            values = dict(known)
+            self.write([index for index in needed if self._along_row[index]], values, row, columns)
+            return values
+
+        return write
+
     def along_row(
         self,
         wanted: Sequence[int],

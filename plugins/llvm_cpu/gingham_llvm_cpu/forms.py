@@ -11,10 +11,13 @@ from gingham.plugin.compiler import Instruction, Nest
 LONGEST_CHAIN = 32
 """Terms that are added one after another in float32. Equal ones then lose at most 5e-7."""
 
+_LARGEST_WINDOW = 256  # Rows of which a few vectors each still fit the first cache.
+
 
 @dataclass(frozen=True)
 class Form(compiler.Form):
     has_long_sums: bool = False  # Whether its float32 sums need totals in float64.
+    has_windows: bool = False  # Whether it folds few rows, which its neighbours read too.
 
 
 class Stream(NamedTuple):
@@ -44,12 +47,28 @@ def separate(nest: Nest, lanes: int) -> tuple[Form, Binding]:
         ):
             itemsize = dtypes.itemsize(each.dtype)
             streams[Stream(bare.detail, each.at.strides[0] * itemsize, itemsize)] = None
-    own = Form(form.nest, form.patterns, form.has_tail, _has_long_sums(nest, lanes))
+    own = Form(
+        form.nest, form.patterns, form.has_tail, _has_long_sums(nest, lanes), _has_windows(nest)
+    )
     return own, Binding(pointers, numbers, list(streams))
 
 
 def is_float32_sum(each: Instruction) -> bool:
     return (each.function, each.dtype, each.detail) == ("fold", "float32", "sum")
+
+
+def _has_windows(nest: Nest) -> bool:
+    if nest.reduced[-1] or not 1 < nest.size // nest.kept_size <= _LARGEST_WINDOW:
+        return False
+    loads = [each.at for each in nest.code if each.function == "load" and each.at]
+    spans = [
+        sum(
+            abs(stride) * (extent - 1)
+            for stride, extent in zip(at.strides, nest.extents, strict=True)
+        )
+        for at in loads
+    ]
+    return 2 * max(spans, default=0) < nest.size
 
 
 def _has_long_sums(nest: Nest, lanes: int) -> bool:

@@ -26,6 +26,7 @@ _TASKS_PER_THREAD = 8
 _SHARE_SIZE = 2**15  # Elements in one share of a long reduction.
 _MOST_SHARES = 64
 _MOST_COLUMNS = 4096  # Long runs suit the prefetcher, and these running folds fit the first cache.
+_WINDOW_VECTORS = 4  # Enough independent folds to hide the latency of one.
 
 
 class Tasks(NamedTuple):
@@ -154,7 +155,9 @@ class _NestWriter:
         return self.function.constant(identity(each.detail, each.dtype), each.dtype, lanes)
 
     def _combine(self, fold: int, total: Value, value: Value) -> Value:
-        return FUNCTIONS[COMBINERS[self.nest.code[fold].detail]](total, value)
+        # An extremum tests its first operand for NaN. Were that the total, LLVM would write it
+        # back with a masked store, which takes AMD's processors over ten cycles.
+        return FUNCTIONS[COMBINERS[self.nest.code[fold].detail]](value, total)
 
     def _widened(self, fold: int, term: Value) -> Value:
         return term.convert("fpext", "float64") if fold in self.long_sums else term
@@ -169,12 +172,13 @@ class _NestWriter:
         row: Row,
         use: Callable[[Known, Columns], None],
         span: tuple[Value, Value] | None = None,
+        left: Value | None = None,
     ) -> None:
         code = self.nest.code
         wanted = [code[i].arguments[0] if code[i].function == "fold" else i for i in phase]
         first, last = span or (self.first_row, self.last_row)
         with self.body.rows(self.reduced_axes, first, last, row) as inner:
-            self.body.along_row(wanted, known, inner, self.left, self.right, use)
+            self.body.along_row(wanted, known, inner, left or self.left, self.right, use)
 
     def _results_row(self, row: Row) -> Row:
         """With several parts, only the stores of folds remain to be written, each further on."""
@@ -203,6 +207,29 @@ class _NestWriter:
                 total = variable.get().folded(partial(self._combine, fold))
                 known[fold] = self._narrowed(fold, total)
         body.write(needed_by(code, self.last_stores, known), known, self._results_row(row))
+
+    def _in_registers(self, row: Row, place: Callable[[int, Value], Value]) -> Value:
+        """Fold a few vectors at a time through all rows. Return the first column left over."""
+        body, function, code = self.body, self.function, self.nest.code
+        folds, width = self.nest.indices_of("fold"), _WINDOW_VECTORS * body.lanes
+        terms = [code[fold].arguments[0] for fold in folds]
+        end = self.left + ((self.right - self.left) & -width)
+        with function.loop(self.left, end, width) as first:
+            vectors = [Columns(first + at, body.lanes) for at in range(0, width, body.lanes)]
+            totals = [
+                {fold: function.variable(self._identity(fold, body.lanes)) for fold in folds}
+                for _ in vectors
+            ]
+            with body.rows(self.reduced_axes, self.first_row, self.last_row, row) as inner:
+                write = body.in_row(terms, body.constants, inner)
+                for columns, own in zip(vectors, totals, strict=True):
+                    values = write(columns)
+                    for fold, term in zip(folds, terms, strict=True):
+                        own[fold].set(self._combine(fold, own[fold].get(), values[term]))
+            for columns, own in zip(vectors, totals, strict=True):
+                for fold, total in own.items():
+                    store(place(fold, columns.first), total.get())
+        return end
 
     def _down_columns(self, row: Row) -> None:
         """Rows are read in order, and the running folds of their columns wait in scratch memory.
@@ -254,7 +281,9 @@ class _NestWriter:
                         store(whole, load(whole, "float64", lanes) + term)
                         store(part, self._identity(fold, lanes))
         else:
-            self._walk(self.nest.phases[0], body.constants, row, accumulate)
+            left = self._in_registers(row, running) if body.form.has_windows else self.left
+            with function.when(left < self.right):
+                self._walk(self.nest.phases[0], body.constants, row, accumulate, left=left)
         results = self._results_row(row)
         body.along_row(
             self.last_stores, body.constants, results, self.left, self.right, given=finished
