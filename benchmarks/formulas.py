@@ -76,6 +76,14 @@ def costs_gathered(a: Any, b: Any) -> Any:
     return jnp.where(columns >= 0, abs(a[:, :, None] - b[:, columns]).sum(3), 0)
 
 
+def block_costs(a: Any, b: Any) -> Any:
+    width = a.shape[1]
+    costs = [
+        jnp.pad(abs(a[:, d:] - b[:, : width - d]), [(0, 0), (d, 0)]) for d in range(DISPARITIES)
+    ]
+    return jax.lax.reduce_window(jnp.stack(costs), 0.0, jax.lax.add, (1, 5, 5), (1, 1, 1), "SAME")
+
+
 WORKLOADS = {
     "matmul": Workload(
         "y[i, j] += a[i, k] * b[k, j]", ((1024, 1024), (1024, 1024)), built_in=ops.matmul
@@ -114,6 +122,12 @@ WORKLOADS = {
         ((96, 192, 32), (96, 192, 32)),
         {"d": DISPARITIES},
         in_jax=(costs_stacked, costs_gathered),
+    ),
+    "block-matching": Workload(
+        "y[d, i, j] += abs(a[i + p - 2, j + q - 2] - b[i + p - 2, j + q - 2 - d])",
+        ((192, 256), (192, 256)),
+        {"d": DISPARITIES, "i": 192, "j": 256, "p": 5, "q": 5},
+        in_jax=(block_costs,),
     ),
 }
 

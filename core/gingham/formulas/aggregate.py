@@ -5,21 +5,16 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 
+from gingham.formulas.nests import as_nest
 from gingham.formulas.products import as_convolution, as_products
 from gingham.formulas.subscripts import Bound, Read, Subscript, masked
 from gingham.formulas.terms import Terms
-from gingham.ops import Composite, Graph, Maximum, Node, Reduce, Spec, views
+from gingham.ops import Composite, Graph, Maximum, Node, Spec, views
 from gingham.ops.autodiff import backpropagate
 from gingham.ops.elementwise import Gradients, cast, select
 from gingham.ops.graph import ancestors
 from gingham.ops.node import Batch, constant, parameter
 from gingham.ops.reductions import Combiner, identity
-
-# To choose the innermost loop, in units of one term that reads whole vectors:
-_LANES = 8  # A shorter loop leaves some of a CPU's vector idle.
-_STRIDED_READ = 2  # A vector put together from separate loads.
-_FOLDING_A_VECTOR = 16  # Once for each result, if the innermost loop is a reduction.
-_TRANSPOSING = 0.5  # The result, if that loop is not its last axis.
 
 
 @dataclass(frozen=True)
@@ -49,8 +44,8 @@ class Aggregate(Composite):
         if _is_empty(terms):
             return views.full(terms.shape, fill, terms.value.dtype)
         product = (as_convolution(terms) or as_products(terms)) if self.kind == "sum" else None
-        outer = filter(terms.is_outer, terms.active_bounds())
-        return masked(product or _reduced(self.kind, terms), outer, terms.space(self.kept), fill)
+        result = product or as_nest(self.kind, terms)
+        return masked(result, terms.outer_bounds(), terms.space(self.kept), fill)
 
     def vectorize(self, batch: Batch, result: Node, *inputs: Node) -> Node:
         row = f"row'{len(self.extents)}"
@@ -107,7 +102,7 @@ def _aggregate(kind: Combiner, terms: Terms) -> Node:
         terms.kept,
         Graph(used, [terms.value]),
         tuple([read.subscripts for read in used.values()]),
-        tuple(terms.active_bounds()),
+        tuple([b for b in terms.active_bounds() if b not in terms.bounds_of(terms.value)]),
     )
     return op(*[read.tensor for read in used.values()])
 
@@ -124,26 +119,3 @@ def _collected(slopes: Terms, source: Node) -> Node | None:
 def _is_empty(terms: Terms) -> bool:
     no_points = not terms.size(terms.extents)
     return no_points or any(bound.never_holds(terms.extents) for bound in terms.active_bounds())
-
-
-def _reduced(kind: Combiner, terms: Terms) -> Node:
-    """Return a reduction of elementwise ops on views, which compiles to one nest of loops."""
-    order = [*terms.kept, *terms.reduced]
-    if order:
-        innermost = min(order, key=lambda index: _cost_as_innermost(terms, index))
-        order.sort(key=lambda index: index == innermost)
-    inner = [bound for bound in terms.active_bounds() if not terms.is_outer(bound)]
-    x = terms.evaluate(terms.value, terms.space(order), inner, identity(kind, terms.value.dtype))
-    axes = tuple([axis for axis, index in enumerate(order) if index not in terms.kept])
-    left = [index for index in order if index in terms.kept]
-    return views.transpose(Reduce(kind, axes)(x) if axes else x, list(map(left.index, terms.kept)))
-
-
-def _cost_as_innermost(terms: Terms, index: str) -> float:
-    extent = terms.extents[index]
-    cost = 1.0 + _STRIDED_READ * sum(abs(read.stride(index)) > 1 for read in terms.reads.values())
-    if index not in terms.kept:
-        cost += _FOLDING_A_VECTOR / extent
-    elif index != terms.kept[-1]:
-        cost += _TRANSPOSING
-    return cost * _LANES * math.ceil(extent / _LANES) / extent

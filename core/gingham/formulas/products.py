@@ -52,7 +52,7 @@ def as_products(terms: Terms) -> Node | None:
     Return None where one nest of loops does better.
     """
     factors = [(factor, _indices(terms, factor)) for factor in _factors(terms.value)]
-    bounds = [bound for bound in terms.active_bounds() if not terms.is_outer(bound)]
+    bounds = terms.inner_bounds()
     reduced, everything = set(terms.reduced), terms.size(terms.extents)
     pairs = list(itertools.combinations([set(indices) for _, indices in factors], 2))
     is_matrix_product = any(a - b and b - a and a & b & reduced for a, b in pairs)
@@ -66,7 +66,7 @@ def as_products(terms: Terms) -> Node | None:
 
     operands, applied = [], set()
     for factor, indices in factors:
-        own = [bound for read in terms.reads_of(factor) for bound in read.bounds]
+        own = terms.bounds_of(factor)
         operands.append((terms.evaluate(factor, terms.space(indices), own, 0), indices))
         applied.update(own)
     one = constant(1, terms.value.dtype)

@@ -127,17 +127,11 @@ class Read(NamedTuple):
         """Return the element at each point, ready to broadcast to the space, or `fill` outside."""
         if not self.is_view(space):
             return masked(self._gathered(space), self.bounds, space, fill)
-        x, subscripts = self.tensor, list(self.subscripts)
-        for axis, subscript in enumerate(subscripts):
-            # The padded copy is turned round, so that the innermost loop reads it forward.
-            if space and subscript.step(list(space)[-1]) < 0:
-                x = views.reverse(x, [axis])
-                subscripts[axis] = subscript * -1 + Subscript((), x.shape[axis] - 1)
-        limits = [subscript.limits(space) for subscript in subscripts]
+        limits = [subscript.limits(space) for subscript in self.subscripts]
         shape = [high - low + 1 for low, high in limits]
-        x = views.place(x, [-low for low, _ in limits], shape, fill)
+        x = views.place(self.tensor, [-low for low, _ in limits], shape, fill)
         found: list[str | None] = []
-        for subscript in subscripts:
+        for subscript in self.subscripts:
             x, indices = _unfolded(x, len(found), subscript, space)
             found += indices or [None]
         order = [found.index(index) for index in space if index in found]

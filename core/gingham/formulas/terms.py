@@ -44,12 +44,19 @@ class Terms:
         bounds = [*self.bounds, *[bound for read in self.reads.values() for bound in read.bounds]]
         return [bound for bound in dict.fromkeys(bounds) if not bound.always_holds(self.extents)]
 
-    def is_outer(self, bound: Bound) -> bool:
-        """Whether a bound leaves out all the terms of a result or none, so can wait for it."""
-        return set(bound.subscript.indices) <= set(self.kept)
+    def outer_bounds(self) -> list[Bound]:
+        """Return those that leave out all the terms of a result or none, so can wait for it."""
+        return [each for each in self.active_bounds() if {*each.subscript.indices} <= {*self.kept}]
+
+    def inner_bounds(self) -> list[Bound]:
+        outer = self.outer_bounds()
+        return [bound for bound in self.active_bounds() if bound not in outer]
 
     def reads_of(self, value: Node) -> list[Read]:
         return [self.reads[node] for node in ancestors([value]) if node in self.reads]
+
+    def bounds_of(self, value: Node) -> list[Bound]:
+        return [bound for read in self.reads_of(value) for bound in read.bounds]
 
     def plain_read(self, value: Node) -> Read | None:
         """Return the read that is all of `value`, apart from a cast."""
