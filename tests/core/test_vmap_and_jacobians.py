@@ -78,6 +78,11 @@ FUNCTIONS = {
     "slices": lambda x: ops.slice_update(x, start(x), ops.slice(x, start(x)[::-1], (2, 2)) ** 2),
     "host": lambda x: ops.solve(x @ x.T + ops.eye(3), x),
     "attention": lambda x: ops.dot_product_attention(*[x.reshape(1, 3, 2, 2)] * 3, is_causal=True),
+    "masked attention": lambda x: ops.dot_product_attention(
+        x.reshape(2, 3, 1, 2), *[WEIGHT.reshape(2, 4, 1, 2)] * 2, x[None, None], WEIGHT[:3] > -0.3
+    ),
+    "norms": lambda x: ops.layer_normalization(x, x[0], WEIGHT[0]) * ops.rms_normalization(x),
+    "loss": lambda x: ops.sparse_categorical_crossentropy([1, 0, 3], x, from_logits=True),
     "scan": recurrent,
     "cheap branch": lambda x: ops.cond(x[0, 0] > 0, lambda: x * x[0, 0] ** 0.5, lambda: x * x),
     "dear branch": lambda x: ops.cond(
@@ -134,6 +139,12 @@ def test_compiled(name):
     both = vmap(lambda x: jvp(FUNCTIONS[name], (x,), (x,)))
     for found, wanted in zip(jit(both)(ROWS), both(ROWS), strict=True):
         close(found, wanted)
+
+
+def test_a_device_still_sees_composites():
+    for name, op in (("attention", "attention_gradient"), ("norms", "normalize")):
+        graph = jit(vmap(grad(FUNCTIONS[name]))).compiled_for(ROWS).traced.graph
+        assert op in [node.op.name for node in graph.nodes]
 
 
 def test_transforms_inside_a_loop():

@@ -17,7 +17,7 @@ from gingham.ops.control import scan
 from gingham.ops.elementwise import Exp, Gradients, StopGradient, Tanh, cast, select
 from gingham.ops.graph import Graph
 from gingham.ops.indexing import Gather
-from gingham.ops.node import Node, Shape, Spec, constant, parameter, register_op
+from gingham.ops.node import Batch, Node, Shape, Spec, constant, parameter, register_op
 from gingham.ops.random import RandomBits
 from gingham.ops.reductions import Reduce, accumulator
 from gingham.ops.views import reshape
@@ -141,6 +141,9 @@ class Attention(Composite):
         products = (query.shape[3] + value.shape[3]) // PRODUCTS_PER_UNIT
         return max(super().work(result), math.prod(_scores_shape(query, key)) * (1 + products))
 
+    def vectorize(self, batch: Batch, result: Node, *inputs: Node) -> list[Node] | None:
+        return _in_one_batch(self, batch, result)
+
 
 @register_op
 @dataclass(frozen=True)
@@ -171,6 +174,9 @@ class AttentionGradient(Composite):
     def work(self, result: Node) -> int:
         return 2 * self.attention.work(result)
 
+    def vectorize(self, batch: Batch, result: Node, *inputs: Node) -> list[Node] | None:
+        return _in_one_batch(self.attention, batch, result) if result.has_several_results else None
+
 
 @register_op
 class BiasGradient(AttentionGradient):
@@ -184,6 +190,23 @@ class BiasGradient(AttentionGradient):
         given = self.attention.named(inputs)
         axis = 2 if given.bias.shape[2] == given.query.shape[1] else None
         return _over_queries(self.attention, given, most_scores, _Block.bias_gradient, (axis,))[0]
+
+
+def _in_one_batch(attention: Attention, batch: Batch, result: Node) -> list[Node] | None:
+    """Vectorize by a longer batch, unless the rows have offsets or must share dropout's draws."""
+    given = attention.named(result.inputs)
+    if attention.dropout or (attention.has_offset and batch.varies(given.offset)):
+        return None
+    own, dense = given.query.shape[0], given._replace(bias=None, mask=None).present()
+
+    def joined(x: Node) -> Node:
+        if not batch.varies(x) and (x is given.offset or (x.shape[0] == 1 and x not in dense)):
+            return batch[x]
+        rows = views.broadcast(batch.stacked(x), (batch.count, own, *x.shape[1:]))
+        return reshape(rows, (batch.count * own, *x.shape[1:]))
+
+    pairs = zip(result.op(*map(joined, result.inputs)).results(), result.spec, strict=True)
+    return [reshape(node, (batch.count, *spec.shape)) for node, spec in pairs]
 
 
 def _scores_shape(query: Node, key: Node) -> Shape:

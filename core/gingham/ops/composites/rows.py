@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from gingham.dtypes import FLOATS
@@ -21,7 +21,7 @@ from gingham.ops.elementwise import (
     cast,
     select,
 )
-from gingham.ops.node import Node, Spec, register_op
+from gingham.ops.node import Batch, Node, Spec, register_op
 from gingham.ops.reductions import Combiner, Reduce, accumulator
 
 
@@ -53,6 +53,9 @@ class Softmax(Composite):
         # In terms of the result alone, so that the backward pass keeps one array instead of two.
         upstream, weights = widened(upstream), widened(result)
         return (cast(weights * (upstream - along("sum", upstream * weights, self.axes)), x.dtype),)
+
+    def vectorize(self, batch: Batch, result: Node, x: Node) -> Node:
+        return Softmax(tuple([axis + 1 for axis in self.axes]))(batch[x])
 
 
 @register_op
@@ -104,6 +107,10 @@ class Normalize(Composite):
         terms = zip([to_x * inverse, upstream * y, upstream], [x, *affine], strict=False)
         return tuple([cast(views.sum_to(term, of.shape), x.dtype) for term, of in terms])
 
+    def vectorize(self, batch: Batch, result: Node, x: Node, *affine: Node) -> Node:
+        op = replace(self, axes=tuple([axis + 1 for axis in self.axes]))
+        return op(batch.stacked(x), *[batch.aligned(node, x.rank) for node in affine])
+
 
 @register_op
 class CrossEntropy(Composite):
@@ -138,6 +145,9 @@ class CrossEntropy(Composite):
         errors = weights - cast(_is_label(logits, labels), weights.dtype)
         scales = _per_row(select(_is_class(logits, labels), to_loss, 0))
         return cast(errors * scales, logits.dtype), None
+
+    def vectorize(self, batch: Batch, result: Node, logits: Node, labels: Node) -> list[Node]:
+        return self(batch.stacked(logits), batch.stacked(labels)).results()
 
 
 def _per_row(x: Node) -> Node:
