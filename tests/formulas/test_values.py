@@ -113,6 +113,26 @@ def test_products(term, kept):
     check(problem, gingham.jit, 2e-5)
 
 
+def test_one_compiled_function_on_many_lengths():
+    text = "y[i] max= a[2*i + k - 1] * b[k]"
+    function = gingham.formula(text)
+    step = gingham.jit(gingham.value_and_grad(lambda a, b: function(a=a, b=b, i=len(a) // 2)))
+    for length in (9, 10, 12, 13, 4, 1, 11):
+        tensors = {"a": RNG.normal(size=length), "b": RNG.normal(size=3)}
+        wanted = Problem("i", "max=", text.split("= ")[1], tensors, {"i": length // 2, "k": 3})
+        value, gradient = step(*tensors.values())
+        np.testing.assert_allclose(value, wanted.by_loops(), 1e-6)
+        np.testing.assert_allclose(gradient @ tensors["a"], value.sum(), 1e-5)  # Euler's theorem.
+
+
+@pytest.mark.parametrize("aggregation", ["+=", "max=", "min="])
+def test_windows_on_rows_of_several_vectors(aggregation):
+    tensors = {"a": RNG.normal(size=(3, 75, 2)), "b": RNG.normal(size=(3, 6, 2))}
+    extents = {"i": 2, "j": 75, "c": 2, "p": 3, "q": 6}
+    term = "a[i + p - 1, j - q + 2, c] - b[p, q, c]"
+    check(Problem("ijc", aggregation, term, tensors, extents), gingham.jit, 2e-5)
+
+
 def test_a_term_that_is_left_out_hides_its_other_factors():
     convolve = gingham.formula("y[i] += x[i + k - 1] * w[k]")
     assert convolve(x=[1, 2.0], w=[np.inf, 1, 1], i=2).tolist() == [3, np.inf]

@@ -267,7 +267,8 @@ class _Parser:
         self._steps.append(function)
 
     def _access(self, name: Token) -> Access:
-        subscripts, places = [], []
+        subscripts: list[Subscript] = []
+        places: list[int] = []
         if opening := self._accept("["):
             while self._next.text != "]":
                 if len(places) == MOST_INDICES:

@@ -130,7 +130,9 @@ def as_convolution(terms: Terms) -> Node | None:
     if not set(terms.active_bounds()) <= {*reads[0].bounds, *reads[1].bounds}:
         return None
     result = _convolved(terms, reads[0], reads[1]) or _convolved(terms, reads[1], reads[0])
-    for scalar in scalars if result else ():
+    if result is None:
+        return None
+    for scalar in scalars:
         result = terms.evaluate(scalar, {}, [], 0) * result
     return result
 
