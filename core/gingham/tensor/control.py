@@ -6,7 +6,7 @@ What a body closes over becomes an operand, and what it assigns becomes a result
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -14,7 +14,7 @@ from typing import Any
 from gingham import dtypes, ops
 from gingham.errors import GradientError, ShapeError
 from gingham.ops import Graph, Node, Spec, control
-from gingham.ops.graph import ancestors
+from gingham.ops.graph import ancestors, substitute
 from gingham.ops.node import Parameter, next_serial, parameter
 from gingham.tensor import arithmetic, trees
 from gingham.tensor.context import context
@@ -173,6 +173,27 @@ def switch(index: Any, branches: Sequence[Callable[[], Any]]) -> Any:
 
 def cond(condition: Any, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
     return switch(_truth(condition), [if_false, if_true])
+
+
+def traced_once(key: Hashable, procedure: Callable[..., None], *tensors: Tensor) -> None:
+    """Call a procedure that assigns variables, or splice in what an earlier trace made of it.
+
+    For the part of a compiled function that is the same whatever its arguments' shapes, such as an
+    optimizer's update. `key` tells procedures apart.
+    """
+    trace = context.trace
+    if trace is None or trace.notes is None or context.scope is not trace or trace.created:
+        return procedure(*tensors)
+    specs = [tensor.spec for tensor in tensors]
+    if (body := trace.notes.get((key, *specs))) is None:
+        body = _Body.trace(lambda *given: procedure(*given) or (), specs)
+        if not trace.created and all(isinstance(node.op, Stored) for node in body.captured):
+            trace.notes[key, *specs] = body
+    inputs = [*body.parameters, *body.reads.values(), *body.captured]
+    operands = [*[tensor.node for tensor in tensors], *_values(body.reads), *body.captured]
+    assigned = substitute(list(body.writes.values()), dict(zip(inputs, operands, strict=True)))
+    _finish(assigned, body.writes, 0)
+    return None
 
 
 def remat(function: Callable[..., Any]) -> Callable[..., Any]:

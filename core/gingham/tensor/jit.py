@@ -175,7 +175,7 @@ class Jitted:
         return traced
 
     def _trace_once(self, leaves: list[Any], structure: trees.Structure) -> tuple[Traced, Trace]:
-        with Trace().running() as trace:
+        with Trace(self._notes).running() as trace:
             given = [trace.placeholder(_spec(x)) if isinstance(x, _ARRAYS) else x for x in leaves]
             inputs = [leaf.node for leaf in given if isinstance(leaf, Tensor)]
             args, kwargs = trees.unflatten(structure, given)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 from gingham.errors import LimitError
 from gingham.ops import Node, Spec
@@ -18,7 +19,9 @@ MOST_OPS = 500_000  # Thousands of layers, and a refusal within seconds.
 class Trace:
     """One recording: of a compiled function, or of the body of a loop or a branch within one."""
 
-    def __init__(self) -> None:
+    def __init__(self, notes: dict[Any, Any] | None = None) -> None:
+        self.notes = notes
+        """Shared by all the traces of one compiled function."""
         outer = context.trace
         self._outer = outer
         self.root: Trace = outer.root if outer else self

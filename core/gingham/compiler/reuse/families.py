@@ -33,9 +33,13 @@ def reusing(
     return family.result(graph, numbers, make)
 
 
+def _size(numbers: list[Any]) -> int:
+    return sum(number for number in numbers if type(number) is int)
+
+
 class _Family:
     def __init__(self) -> None:
-        self._latest: list[Any] | None = None
+        self._extremes: list[list[Any]] = []  # The numbers of the smallest and largest graph.
         self._general: list[tuple[Recording, Filler]] = []
         self._tries = _FREE_TRIES
 
@@ -44,9 +48,12 @@ class _Family:
             if (values := recording.replay(numbers)) is not None:
                 self._tries += 1
                 return filler.filled(values)
-        others, self._latest = self._latest, numbers
-        if others is None or self._tries <= 0:
+        seen = self._extremes
+        self._extremes = [choose([numbers, *seen], key=_size) for choose in (min, max)]
+        if not seen or self._tries <= 0:
             return make(graph)
+        # A number that two samples share is pinned, as a count of tiles would be by near ones.
+        others = max(seen, key=lambda sample: abs(_size(sample) - _size(numbers)))
         self._tries -= 1
         recording = Recording()
         try:

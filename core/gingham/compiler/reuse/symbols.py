@@ -53,9 +53,9 @@ class Recording:
         return value
 
     def follow(self, function: Callable[..., Any], *operands: Any) -> Symbol:
-        """Return a symbol for the result, even if it is the same in both samples."""
+        """Return a symbol for a count, which is taken to differ in the second sample."""
         value = function(*[x.value if type(x) is Symbol else x for x in operands])
-        symbol = Symbol(self, value, value)
+        symbol = Symbol(self, value, value + 1)
         self._steps.append((function, operands, symbol))
         return symbol
 

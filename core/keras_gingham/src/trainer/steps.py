@@ -10,6 +10,7 @@ from keras.src.trainers.trainer import BaseTrainer
 
 import gingham
 from gingham.feeds.faults import FeedError, listed
+from gingham.tensor.control import traced_once
 
 
 class Steps(BaseTrainer):
@@ -26,7 +27,7 @@ class Steps(BaseTrainer):
         if variables := self.trainable_weights:
             differentiated = gingham.value_and_grad(objective, variables, has_aux=True)
             (_, (y_pred, loss)), gradients = differentiated()
-            self.optimizer.apply(gradients, variables)
+            _update(self.optimizer, gradients, variables)
         else:
             warnings.warn("The model does not have any trainable weights.", stacklevel=2)
             _, (y_pred, loss) = objective()
@@ -90,6 +91,15 @@ def is_overridden(model: Any, *names: str) -> bool:
         getattr(getattr(model, name), "__func__", None) is not getattr(Steps, name)
         for name in names
     )
+
+
+def _update(optimizer: Any, gradients: list[Any], variables: list[Any]) -> None:
+    """Tracing the update takes longer than tracing the model, and no batch's shape changes it."""
+    if type(optimizer).__module__.startswith("keras.") and optimizer.built:
+        key = (id(optimizer), *map(id, variables))
+        traced_once(key, lambda *given: optimizer.apply(list(given), variables), *gradients)
+    else:
+        optimizer.apply(gradients, variables)
 
 
 def _forward(model: Any, x: Any, training: bool) -> Any:
