@@ -9,6 +9,7 @@ from gingham.devices import Executable, Roles, compile_on, current_device
 from gingham.lru import LruCache
 from gingham.ops import Graph, Node
 from gingham.ops.graph import ancestors
+from gingham.ops.node import Parameter
 from gingham.ops.pruning import prune
 from gingham.tensor.nans import debugging_nans, watched
 from gingham.tensor.storage import Storage, Stored
@@ -27,6 +28,8 @@ def compile_all() -> bool:
 def close_over(inputs: Sequence[Node], outputs: Sequence[Node]) -> tuple[Graph, list[Storage]]:
     """Return the graph whose inputs are the stored leaves and then `inputs`, and those leaves."""
     leaves = [node for node in ancestors(outputs) if isinstance(node.op, Stored)]
+    if not leaves and all(isinstance(node.op, Parameter) for node in inputs):
+        return Graph(inputs, outputs), []
     return Graph.between([*leaves, *inputs], outputs), [leaf.op.storage for leaf in leaves]
 
 

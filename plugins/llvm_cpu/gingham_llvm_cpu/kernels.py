@@ -50,6 +50,8 @@ class KernelMaker:
         self._instructions = machine.instructions
         self._lanes = lanes_of(machine.instructions)
         self._libraries: LruCache[native.Library] = LruCache(1024)
+        # Repeated blocks have equal kernels, and so has the optimizer's update for every shape.
+        self._invocations: LruCache[Invocation] = LruCache(1024)
 
     def _library(self, write: Callable[..., str], *settings: Hashable) -> native.Library:
         return self._libraries.get(
@@ -57,6 +59,9 @@ class KernelMaker:
         )
 
     def invocation(self, kernel: Kernel) -> Invocation:
+        return self._invocations.get(kernel, lambda: self._make(kernel))
+
+    def _make(self, kernel: Kernel) -> Invocation:
         if isinstance(kernel, Nest):
             return self._nest(kernel)
         if isinstance(kernel, Anchored):

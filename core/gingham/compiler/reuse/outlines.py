@@ -9,7 +9,7 @@ from typing import Any
 
 from gingham.compiler.lowered import Literal
 from gingham.compiler.reuse.symbols import Symbol
-from gingham.ops import Constant, Graph
+from gingham.ops import Constant, Graph, Op
 from gingham.ops.node import on_behalf_of, parameter
 
 
@@ -27,6 +27,8 @@ def outline(value: Any, numbers: list[Any]) -> Hashable:
     if kind is int or kind is bytes:
         numbers.append(value)
         return kind
+    if kind is str:
+        return value
     if isinstance(value, tuple):
         return tuple([outline(part, numbers) for part in value])
     if kind is Graph:
@@ -38,7 +40,7 @@ def outline(value: Any, numbers: list[Any]) -> Hashable:
         )
     if names := _attributes(kind):
         return kind, *[outline(getattr(value, name), numbers) for name in names]
-    return value
+    return kind if isinstance(value, Op) and not vars(value) else value  # A class hashes sooner.
 
 
 def with_numbers(value: Any, numbers: Iterator[Any]) -> Any:

@@ -20,64 +20,66 @@ class Recording:
 
     def __init__(self) -> None:
         self._inputs: list[Any] = []
-        self._steps: list[tuple[Callable[..., Any], tuple[Any, ...], Any]] = []
-        self._known: dict[tuple[Any, ...], Any] = {}
+        self._steps: list[tuple[Callable[..., Any], tuple[int, ...], Any]] = []
+        """A function, the names of its operands, and its result: a symbol, or else a guard."""
+        self._constants: dict[int, Any] = {}  # The operands that are no symbols, by name.
+        self.known: dict[tuple[Any, ...], Any] = {}
+        """The results of the steps, so that each is taken once."""
 
     def inputs(self, values: Sequence[Any], others: Sequence[Any]) -> list[Any]:
         """Return `values`, with a symbol for each that differs in `others`, a second sample."""
-        symbols: dict[tuple[Any, Any], Symbol] = {}
-        for pair in zip(values, others, strict=True):
-            if pair[0] != pair[1] and pair not in symbols:
-                symbols[pair] = Symbol(self, *pair)
-        self._inputs = [symbols.get(pair, pair[0]) for pair in zip(values, others, strict=True)]
+        pairs = list(zip(values, others, strict=True))
+        symbols = {pair: Symbol(self, *pair) for pair in pairs if pair[0] != pair[1]}
+        self._inputs = [symbols.get(pair, pair[0]) for pair in pairs]
         return self._inputs
 
     def apply(self, function: Callable[..., Any], *operands: Any) -> Any:
         """Return a symbol for the result, or a plain number if it is the same in both samples."""
-        key = (function, *[x.name if type(x) is Symbol else (x, type(x)) for x in operands])
-        if key not in self._known:
-            value = function(*[x.value if type(x) is Symbol else x for x in operands])
-            try:
-                other = function(*[x.other if type(x) is Symbol else x for x in operands])
-            except ArithmeticError:
-                other = value
-            is_fixed = type(value) is bool or value == other
-            self._known[key] = value if is_fixed else Symbol(self, value, other)
-            self._steps.append((function, operands, self._known[key]))
-        return self._known[key]
+        value = function(*map(_value, operands))
+        try:
+            other = function(*[x.other if type(x) is Symbol else x for x in operands])
+        except ArithmeticError:
+            other = value
+        is_fixed = type(value) is bool or value == other
+        return self._note(function, operands, value if is_fixed else Symbol(self, value, other))
 
     def look(self, function: Callable[..., Any], *operands: Any) -> Any:
         """Return a plain result, for code that cannot be followed. It must then never change."""
-        value = function(*[x.value if type(x) is Symbol else x for x in operands])
-        self._steps.append((function, operands, value))
-        return value
+        return self._note(function, operands, function(*map(_value, operands)))
 
     def follow(self, function: Callable[..., Any], *operands: Any) -> Symbol:
         """Return a symbol for a count, which is taken to differ in the second sample."""
-        value = function(*[x.value if type(x) is Symbol else x for x in operands])
-        symbol = Symbol(self, value, value + 1)
-        self._steps.append((function, operands, symbol))
-        return symbol
+        value = function(*map(_value, operands))
+        return self._note(function, operands, Symbol(self, value, value + 1))
+
+    def _note(self, function: Callable[..., Any], operands: tuple[Any, ...], result: Any) -> Any:
+        self._constants.update({id(x): x for x in operands if type(x) is not Symbol})
+        self._steps.append((function, tuple(map(id, operands)), result))
+        return result
 
     def replay(self, inputs: Sequence[Any]) -> dict[int, Any] | None:
         """Return each symbol's value, by name, for other inputs, or None if a guard fails."""
-        values: dict[int, Any] = {}
-
-        def agrees(recorded: Any, value: Any) -> bool:
+        values = dict(self._constants)
+        for recorded, value in zip(self._inputs, inputs, strict=True):
             if type(recorded) is Symbol:
                 recorded = values.setdefault(recorded.name, value)
-            return recorded == value
-
-        if not all(map(agrees, self._inputs, inputs)):
-            return None
-        for function, operands, result in self._steps:
-            given = [values[x.name] if type(x) is Symbol else x for x in operands]
-            try:
-                if not agrees(result, function(*given)):
-                    return None
-            except ArithmeticError:
+            if recorded != value:
                 return None
+        value_of = values.__getitem__
+        try:
+            for function, operands, result in self._steps:
+                value = function(*map(value_of, operands))
+                if type(result) is Symbol:
+                    values[result.name] = value
+                elif value != result:
+                    return None
+        except ArithmeticError:
+            return None
         return values
+
+
+def _value(operand: Any) -> Any:
+    return operand.value if type(operand) is Symbol else operand
 
 
 def _look(function: Any) -> Callable[..., Any]:
@@ -85,15 +87,28 @@ def _look(function: Any) -> Callable[..., Any]:
 
 
 def _unary(function: Any) -> Callable[..., Any]:
-    return lambda self, *rest: self.recording.apply(function, self, *rest)
+    def method(self: Symbol, *rest: Any) -> Any:
+        key, known = (method, self.name, *rest), self.recording.known
+        if key not in known:
+            known[key] = self.recording.apply(function, self, *rest)
+        return known[key]
+
+    return method
 
 
 def _binary(function: Callable[[Any, Any], Any], reflected: bool = False) -> Callable[..., Any]:
     def method(self: Symbol, other: Any) -> Any:
-        is_ours = type(other) is Symbol and other.recording is self.recording
-        if not (is_ours or type(other) in _NUMBERS):
+        kind, recording = type(other), self.recording
+        if kind in _NUMBERS:
+            key = (method, self.name, kind, other)
+        elif kind is Symbol and other.recording is recording:
+            key = (method, self.name, kind, other.name)
+        else:
             return NotImplemented
-        return self.recording.apply(function, *((other, self) if reflected else (self, other)))
+        if (result := recording.known.get(key)) is None:
+            operands = (other, self) if reflected else (self, other)
+            result = recording.known[key] = recording.apply(function, *operands)
+        return result
 
     return method
 
