@@ -138,6 +138,37 @@ def test_explain_can_include_the_backward_pass(command, model_path):
     assert {kernel["ran_on"] for kernel in both["kernels"]} == {"host"}
 
 
+@pytest.mark.parametrize("loss", ["sparse_categorical_crossentropy", "mean_squared_error"])
+def test_explain_trains_with_the_saved_loss_and_optimizer(command, tmp_path, loss):
+    ids = keras.Input((6,), dtype="int32")
+    x = layers.Embedding(9, 8)(ids)
+    x = layers.MultiHeadAttention(2, 4, name="attention_with_a_name_that_goes_on_and_on")(x, x)
+    model = keras.Model(ids, layers.Dense(5, "softmax")(x))
+    model.compile("adam", loss, metrics=["accuracy"])
+    model.save(path := tmp_path / "model.keras")
+    arguments = ("explain", path, "--device", "llvm_cpu", "--train")
+    report = command(*arguments, "--json")
+    assert loss in report["training"] and "adam" in report["training"]
+    assert model.optimizer.name in {
+        name for kernel in report["kernels"] for name in kernel["layers"]
+    }
+    assert report["memory"]["weight_bytes"] >= 3 * 4 * model.count_params()
+    shown = command(*arguments, "--why")
+    assert "Not fused because" in shown and len(shown.splitlines()) <= 14 + 2 * 2 * 15
+
+
+def test_explain_does_without_a_loss_that_it_cannot_load(command, tmp_path):
+    model = keras.Sequential([keras.Input((3,)), layers.Dense(2)])
+    model.compile("sgd", unregistered_loss)
+    model.save(path := tmp_path / "model.keras")
+    report = command("explain", path, "--device", "numpy", "--train", "--json")
+    assert "squares" in report["training"] and "--import" in report["training"]
+
+
+def unregistered_loss(y, y_pred):
+    return y - y_pred
+
+
 @pytest.mark.parametrize("outputs", [[1.0, 2.1], [1.0, float("nan")]])
 def test_bench_fails_for_a_wrong_answer(command, monkeypatch, outputs):
     def measured(function, job, environment):

@@ -134,6 +134,28 @@ def test_cross_entropy_keeps_no_float32_copy_of_half_logits():
     assert main.arena_bytes < 1.05 * 2 * (512 * 50_257 * 2)  # The logits and their gradient.
 
 
+def test_a_large_embedding_is_updated_in_one_pass_with_no_gradient_of_its_size():
+    table, first, second = (weights(10_000, 32) for _ in range(3))
+
+    def step(ids):
+        gradient = gingham.grad(lambda t: ops.take(t, ids.astype("int32"), 0) ** 2)(table.read())
+        first.write(0.9 * first.read() + gradient)
+        second.write(0.9 * second.read() + gradient * gradient)
+        table.write(table.read() - first.read() / ops.sqrt(second.read()))
+
+    main = planned(step, (64,)).main
+    assert [k.size for k in kernels(main.steps) if isinstance(k, Nest)].count(320_000) == 1
+    assert main.arena_bytes < 320_000 * 4 / 10
+
+
+def test_a_half_float_is_stored_as_such_and_not_widened():
+    def centred(x):
+        wide = ops.sin(x.astype("bfloat16")).astype("float32")
+        return wide - wide.sum(0)
+
+    assert 64 * 64 * 2 <= planned(centred, (64, 64)).main.arena_bytes < 64 * 64 * 3
+
+
 def test_an_op_with_no_kernel_is_refused_by_name():
     class Mystery(Op):
         def infer(self, x):

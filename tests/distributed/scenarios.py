@@ -98,6 +98,13 @@ def generator(folder):
 
 
 @same_as_alone
+def a_loss_that_reduces_itself(folder):
+    model = network()
+    model.compile("sgd", keras.losses.SparseCategoricalFocalCrossentropy(reduction="sum"))
+    return fitted(model, *table(), batch_size=16, shuffle=False)
+
+
+@same_as_alone
 def masks_and_reductions(folder):
     rng = np.random.default_rng(0)
     ids = rng.integers(1, 9, (17, 6)) * (np.arange(6) < rng.integers(1, 7, (17, 1)))

@@ -7,15 +7,12 @@ import statistics
 import time
 from collections import Counter
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-import gingham
-from gingham import dtypes
-from gingham.cli import arithmetic, models, output
+from gingham.cli import arithmetic, models, output, training
 from gingham.cli.models import BatchSizeOption, Computation, ImportOption, InputOption
 from gingham.cli.output import DeviceOption, JsonOption
 from gingham.devices import Device, compile_on
@@ -25,6 +22,7 @@ from gingham.ops import Fusion, Node
 
 _REPEATS = 5  # Enough for a median to drop a run that was disturbed.
 _SHOWN_ROWS = 15  # Two such tables fill a tall terminal.
+_CELL = 32  # Characters. A row of such cells takes at most two lines of 80.
 
 Report = dict[str, Any]
 
@@ -34,12 +32,15 @@ def explain(
         Path, typer.Argument(exists=True, dir_okay=False, metavar="MODEL.keras", help="The model.")
     ],
     device: DeviceOption = None,
-    train: Annotated[bool, typer.Option("--train", help="Include the backward pass.")] = False,
+    train: Annotated[bool, typer.Option("--train", help="Time a training step.")] = False,
     inputs: InputOption = None,
     modules: ImportOption = None,
     batch_size: BatchSizeOption = 1,
     everything: Annotated[
         bool, typer.Option("--all", help=f"List all in order, not the slowest {_SHOWN_ROWS}.")
+    ] = False,
+    why: Annotated[
+        bool, typer.Option("--why", help="Say why each kernel is not fused with the one before.")
     ] = False,
     trace: Annotated[
         Path | None,
@@ -55,31 +56,18 @@ def explain(
         loaded = models.load(model, modules or [])
         x = models.inputs_for(loaded, inputs or [], batch_size)
         if train:
-            computation = models.traced(partial(_gradients, loaded), x, loaded)
+            loaded, computation, step = training.step(model, loaded, x)
         else:
-            computation = models.forward(loaded, x)
-        report = _measure(loaded, computation, chosen)
+            computation, step = models.forward(loaded, x), ""
+        report = {**_measure(loaded, computation, chosen), "training": step}
     if trace is not None:
         replace_text(trace, json.dumps(_chrome_trace(report)))
     if as_json:
         output.print_json(report)
     else:
-        _show(report, everything)
+        _show(report, everything, why)
         if trace is not None:
             output.say(f"\nWrote {trace}. Open it in chrome://tracing or Perfetto.")
-
-
-def _gradients(model: Any, x: Any) -> Any:
-    """The saved loss would need labels, so the outputs' squares stand in for it."""
-    keras = models.import_keras()
-
-    def objective() -> Any:
-        floats = [
-            y for y in keras.tree.flatten(model(x, training=True)) if dtypes.is_float(y.dtype)
-        ]
-        return sum((y * y).sum() for y in floats)
-
-    return gingham.value_and_grad(objective, model.trainable_weights)()
 
 
 def _measure(model: Any, computation: Computation, device: Device) -> Report:
@@ -126,6 +114,7 @@ def _kernel(model: Any, device: Device, repeats: Sequence[StepProfile]) -> Repor
         "source": step.source,
         "ran_on": "host" if step.source == "host" else device.name,
         "runs": step.runs,
+        "not_fused_because": step.refusal,
         "seconds": statistics.median(each.seconds for each in repeats),
     }
 
@@ -159,12 +148,28 @@ def _chrome_trace(report: Report) -> Report:
     return {"traceEvents": events, "displayTimeUnit": "ms"}
 
 
-def _show(report: Report, everything: bool) -> None:
+def _few(names: Sequence[str]) -> str:
+    """Return as many names as fit a cell, and a count of the rest."""
+    count = len(names)
+    while count > 1 and len(", ".join(names[:count])) > _CELL:
+        count -= 1
+    shown = _tail(", ".join(names[:count]))
+    return shown if count == len(names) else f"{shown} +{len(names) - count}"
+
+
+def _tail(name: str) -> str:
+    """A layer's path tells most at its end."""
+    return name if len(name) <= _CELL else f"...{name[3 - _CELL :]}"
+
+
+def _show(report: Report, everything: bool, why: bool) -> None:
     memory, kernels = report["memory"], report["kernels"]
     working = "unknown" if memory["working_bytes"] is None else output.size(memory["working_bytes"])
     output.say(
         f"{report['model']} on {report['device']}, given {', '.join(report['inputs'])}", "bold"
     )
+    if report["training"]:
+        output.say(f"Step:    {report['training']}")
     output.say(
         f"Time:    {output.duration(report['seconds'])} a batch, "
         f"{report['flops'] / report['seconds'] / 1e9:,.1f} GFLOP/s; "
@@ -193,22 +198,22 @@ def _show(report: Report, everything: bool) -> None:
         ["Layer", ">Kernels", ">Time", ">Share", "Fused in"],
         [
             (
-                layer["name"],
+                _tail(layer["name"]),
                 layer["kernels"],
                 output.duration(layer["seconds"]),
                 f"{layer['seconds'] / total:.0%}",
-                ", ".join(layer["fused"]),
+                _few(layer["fused"]),
             )
             for layer in shown(report["layers"], "layers")
         ],
     )
     output.table(
-        ["Layer", "Kernel", "Ops", "Code", ">Time"],
+        ["Layer", "Kernel", "Not fused because" if why else "Ops", "Code", ">Time"],
         [
             (
-                kernel["layers"][0],
-                kernel["name"] + f" ({kernel['runs']} runs)" * (kernel["runs"] > 1),
-                " ".join(dict.fromkeys(kernel["ops"])),
+                _tail(kernel["layers"][0]),
+                kernel["name"] + (f" ({kernel['runs']} runs)" if kernel["runs"] > 1 else ""),
+                kernel["not_fused_because"] if why else _few([*dict.fromkeys(kernel["ops"])]),
                 kernel["source"],
                 output.duration(kernel["seconds"]),
             )

@@ -89,14 +89,15 @@ class Computation:
         return [device.download(each, n.spec) for each, n in zip(results, nodes, strict=True)]
 
 
-def load(path: Path, modules: Sequence[str]) -> Any:
+def load(path: Path, modules: Sequence[str], to_train: bool = False) -> Any:
+    """With `to_train`, the model has the loss, metrics and optimizer that it was saved with."""
     if path.suffix == ".keras" and not zipfile.is_zipfile(path):
         raise ModelError(f"{path} is not a Keras model: a .keras file is a whole zip archive.")
     keras = import_keras()
     for module in modules:
         _import(module)
     try:
-        return keras.saving.load_model(path, compile=False)
+        return keras.saving.load_model(path, compile=to_train)
     except Exception as error:
         cause: BaseException = error
         while (deeper := cause.__cause__ or cause.__context__) is not None:

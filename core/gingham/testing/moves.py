@@ -194,6 +194,20 @@ def _conv(build: Builder) -> Node:
     return _scaled(conv(x, kernel), kernel.size // filters)
 
 
+def _rows(build: Builder) -> Node:
+    x = build.number(build.ranked()[0], dtypes.FLOATS)
+    axes, kind = tuple(sorted(build.some(x.rank, 1))), build.random.random()
+    if not x.size:
+        return x
+    if kind < 0.35:
+        return ops.Softmax(axes)(x)
+    if kind < 0.7:
+        affine = [_partner(build, x, x.dtype) for _ in range(build.random.randint(0, 2))]
+        return ops.Normalize(axes, 0.25, centred=build.chance(0.5))(x, *affine)
+    labels = cast(build.indices(x.shape[:-1], x.shape[-1]), "int32")
+    return ops.CrossEntropy()(x, labels).results()[0]
+
+
 def _gather(build: Builder) -> Node:
     x, axis = build.ranked()
     shape = tuple(build.random.choices([1, 2, 5, 17], k=build.random.randint(0, 2)))
@@ -271,6 +285,7 @@ MOVES: dict[Callable[[Builder], Node | list[Node]], int] = {
     _order: 1,
     _dot: 4,
     _conv: 2,
+    _rows: 2,
     _gather: 2,
     _scatter: 1,
     _dynamic: 1,

@@ -17,6 +17,7 @@ from keras.src.utils import io_utils
 from gingham import dtypes
 from gingham.errors import OnnxError
 from gingham.tensor import Tensor, vmap
+from gingham.tensor.context import context
 from keras_gingham.src import patches
 
 _BACKEND_FOR_FORMAT = {
@@ -131,4 +132,9 @@ def _over_time(layer: Any, inputs: Tensor, training: Any = None, mask: Any = Non
     return vmap(lambda x, own: inner.call(x, **own, **keywords))(*steps).swapaxes(0, 1)
 
 
-patches.export_with(_with_onnx, _over_time)  # Keras imports this module after its models.
+def _distributing(stock: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+    return (_over_time if context.is_exporting else stock)(*args, **kwargs)
+
+
+patches.EXPORT.replace(_with_onnx)  # Keras imports this module after its models.
+patches.TIME_DISTRIBUTED.wrap(_distributing)

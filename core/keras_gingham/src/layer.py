@@ -5,11 +5,11 @@ from collections.abc import Hashable
 from typing import Any
 
 from keras.src.backend.common import global_state
-from keras.src.utils import traceback_utils
 
 from gingham.errors import TracingError
 from gingham.tensor import is_tracing
 from gingham.tensor.foreign import ForeignCallError
+from keras_gingham.src import patches
 
 PLAIN_TYPES = frozenset({bool, int, float, str, type(None)})
 
@@ -25,9 +25,9 @@ BOOKKEEPING = frozenset(
 )
 _EDITS = "_gingham_edits"
 _NAMED = "In layer "
+_OWN_PATHS = (__file__, os.path.join(os.path.dirname(__file__), "trainer"))
 
-# Keras leaves its layers and loops out of tracebacks, so that the user's lines stand out.
-traceback_utils._EXCLUDED_PATHS += (__file__, os.path.join(os.path.dirname(__file__), "trainer"))
+patches.HIDDEN_FRAMES.replace(lambda paths: (*paths, *_OWN_PATHS))
 
 
 class Edits:

@@ -1,73 +1,131 @@
-"""Questions that Keras answers wrongly or slowly for an outside backend."""
+"""Every part of Keras or KerasHub that gingham replaces, and why. Nothing else assigns to them.
+
+A test fails when the code of any of these changes upstream, or when another file comes to name it.
+"""
 
 from __future__ import annotations
 
 import functools
+import pkgutil
 import sys
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 from keras.src.backend import config
-from keras.src.backend.common import standardization
-from keras.src.utils import jax_utils
 from keras.src.utils.module_utils import LazyModule
 
 from gingham import dtypes
 from gingham.tensor import Tensor
-from gingham.tensor.context import context
 
 
-def _x64_mode() -> str:
-    """Keras holds outside backends to "off", which makes floatx="float64" compute in float32."""
-    return "explicit_x64" if config.floatx() == "float64" else "off"
+@dataclass(frozen=True)
+class Patch:
+    """`targets` are like "package.module:Class.method"."""
+
+    reason: str
+    targets: tuple[str, ...]
+
+    def replace(self, make: Callable[[Any], Any]) -> None:
+        """Put `make(original)` in the place of each target."""
+        for target in self.targets:
+            module, _, path = target.partition(":")
+            inside, _, name = path.rpartition(".")
+            owner = pkgutil.resolve_name(f"{module}:{inside}")
+            setattr(owner, name, make(getattr(owner, name)))
+
+    def wrap(self, wrapper: Callable[..., Any]) -> None:
+        """Have each call go to `wrapper(original, ...)`."""
+
+        def wrapped(original: Callable[..., Any]) -> Callable[..., Any]:
+            return functools.wraps(original)(lambda *a, **k: wrapper(original, *a, **k))
+
+        self.replace(wrapped)
 
 
-def _is_traced(x: Any = None) -> bool:
-    """AugMix asks before it reads a value. With no `x`, Keras asks whether state would be lost."""
-    return isinstance(x, Tensor) and x.traced_by is not None
+# In a job of several ranks. Their wrappers are in `trainer.parallel.adapters`. Without the first
+# three, training would go on with wrong gradients, and no error.
+OPTIMIZER_APPLY = Patch(
+    "Gradients are averaged over the ranks, in a custom train_step too.",
+    (
+        "keras.src.optimizers.base_optimizer:BaseOptimizer.apply",
+        "keras.src.optimizers.loss_scale_optimizer:LossScaleOptimizer.apply",
+    ),
+)
+SCALE_LOSS = Patch(
+    "A loss that is not reduced is summed over the rows of all ranks.",
+    (
+        "keras.src.optimizers.base_optimizer:BaseOptimizer.scale_loss",
+        "keras.src.optimizers.loss_scale_optimizer:LossScaleOptimizer.scale_loss",
+    ),
+)
+REDUCE_LOSS = Patch(
+    "A loss is divided by the count, or the weights, of all ranks.",
+    (
+        "keras.src.losses.loss:reduce_weighted_values",
+        "keras.src.losses.losses:reduce_weighted_values",  # Imported by name, for one loss.
+    ),
+)
+UPDATE_MEAN = Patch(
+    "One number for the whole batch counts once, not once for each rank.",
+    ("keras.src.metrics.reduction_metrics:Mean.update_state",),
+)
+SAVE = Patch(
+    "Ranks that save to one path must not write into each other's file.",
+    (
+        "keras.src.saving.saving_lib:save_model",
+        "keras.src.saving.saving_lib:save_weights_only",
+        "keras.src.legacy.saving.legacy_h5_format:save_model_to_hdf5",
+    ),
+)
+INTERACTIVE_LOGGING = Patch(
+    "Only the first rank prints.", ("keras.src.utils.io_utils:is_interactive_logging_enabled",)
+)
+
+# In every process.
+X64_MODE = Patch(
+    'Keras holds outside backends to "off", which makes floatx="float64" compute in float32.',
+    ("keras.src.backend.config:x64_mode",),
+)
+IS_TRACING = Patch(
+    "AugMix asks before it reads a value, and Keras knows only JAX's tracers.",
+    ("keras.src.utils.jax_utils:is_in_jax_tracing_scope",),
+)
+HIDDEN_FRAMES = Patch(
+    "Keras leaves its own layers and loops out of tracebacks, so that the user's lines stand out.",
+    ("keras.src.utils.traceback_utils:_EXCLUDED_PATHS",),
+)
+TENSORFLOW = Patch(
+    "Keras imports TensorFlow, which takes seconds, to ask whether a list is a TensorShape.",
+    ("keras.src.backend.common.standardization:tf",),
+)
+RUN_GRAPH = Patch(
+    "A functional model's call has no hook, at which an eager one could be compiled.",
+    ("keras.src.ops.function:Function._run_through_graph",),
+)
+EXPORT = Patch(
+    "Export knows its backends by name, and refuses the others.",
+    ("keras.src.models.model:Model.export",),
+)
+TIME_DISTRIBUTED = Patch(
+    "It writes out every step of a length that it can see, which an export must leave open.",
+    ("keras.src.layers.rnn.time_distributed:TimeDistributed.call",),
+)
 
 
 class _IfImported(LazyModule):
-    """Keras imports TensorFlow, which takes seconds, to ask whether a list is a TensorShape."""
-
     @property
     def available(self) -> bool:
         return self.name in sys.modules and super().available
 
 
-@functools.cache
-def run_graphs_with(run_graph: Callable[[Any, list[Any]], Any]) -> None:
-    """Keras has no hook in a functional model's call, where `run_graph` compiles what it can."""
-    from keras.src.models import Functional  # Defined after the backend is imported.
-
-    stock = Functional._run_through_graph
-
-    def run_through_graph(self: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        outputs = None if args or kwargs else run_graph(self, inputs)
-        return stock(self, inputs, *args, **kwargs) if outputs is None else outputs
-
-    Functional._run_through_graph = run_through_graph
-
-
-def export_with(wrap: Callable[[Any], Any], over_time: Callable[..., Any]) -> None:
-    """`Model.export` has no hook: it knows its backends by name, and refuses the others.
-
-    `TimeDistributed` writes out every step of a length that it can see, as it can in any trace.
-    """
-    from keras.src.layers import TimeDistributed  # Defined after the backend is imported.
-    from keras.src.models import Model
-
-    stock = TimeDistributed.call
-
-    @functools.wraps(stock)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        return (over_time if context.is_exporting else stock)(*args, **kwargs)
-
-    Model.export, TimeDistributed.call = wrap(Model.export), call
+def _is_traced(original: Any, x: Any = None) -> bool:
+    """With no `x`, Keras asks whether state would be lost, and it never is."""
+    return isinstance(x, Tensor) and x.traced_by is not None
 
 
 def apply_to_keras() -> None:
-    standardization.tf = _IfImported("tensorflow")
-    config.x64_mode = _x64_mode
-    jax_utils.is_in_jax_tracing_scope = _is_traced
+    X64_MODE.wrap(lambda original: "explicit_x64" if config.floatx() == "float64" else "off")
+    IS_TRACING.wrap(_is_traced)
+    TENSORFLOW.replace(lambda original: _IfImported("tensorflow"))
     dtypes.follow_default_float(config.floatx)

@@ -220,8 +220,9 @@ class Fuser:
         found = [max(needs, key=lambda group: group.order)] if needs else []
         if isinstance(statement.target.op, Copy) and statement.is_copy:
             return found  # Left alone, the copy may not be needed at all.
+        gathered = {load.detail for load in statement.loads if load.arguments}
         for value in reads:
-            if value.size * 2 > statement.size > 1:
+            if (value in gathered or value.size * 2 > statement.size) and statement.size > 1:
                 found += self.readers[value][: -_SIBLINGS_TRIED - 1 : -1]
         if statement.size == 1 and self._scalars:
             found.append(self._scalars)

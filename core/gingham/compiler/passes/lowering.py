@@ -30,7 +30,7 @@ from gingham.compiler.passes.in_place import branch_in_place
 from gingham.compiler.passes.loops import batch_products
 from gingham.compiler.passes.products import lower_dot
 from gingham.compiler.passes.rewrite import rewrite
-from gingham.compiler.passes.simplify import simplify
+from gingham.compiler.passes.simplify import simplify, uniform
 from gingham.compiler.target import Target
 from gingham.devices import handwritten
 from gingham.errors import DeviceError
@@ -42,6 +42,8 @@ from gingham.ops.node import Result
 from gingham.ops.pruning import prune
 from gingham.ops.reductions import accumulator
 from gingham.ops.terms import SPARSE
+
+_SHORTEST_ROW = 16  # A vector. Beside shorter rows, a slot for each saves too little.
 
 _FINAL = (
     Strided,
@@ -223,6 +225,8 @@ def _lower_scatter(node: Node) -> Node | None:
         return None
     op, wide = node.op, node.dtype if node.op.kind == "replace" else accumulator(node.dtype)
     extent, take = node.shape[op.axis], ops.Gather(op.axis)
+    if _is_sparse_sum(node):
+        return _gathered_sums(node)
     if wide != node.dtype and indices.size * SPARSE <= extent:  # Widen only the rows that change.
         rows = views.reshape(indices, [indices.size])
         groups = select(clamp_index(rows, extent - 1).equals(rows), last_alike(rows, extent), -1)
@@ -230,3 +234,26 @@ def _lower_scatter(node: Node) -> Node | None:
         new = op(old, groups, views.reshape(updates, old.shape))
         return ops.Scatter("replace", op.axis)(target, rows, take(new, groups))
     return cast(node.op(Copy()(cast(target, wide)), indices, cast(updates, wide)), node.dtype)
+
+
+def _is_sparse_sum(scatter: Node) -> bool:
+    """Whether a scatter adds long rows to a few of a table of zeros, as for an embedding."""
+    target, indices, _ = scatter.inputs
+    fill, rows = uniform(target), target.shape[0]
+    is_sum = scatter.op == ops.Scatter("sum") and fill is not None and not any(fill.op.bits)
+    return is_sum and 4 * (indices.size + 1) <= rows and target.size >= rows * _SHORTEST_ROW
+
+
+def _gathered_sums(scatter: Node) -> Node:
+    """Sum the updates in a small array, and give the table as a gather of that.
+
+    The table then need never be in memory: an optimizer's kernel does the gather itself.
+    """
+    (rows, *row), (_, indices, updates) = scatter.shape, scatter.inputs
+    count, take = indices.size, ops.Gather()
+    indices = views.reshape(indices, [count])
+    untouched = views.full([rows], count, "int32")  # Such rows read a last slot, which stays zero.
+    slots = ops.Scatter("min")(untouched, indices, views.Iota(count)())
+    own = select(clamp_index(indices, rows - 1).equals(indices), take(slots, indices), -1)
+    zeros = views.full([count + 1, *row], 0, scatter.dtype)
+    return take(scatter.op(zeros, own, views.reshape(updates, [count, *row])), slots)

@@ -117,7 +117,11 @@ def choose_materialized(graph: Graph, calls: set[Node], costs: CostModel) -> set
                 )
             )
         ):
-            materialized.add(node)
+            narrow = node.inputs[0] if _widens_a_half(node) else None
+            if narrow in expressions:  # Store that instead, in half the bytes.
+                del expressions[narrow]
+                expressions[node] = _expression(node, expressions, costs)
+            materialized.add(narrow if narrow and node in expressions else node)
         else:
             expressions[node] = expression
     return materialized.union(late_reads(graph, materialized))
@@ -126,6 +130,12 @@ def choose_materialized(graph: Graph, calls: set[Node], costs: CostModel) -> set
 def _narrows_a_product(node: Node) -> bool:
     """Whether a node rounds a contraction's float32 sums, which then never reach memory."""
     return node.dtype in HALVES and any(isinstance(source.op, Anchor) for source in node.inputs)
+
+
+def _widens_a_half(node: Node) -> bool:
+    return (
+        isinstance(node.op, ops.Cast) and node.inputs[0].dtype in HALVES and node.dtype == "float32"
+    )
 
 
 def _width(node: Node) -> int:

@@ -114,6 +114,15 @@ def _embedding(inputs: Inputs) -> list[Node]:
     )
 
 
+def _large_table(dtype: DType, inputs: Inputs) -> list[Node]:
+    """Sums into a few rows of zeros, some of them twice, and some out of range."""
+    indices = ops.Concatenate(0)(*[inputs.indices((5, 3), 200)] * 2)
+    sums = ops.Scatter("sum")(
+        views.full((200, 2, 9), 0, dtype), indices, inputs.whole((10, 3, 2, 9), dtype)
+    )
+    return [sums * sums + inputs.whole(sums.shape, dtype)]
+
+
 def _scatters(dtype: DType, inputs: Inputs) -> list[Node]:
     target, updates = inputs.whole((3, 9, 17), dtype), inputs.whole((3, 2, 5, 17), dtype, 2)
     indices = inputs.indices((2, 5), 9)
@@ -139,6 +148,8 @@ def cases() -> Iterator[Case]:
         yield Case(f"move/{dtype}", partial(_every_move, dtype), dtype, dtype == "float32")
     for dtype in ("float32", "float16", "bfloat16", "float64", "int32", "uint8"):
         yield Case(f"scatter/{dtype}", partial(_scatters, dtype), dtype)
+    for dtype in ("float32", "bfloat16"):
+        yield Case(f"scatter/large_table/{dtype}", partial(_large_table, dtype), dtype)
     yield Case("move/views", _views, quick=True)
     yield Case("move/transposes", _transposes)
     yield Case("move/gradients", _view_gradients)

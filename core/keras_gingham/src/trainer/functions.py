@@ -2,7 +2,7 @@
 
 import types
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from keras.src.backend.common import KerasTensor
@@ -19,12 +19,24 @@ from keras_gingham.src.trainer.steps import Steps
 from keras_gingham.src.trainer.stretches import run_graph
 
 
+@cache
+def _compile_eager_graphs() -> None:
+    """Keras defines its graphs after it imports this module, so this waits for the first model."""
+
+    def run(stock: Callable[..., Any], graph: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        is_plain_call = isinstance(graph, Steps) and not args and not kwargs
+        outputs = run_graph(graph, inputs) if is_plain_call else None
+        return stock(graph, inputs, *args, **kwargs) if outputs is None else outputs
+
+    patches.RUN_GRAPH.wrap(run)
+
+
 class Functions(Steps):
     _step_type = Step
 
     def __init__(self) -> None:
         super().__init__()
-        patches.run_graphs_with(run_graph)
+        _compile_eager_graphs()
         self.train_function: Any = None
         self.test_function: Any = None
         self.predict_function: Any = None

@@ -1,10 +1,9 @@
-"""Wraps the parts of Keras that must know of the other ranks, and that have no hook for a backend.
+"""Wrappers for the parts of Keras that must know of the other ranks. `patches` lists those.
 
 The convention is that a rank's loss estimates the loss of the whole batch: their mean, weighted by
 rows, is exact. Means over samples and penalties on weights are like that already.
 """
 
-import functools
 import os
 import shutil
 import tempfile
@@ -12,16 +11,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from keras.src.legacy.saving import legacy_h5_format
 from keras.src.losses import loss
-from keras.src.metrics import Mean
-from keras.src.optimizers import LossScaleOptimizer
-from keras.src.optimizers.base_optimizer import BaseOptimizer
-from keras.src.saving import saving_lib
-from keras.src.utils import io_utils
 
 from gingham import dtypes
 from gingham.tensor import Tensor
+from keras_gingham.src import patches
 from keras_gingham.src.ops.core import convert_to_tensor
 from keras_gingham.src.ops.numpy import divide_no_nan
 from keras_gingham.src.trainer.parallel.shares import sums, weight, world
@@ -31,26 +25,13 @@ Function = Callable[..., Any]
 
 
 def install() -> None:
-    for optimizer in (BaseOptimizer, LossScaleOptimizer):
-        _wrap(optimizer, "apply", _apply)
-        _wrap(optimizer, "scale_loss", _scale_loss)
-    _wrap(loss, "reduce_weighted_values", _reduce_loss)
-    _wrap(Mean, "update_state", _update_mean)
-    _wrap(saving_lib, "save_model", _save)
-    _wrap(saving_lib, "save_weights_only", _save)
-    _wrap(legacy_h5_format, "save_model_to_hdf5", _save)
+    patches.OPTIMIZER_APPLY.wrap(_apply)
+    patches.SCALE_LOSS.wrap(_scale_loss)
+    patches.REDUCE_LOSS.wrap(_reduce_loss)
+    patches.UPDATE_MEAN.wrap(_update_mean)
+    patches.SAVE.wrap(_save)
     if not world.leads:
-        _wrap(io_utils, "is_interactive_logging_enabled", lambda original: False)
-
-
-def _wrap(owner: Any, name: str, wrapper: Function) -> None:
-    original = getattr(owner, name)
-
-    @functools.wraps(original)
-    def wrapped(*args: Any, **kwargs: Any) -> Any:
-        return wrapper(original, *args, **kwargs)
-
-    setattr(owner, name, wrapped)
+        patches.INTERACTIVE_LOGGING.wrap(lambda original: False)
 
 
 def _apply(original: Function, optimizer: Any, grads: Any, trainable_variables: Any = None) -> Any:

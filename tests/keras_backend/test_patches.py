@@ -1,0 +1,110 @@
+"""Patches of Keras are all in one module, and what they replace is as it was when last read."""
+
+import ast
+import functools
+import importlib.util
+import re
+import zlib
+from pathlib import Path
+
+import keras  # noqa: F401 - It imports the backend.
+import pytest
+
+from keras_gingham.src import patches
+
+PATCHES = {name: each for name, each in vars(patches).items() if isinstance(each, patches.Patch)}
+
+# If one of these fails, read the change upstream and make sure that the patch still does its job,
+# on every path. Only then put in the new number.
+CHECKSUMS = {
+    "OPTIMIZER_APPLY": 1474797914,
+    "SCALE_LOSS": 2448002454,
+    "REDUCE_LOSS": 487886223,
+    "UPDATE_MEAN": 921419658,
+    "SAVE": 922910999,
+    "INTERACTIVE_LOGGING": 974872266,
+    "X64_MODE": 1050438255,
+    "IS_TRACING": 2929525144,
+    "HIDDEN_FRAMES": 3303196604,
+    "TENSORFLOW": 2720669633,
+    "RUN_GRAPH": 3906526723,
+    "EXPORT": 2899942698,
+    "TIME_DISTRIBUTED": 1900922308,
+}
+
+
+@functools.cache
+def sources(package):
+    """Return the text of each module of an installed package, without importing it."""
+    root = Path(importlib.util.find_spec(package).origin).parent
+    names = {
+        path: path.relative_to(root.parent).with_suffix("").parts for path in root.rglob("*.py")
+    }
+    return {".".join(name): path.read_text("utf-8") for path, name in names.items()}
+
+
+def words_of(target):
+    """Return the code that defines a name, without its comments, docstrings and layout."""
+    module, _, path = target.partition(":")
+    node = ast.parse(sources(module.partition(".")[0])[module])
+    for name in path.split("."):
+        node = next(each for each in node.body if name in names_bound(each))
+    if isinstance(node, ast.FunctionDef | ast.ClassDef) and ast.get_docstring(node):
+        del node.body[0]
+    return re.findall(r"[^\s()'\"]", ast.unparse(node))  # Python's versions differ in those.
+
+
+def names_bound(statement):
+    imported = [each.asname or each.name for each in getattr(statement, "names", ())]
+    assigned = [getattr(each, "id", None) for each in getattr(statement, "targets", ())]
+    return [getattr(statement, "name", None), *imported, *assigned]
+
+
+def bypasses(target):
+    """Return the modules that could miss the patch: they import its name, or define it again."""
+    module, _, path = target.partition(":")
+    name, folder = path.rpartition(".")[2], module.rpartition(".")[0]
+    pattern = rf"def {name}\(" if "." in path else rf"from {module} import[\s\w,(]*?\b{name}\b"
+    within = folder if "." in path else module.partition(".")[0]
+    found = sources(module.partition(".")[0]).items()
+    return sorted(m for m, text in found if m.startswith(within) and re.search(pattern, text))
+
+
+def checksum(patch):
+    described = [(words_of(target), bypasses(target)) for target in patch.targets]
+    return zlib.crc32(repr(described).encode())
+
+
+@pytest.mark.parametrize("name", PATCHES)
+def test_what_a_patch_replaces_has_not_changed(name):
+    if not importlib.util.find_spec(package := PATCHES[name].targets[0].partition(".")[0]):
+        pytest.skip(f"{package} is not installed")
+    assert checksum(PATCHES[name]) == CHECKSUMS.get(name), PATCHES[name].reason
+
+
+def assignments_to_keras(text):
+    tree = ast.parse(text)
+    imports = [node for node in ast.walk(tree) if isinstance(node, ast.Import | ast.ImportFrom)]
+    theirs = {
+        (alias.asname or alias.name).partition(".")[0]
+        for node in imports
+        for alias in node.names
+        if re.match(r"keras(_hub)?\b", getattr(node, "module", None) or alias.name)
+    }
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
+            changed = node.value
+        elif isinstance(node, ast.Call) and getattr(node.func, "id", None) == "setattr":
+            changed = node.args[0]
+        else:
+            continue
+        if ast.unparse(changed).partition(".")[0] in theirs:
+            yield node.lineno
+
+
+def test_no_other_module_assigns_to_keras():
+    assert [*assignments_to_keras("from keras.src import losses\nlosses.Loss.call = None")] == [2]
+    texts = {**sources("keras_gingham"), **sources("gingham")}.items()
+    assert not [
+        (name, at) for name, text in texts if "keras" in text for at in assignments_to_keras(text)
+    ]
