@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from gingham.compiler.affine import Affine
+from gingham.compiler.affine import Affine, NeedsSplit, coalesce, compose
 from gingham.compiler.kernels import CompositeKernel, View
-from gingham.dtypes import DType
-from gingham.ops import Fusion, Node, Op, Shape, Spec
+from gingham.dtypes import HALVES, DType
+from gingham.ops import Cast, Fusion, Node, Op, Shape, Spec
 from gingham.ops.node import next_serial
 from gingham.ops.reductions import accumulator
 from gingham.ops.views import row_major
@@ -172,3 +173,25 @@ class Contract(Anchor):
 
     def infer(self, left: Node, right: Node) -> Spec:
         return Spec((self.parts, *self.sizes[:3]), accumulator(left.dtype))
+
+
+def matrix_view(node: Node, first: Sequence[int], second: Sequence[int]) -> Node | None:
+    """See two groups of a node's axes as a matrix, if each steps evenly through memory.
+
+    Half floats that were widened are seen as they were.
+    """
+    source, layout = source_and_layout(node)
+    if isinstance(source.op, Cast) and source.inputs[0].dtype in HALVES and node.dtype == "float32":
+        narrow, inner = source_and_layout(source.inputs[0])
+        with contextlib.suppress(NeedsSplit):
+            if (followed := compose(node.shape, layout, source.shape, inner)) is not None:
+                source, layout = narrow, followed
+    shape, strides = [], []
+    for axes in (first, second):
+        steps = [layout.strides[axis] for axis in axes]
+        extents, kept = coalesce([node.shape[axis] for axis in axes], [steps])
+        if len(extents) != 1:
+            return None
+        shape.append(extents[0])
+        strides.append(steps[kept[0]])
+    return strided(source, shape, strides, layout.offset)

@@ -2,6 +2,7 @@
 
 from gingham.ops.composites.attention import Attention, AttentionGradient
 from gingham.ops.composites.base import Composite
+from gingham.ops.composites.quantized import QuantizedDot
 from gingham.ops.composites.rows import CrossEntropy, Normalize, Softmax
 from gingham.ops.contraction import Conv, Dot, KernelGradient
 from gingham.ops.control import Barrier, Case, CustomGradient, Remat, Scan, While
@@ -110,6 +111,7 @@ __all__ = [
     "Or",
     "Pad",
     "Power",
+    "QuantizedDot",
     "Quotient",
     "RandomBits",
     "Reduce",

@@ -42,6 +42,16 @@ class Costs(CostModel):
     packed_tiles: int = 8  # The left operand's rows are packed three whole cache lines at a time.
     strip_elements: int = 1024  # Enough for a call of the epilogue to pay.
     most_packed_bytes: int = 64 * 2**20  # A second copy of larger weights costs more than it saves.
+    most_packed_model_bytes: int = 448 * 2**20  # Likewise of a larger model than BERT base.
+
+    most_gemv_rows: int = 4  # With more, decoding the weights once into panels is quicker.
+    least_gemv_bytes: int = 2**15  # Of weights for a task, and each row: a few microseconds.
+    gemv_task_bytes: int = 2**20  # Long enough for the misses at its start not to count.
+    gemv_tasks_per_thread: int = 8
+    most_gemv_parts: int = 8  # Few enough to be added up inside the next kernel.
+    gemv_line_bytes: int = 8192  # Shorter stretches of a line come from memory more slowly.
+    gemv_lines: int = 8  # In a window: as many streams as the hardware prefetches well.
+    gemv_ahead_bytes: int = 8192  # More than memory delivers in its latency.
 
     split_k_results: int = 2**16  # For each thread: with more, blocks of results are work enough.
     split_k_ratio: int = (

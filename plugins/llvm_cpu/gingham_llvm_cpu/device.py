@@ -12,16 +12,29 @@ from gingham.compiler.kernels import CompositeKernel, Nest
 from gingham.compiler.lowered import Contract
 from gingham.devices import Executable, HostDevice, Roles, Traits
 from gingham.lru import cached_property
-from gingham.ops import Attention, AttentionGradient, Conv, Graph, KernelGradient, Node, Spec
+from gingham.ops import (
+    Attention,
+    AttentionGradient,
+    Conv,
+    Dot,
+    Graph,
+    KernelGradient,
+    Node,
+    QuantizedDot,
+    Spec,
+    While,
+)
 from gingham.ops.elementwise import cast
 from gingham_llvm_cpu import blocking, nests, system
 from gingham_llvm_cpu.attention import lowering as attention
 from gingham_llvm_cpu.costs import Costs
 from gingham_llvm_cpu.executable import CpuExecutable
+from gingham_llvm_cpu.integer_dots import integer_dot
 from gingham_llvm_cpu.kernels import COMPOSITES, KernelMaker
 from gingham_llvm_cpu.memory import empty
 from gingham_llvm_cpu.pool import Pool
 from gingham_llvm_cpu.system import Machine
+from gingham_llvm_cpu.weights import lowering as weights
 from gingham_llvm_cpu.winograd import lowering as winograd
 
 
@@ -50,17 +63,31 @@ class CpuDevice(HostDevice):
         return buffer
 
     def compile(self, graph: Graph, roles: Roles) -> Executable:
-        return CpuExecutable(self, plan(graph, roles, CpuTarget(self)))
+        return CpuExecutable(
+            self, plan(graph, roles, CpuTarget(self, self._may_pack(graph, roles)))
+        )
+
+    def _may_pack(self, graph: Graph, roles: Roles) -> bool:
+        """Whether to keep weights a second time, in panels. A decoding loop reads the first."""
+        size = sum(node.spec.nbytes for node in roles.split(graph.inputs)[1])
+        loops = any(isinstance(node.op, While) for node in graph.nodes)
+        return size <= self.costs.most_packed_model_bytes and not loops
 
 
 class CpuTarget(Target):
     device: CpuDevice
 
-    def __init__(self, device: CpuDevice) -> None:
+    def __init__(self, device: CpuDevice, may_pack: bool = True) -> None:
         super().__init__(device)
+        self._may_pack = may_pack
         self.costs = device.costs
 
     def lower(self, node: Node, is_invariant: Callable[[Node], bool]) -> Node | list[Node] | None:
+        if isinstance(node.op, Dot):
+            return weights.lower_dot(node, is_invariant, self.device.costs)
+        if isinstance(node.op, QuantizedDot):
+            dot = integer_dot(self.device.machine)
+            return weights.lower_quantized_dot(node, dot, self.device.costs)
         if isinstance(node.op, Conv | KernelGradient):
             return winograd.lower(
                 node, is_invariant, self.device.machine.instructions, self.device.threads
@@ -75,7 +102,7 @@ class CpuTarget(Target):
         batch, _, columns, depth = node.op.sizes
         repeats = batch * columns * depth > right.size
         is_small = right.spec.nbytes <= self.device.costs.most_packed_bytes
-        if is_invariant(right) and is_small and not repeats:
+        if self._may_pack and is_invariant(right) and is_small and not repeats:
             return blocking.with_packed_right(node, self.device.machine.instructions)
         return None
 

@@ -11,6 +11,7 @@ from __future__ import annotations
 from gingham.dtypes import DType
 from gingham_llvm_cpu.blocking import MOST_COLUMNS, MOST_DEPTH, MOST_ROWS, MOST_STREAMS, Numbers
 from gingham_llvm_cpu.forms import Stream
+from gingham_llvm_cpu.integer_dots import IntegerDot
 from gingham_llvm_cpu.ir import INDEX, POINTER, Function, Module, Value, ceil_divide
 from gingham_llvm_cpu.system import InstructionSet
 from gingham_llvm_cpu.tasks import TaskWriter
@@ -19,9 +20,9 @@ from gingham_llvm_cpu.tiles import CACHE_LINE, UNROLL, Operand, Panels, Prefetch
 _ENTRIES = 8  # Addresses that are listed at once: a tile's height or more.
 
 
-def gemm_source(instructions: InstructionSet, dtype: DType) -> str:
+def gemm_source(instructions: InstructionSet, dtype: DType, dot: IntegerDot | None = None) -> str:
     module = Module()
-    _Gemm(Tiles(module, instructions, dtype)).write()
+    _Gemm(Tiles(module, instructions, dtype, dot)).write()
     return str(module)
 
 

@@ -62,6 +62,11 @@ class Value:
     def bits_as(self, dtype: DType) -> Value:
         return self.convert("bitcast", dtype)
 
+    def viewed_as(self, dtype: DType) -> Value:
+        """Return the same bits, in as many lanes as they fill."""
+        lanes = self.lanes * dtypes.itemsize(self.dtype) // dtypes.itemsize(dtype)
+        return self.function.emit(dtype, lanes, f"bitcast {self} to {type_name(dtype, lanes)}")
+
     def resized(self, dtype: DType) -> Value:
         """Convert an integer or a bool to an integer dtype, wrapping."""
         if self.dtype != "bool" and dtypes.itemsize(dtype) < dtypes.itemsize(self.dtype):

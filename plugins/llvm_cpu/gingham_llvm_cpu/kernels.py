@@ -9,20 +9,23 @@ import numpy as np
 
 from gingham import dtypes
 from gingham.compiler.kernels import Anchored, CompositeKernel, Kernel, Nest, Scattering
-from gingham.compiler.lowered import Contract
+from gingham.compiler.lowered import Axis, Contract
 from gingham.lru import LruCache
 from gingham_llvm_cpu import native, nests
 from gingham_llvm_cpu.attention.kernels import attention_job
 from gingham_llvm_cpu.attention.lowering import FlashAttention, FlashDecoding, FlashGradient
-from gingham_llvm_cpu.blocking import gemm_numbers
+from gingham_llvm_cpu.blocking import Prologue, gemm_numbers
 from gingham_llvm_cpu.body import lanes_of
 from gingham_llvm_cpu.costs import Costs
-from gingham_llvm_cpu.forms import separate
+from gingham_llvm_cpu.forms import Binding, separate
 from gingham_llvm_cpu.gemm import gemm_source
 from gingham_llvm_cpu.memory import address_of
 from gingham_llvm_cpu.scatter import scatter_job
 from gingham_llvm_cpu.system import Machine
 from gingham_llvm_cpu.tasks import Job
+from gingham_llvm_cpu.weights.gemv import gemv_source, gemv_tasks
+from gingham_llvm_cpu.weights.lowering import WeightProduct
+from gingham_llvm_cpu.weights.prologue import prologue_source
 from gingham_llvm_cpu.winograd.blocking import winograd_numbers
 from gingham_llvm_cpu.winograd.kernels import winograd_source
 from gingham_llvm_cpu.winograd.lowering import Winograd, WinogradConv, WinogradGradient
@@ -95,8 +98,10 @@ class KernelMaker:
         epilogue = self._library(nests.epilogue_source, form, self._instructions)
         epilogue_numbers = np.array(binding.numbers, "int64")
         addresses = epilogue.address("kernel"), address_of(epilogue_numbers)
+        if isinstance(op, WeightProduct):
+            return self._weight_product(op, addresses, binding, (epilogue, epilogue_numbers))
         if isinstance(op, Contract):
-            library = self._library(gemm_source, self._instructions, dtype)
+            library = self._library(gemm_source, self._instructions, dtype, None)
             numbers, tasks = gemm_numbers(op, dtype, self.costs, addresses, binding.streams)
             offsets = [op.left_offset, op.right_offset]
         else:
@@ -110,4 +115,38 @@ class KernelMaker:
         needs = (library, epilogue, epilogue_numbers)
         return Invocation(
             library.address("kernel"), np.array(numbers, "int64"), tasks, pointers, needs
+        )
+
+    def _weight_product(
+        self,
+        op: WeightProduct,
+        epilogue: tuple[int, int],
+        binding: Binding,
+        needs: tuple[object, ...],
+    ) -> Invocation:
+        format, matrix = op.format, op.matrix
+        if op.division:
+            library = self._library(gemv_source, format, self._instructions)
+            numbers = [*epilogue, op.rows, op.row_words, *op.division, *matrix]
+            tasks = gemv_tasks(op.division, matrix)
+        else:
+            library = self._library(gemm_source, self._instructions, format.sums, format.dot)
+            filler = self._library(prologue_source, format, self._instructions)
+            filler_numbers = np.array(matrix, "int64")
+            prologue = Prologue(
+                filler.address("kernel"), address_of(filler_numbers), format.operands
+            )
+            rows, columns = Axis(op.rows, op.row_words, 0), Axis(matrix.columns, 0, 1)
+            product = Contract((), (rows,), (columns,), (Axis(op.row_words, 1, matrix.columns),))
+            numbers, tasks = gemm_numbers(
+                product, format.sums, self.costs, epilogue, binding.streams, prologue
+            )
+            needs = (*needs, filler, filler_numbers)
+        inputs = [(index, op.offset if index == 1 else 0) for index in range(format.operands)]
+        return Invocation(
+            library.address("kernel"),
+            np.array(numbers, "int64"),
+            tasks,
+            [*inputs, *binding.pointers],
+            (library, *needs),
         )

@@ -14,6 +14,7 @@ from typing import NamedTuple
 from gingham import dtypes
 from gingham.dtypes import DType
 from gingham_llvm_cpu.body import first_lanes, load
+from gingham_llvm_cpu.integer_dots import IntegerDot
 from gingham_llvm_cpu.ir import INDEX, POINTER, Function, Module, Value, ceil_divide
 from gingham_llvm_cpu.system import InstructionSet
 
@@ -74,7 +75,16 @@ def panel_width(instructions: InstructionSet, dtype: DType) -> int:
 
 
 class Tiles:
-    def __init__(self, module: Module, instructions: InstructionSet, dtype: DType) -> None:
+    """With a `dot`, the dtype is int32, and each element of an operand is a word of depths."""
+
+    def __init__(
+        self,
+        module: Module,
+        instructions: InstructionSet,
+        dtype: DType,
+        dot: IntegerDot | None = None,
+    ) -> None:
+        self._dot = dot
         self.module, self.instructions, self.dtype = module, instructions, dtype
         self.itemsize = dtypes.itemsize(dtype)
         self.lanes = instructions.vector_bytes // self.itemsize
@@ -216,7 +226,7 @@ class Tiles:
                     (k + 4 <= length) & self._are_neighbours(depths.at(k, INDEX), 4)
                 ):
                     blocks = [start.at(depth).load(dtype, 4) for start in starts]
-                    for index, vector in enumerate(_transposed(blocks)):
+                    for index, vector in enumerate(transposed(blocks)):
                         row.at(index * width, dtype).store(vector)
                     done.set(k + 4)
             with function.when(done.get().equals(k)):
@@ -269,6 +279,7 @@ class Tiles:
         dtype, lanes = self.dtype, self.lanes
         starts = [left.at(rows[row]) for row in range(height)]
         zero = function.constant(0, dtype, lanes)
+        multiply_add = self._dot.multiply_add if self._dot else function.fma
         totals = [[function.variable(zero) for _ in range(vectors)] for _ in starts]
 
         def step(table: Value, panel: Value, k: int) -> None:
@@ -284,7 +295,7 @@ class Tiles:
             for start, row in zip(starts, totals, strict=True):
                 scalar = start.at(depth).load(dtype).spread(lanes)
                 for factor, total in zip(factors, row, strict=True):
-                    total.set(function.fma(scalar, factor, total.get()))
+                    total.set(multiply_add(scalar, factor, total.get()))
 
         # Only the tiles that do most of the work are worth the compile time of unrolling.
         unrolled = height >= self.height - 2 and vectors == self.instructions.tile_vectors
@@ -295,8 +306,12 @@ class Tiles:
                 run = ahead.at(wanted.at(k * (8 // UNROLL)).load(INDEX))
                 for line in range(0, self.width * self.itemsize, CACHE_LINE):
                     function.prefetch(run.at(line), 2)
-                for index in range(UNROLL):
-                    step(table, panel, index)
+                if self._dot:  # Unrolled, integer sums are regrouped until the registers spill.
+                    with function.loop(0, UNROLL) as turn:
+                        step(table.at(turn, INDEX), panel.at(turn * self.width, dtype), 0)
+                else:
+                    for index in range(UNROLL):
+                        step(table, panel, index)
         with function.loop(whole, length) as k:
             step(depths.at(k, INDEX), right.at(k * self.width, dtype), 0)
 
@@ -313,7 +328,7 @@ class Tiles:
         return function
 
 
-def _transposed(blocks: list[Value]) -> list[Value]:
+def transposed(blocks: list[Value]) -> list[Value]:
     """Turn a 4-vector for each lane into four whole vectors, by shuffles within groups of four."""
     joined = []
     for first in range(4):

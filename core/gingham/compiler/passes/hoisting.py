@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from gingham import dtypes, ops
-from gingham.compiler.lowered import Anchor, Assemble, Copy, Strided
+from gingham.compiler.lowered import Anchor, Assemble, Copy, Shifted, Strided
 from gingham.ops import Fusion, Graph, Node
 
 
@@ -41,11 +41,19 @@ def _is_worth_keeping(node: Node) -> bool:
     """Whether to hold the result for good: not if it undoes quantization, or repeats its input."""
     if isinstance(node.op, Copy) or node.op.fusion is Fusion.HOST:
         return False
+    if isinstance(node.op, Shifted):
+        return node.size <= node.inputs[0].size
+    if node.op.fusion is Fusion.ELEMENTWISE and any(map(_is_codes, node.inputs)):
+        return False
     if isinstance(node.op, ops.Cast):
         return dtypes.itemsize(node.dtype) <= 2 * dtypes.itemsize(node.inputs[0].dtype)
     if node.op.fusion is Fusion.ELEMENTWISE:
         return node.size <= max(_stored_size(source) for source in node.inputs)
     return True
+
+
+def _is_codes(node: Node) -> bool:
+    return node.dtype in ("int8", "uint8") and node.rank > 1
 
 
 def _stored_size(node: Node) -> int:

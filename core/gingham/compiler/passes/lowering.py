@@ -25,6 +25,7 @@ from gingham.compiler.lowered import (
     strided,
 )
 from gingham.compiler.passes import float8
+from gingham.compiler.passes.carries import split_carries
 from gingham.compiler.passes.hoisting import Invariance, hoist
 from gingham.compiler.passes.in_place import branch_in_place
 from gingham.compiler.passes.loops import batch_products
@@ -67,7 +68,7 @@ def is_call(node: Node, target: Target) -> bool:
 
 
 def lower(graph: Graph, target: Target, invariant: list[Node]) -> Graph:
-    return rewrite(prune(graph), _Lowering(target, invariant).rule)
+    return rewrite(split_carries(prune(graph)), _Lowering(target, invariant).rule)
 
 
 class _Lowering:

@@ -37,6 +37,8 @@ def simplify(node: Node) -> Node | list[Node] | None:
         return strided(ops.node.constant(0, node.dtype), node.shape, [0] * node.rank)
     if not all(source.size for source in node.inputs) and (rest := _without_empty_inputs(node)):
         return rest
+    if isinstance(op, ops.DynamicUpdate) and node.inputs[1].shape == node.shape:
+        return node.inputs[1]
     return _simplify_elementwise(node) if op.fusion is Fusion.ELEMENTWISE else None
 
 

@@ -7,10 +7,11 @@ composite that must be differentiated. It is the same for every device.
 from __future__ import annotations
 
 from gingham.ops.composites.spelled_attention import spelled_attention
+from gingham.ops.composites.spelled_quantized import spelled_quantized_dot
 from gingham.ops.contraction import Dot
 from gingham.ops.node import Node
 
-_RECOGNIZERS = (spelled_attention,)
+_RECOGNIZERS = (spelled_attention, spelled_quantized_dot)
 
 
 def recognized(node: Node) -> Node:

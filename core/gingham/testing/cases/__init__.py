@@ -10,10 +10,11 @@ from gingham.testing.cases import (
     movement,
     reductions,
     state,
+    weights,
 )
 from gingham.testing.trial import Case
 
-_FAMILIES = (elementwise, movement, reductions, contractions, composites, control, state)
+_FAMILIES = (elementwise, movement, reductions, contractions, composites, weights, control, state)
 
 
 def all_cases(quick: bool = False) -> list[Case]:

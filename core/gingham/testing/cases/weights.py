@@ -1,0 +1,92 @@
+"""Products with weights as they are stored: floats, half floats, bytes and nibbles."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+
+from gingham import ops
+from gingham.dtypes import DType
+from gingham.ops import Dot, Node, QuantizedDot, Shape, views
+from gingham.ops.elementwise import cast
+from gingham.testing.trial import Case, Inputs
+
+# Rows, depth and columns: for one row, a few and many, in whole vectors and not, and tiny.
+_SIZES = [(1, 288, 192), (3, 341, 267), (29, 800, 139), (7, 131, 64), (2, 5, 3)]
+
+
+def _laid_out(inputs: Inputs, values: np.ndarray, dtype: DType, is_transposed: bool) -> Node:
+    stored = inputs.fix(inputs.of(values.T if is_transposed else values, dtype))
+    return views.transpose(stored, (1, 0) if is_transposed else (0, 1))
+
+
+def _codes(inputs: Inputs, shape: Shape, dtype: DType, is_transposed: bool) -> Node:
+    values = inputs.random.integers(0, 256, shape).astype("uint8").view(dtype)
+    return _laid_out(inputs, values, dtype, is_transposed)
+
+
+def _floats(dtype: DType, is_transposed: bool, inputs: Inputs) -> Iterator[Node]:
+    for rows, depth, columns in _SIZES:
+        values = inputs.random.normal(size=(depth, columns))
+        weights = _laid_out(inputs, values, dtype, is_transposed)
+        product = Dot("mk", "kn", "mn")(inputs.normal((rows, depth), dtype), weights)
+        yield ops.Relu()(product + inputs.normal((columns,), dtype))
+
+
+def _exact(is_transposed: bool, inputs: Inputs) -> Iterator[Node]:
+    for rows, depth, columns in _SIZES:
+        codes = _codes(inputs, (depth, columns), "int8", is_transposed)
+        yield QuantizedDot(columns)(inputs.whole((rows, depth), "int8", 128), codes)
+    for rows in (1, 9):  # The products that saturate, or overflow when negated.
+        lowest = _laid_out(inputs, np.full((64, 64), -128), "int8", is_transposed)
+        yield QuantizedDot(64)(inputs.of(np.full((rows, 64), -128), "int8"), lowest)
+
+
+def _unscaled(is_transposed: bool, inputs: Inputs) -> Iterator[Node]:
+    for rows, depth, columns in _SIZES:
+        codes = _codes(inputs, (depth, columns), "int8", is_transposed)
+        product = QuantizedDot(columns)(inputs.normal((rows, depth)), codes)
+        yield product / inputs.normal((columns,))
+
+
+def _scaled(
+    dtype: DType, codes: DType, packed_axis: int | None, is_transposed: bool, inputs: Inputs
+) -> Iterator[Node]:
+    """Groups are even runs, or uneven ones, or in no order and some out of range."""
+    for (rows, depth, columns), run in zip(_SIZES, (128, 0, 0, 23, 2), strict=True):
+        shape = [depth, columns]
+        if packed_axis is not None:
+            shape[packed_axis] = (shape[packed_axis] + 1) // 2
+        count = -(-depth // run) if run else 5
+        yield cast(
+            QuantizedDot(columns, packed_axis)(
+                inputs.normal((rows, depth), dtype),
+                _codes(inputs, tuple(shape), codes, is_transposed),
+                inputs.fix(inputs.normal((count, columns), dtype, 0.01)),
+                inputs.fix(inputs.whole((count, columns), codes, 7)),
+                inputs.of(np.arange(depth) // run, "int32")
+                if run
+                else inputs.indices((depth,), count),
+            ),
+            "float32",
+        )
+
+
+def _case(name: str, build: partial[Iterator[Node]], dtype: DType, quick: bool = False) -> Case:
+    return Case(f"weights/{name}", lambda inputs: list(build(inputs)), dtype, quick)
+
+
+def cases() -> Iterator[Case]:
+    for is_transposed, layout in enumerate(["", "_transposed"]):
+        turned = bool(is_transposed)
+        for dtype in ("float32", "float16", "bfloat16"):
+            yield _case(f"{dtype}{layout}", partial(_floats, dtype, turned), dtype)
+        yield _case(f"int8_exact{layout}", partial(_exact, turned), "int8", quick=not turned)
+        yield _case(f"int8{layout}", partial(_unscaled, turned), "float32")
+        for codes, axis in itertools.product(["int8", "uint8"], [None, 0, 1]):
+            dtype = "bfloat16" if codes == "uint8" and axis is not None else "float32"
+            name = f"{codes}_scaled{layout}" if axis is None else f"{codes}_pairs_{axis}{layout}"
+            yield _case(name, partial(_scaled, dtype, codes, axis, turned), dtype)

@@ -1,0 +1,198 @@
+"""Products of few rows, which read each weight once and in the order of memory.
+
+A task owns some columns and a share of the depth. It takes a window of depth at a time, and walks
+it in strips of columns whose sums stay in registers, while the next window is fetched.
+"""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any, NamedTuple
+
+from gingham_llvm_cpu.costs import Costs
+from gingham_llvm_cpu.ir import INDEX, Module, Value, ceil_divide
+from gingham_llvm_cpu.nests import KERNEL
+from gingham_llvm_cpu.system import InstructionSet
+from gingham_llvm_cpu.weights.formats import Format, Matrix, Reader
+from gingham_llvm_cpu.weights.strips import NibbleStrip, Strip, strip_width
+
+SCALED_WINDOW = 64  # A bit of one word for each depth says which groups are still to do.
+_SCALED_SPAN = 64  # Transposed columns that share the work of finding a window's groups.
+_MOST_COLUMNS = 4096  # In a task, whose sums should stay in the first cache.
+
+
+class Division(NamedTuple):
+    """How the weights are cut into tasks, and walked. Depth is counted in words."""
+
+    words: Any
+    window: Any
+    parts: Any
+    task_columns: Any
+    span: Any  # The columns that go through a window together.
+    ahead: Any  # How many bytes further on to prefetch.
+
+
+def divide(format: Format, matrix: Matrix, costs: Costs) -> Division:
+    """Prefer shares of depth, which are whole stretches of memory, to shares of columns."""
+    depth, columns, stride = matrix
+    words = ceil_divide(depth, format.word * format.step) * format.step
+    width, size = strip_width(format, costs.lanes), depth * columns * format.bits // 8
+    each = min(size // (costs.threads * costs.gemv_task_bytes), costs.gemv_tasks_per_thread)
+    tasks = min(costs.threads * max(each, 1), ceil_divide(size, costs.least_gemv_bytes))
+    if format.is_transposed:
+        span = _SCALED_SPAN if format.scaling else width
+        across = max(tasks, ceil_divide(columns, _MOST_COLUMNS))
+        task_columns = ceil_divide(columns, across * span) * span
+        window = SCALED_WINDOW if format.scaling else words
+        return Division(words, window, 1, task_columns, span, span * stride)
+    line_bytes = size * (2 if format.packed_axis == 0 else 1) // depth
+    lines = max(costs.gemv_lines, ceil_divide(costs.gemv_ahead_bytes, line_bytes))
+    window = SCALED_WINDOW if format.scaling else ceil_divide(lines, format.word) * format.step
+    most_parts = min(costs.most_gemv_parts, ceil_divide(words, 2 * window))
+    across = max(ceil_divide(line_bytes, costs.gemv_line_bytes), ceil_divide(tasks, most_parts))
+    across = max(across, ceil_divide(columns, _MOST_COLUMNS))
+    task_columns = ceil_divide(columns, across * width) * width
+    parts = min(ceil_divide(tasks, ceil_divide(columns, task_columns)), most_parts)
+    ahead = window * format.word // format.step * stride
+    return Division(words, window, parts, task_columns, task_columns, ahead)
+
+
+def gemv_tasks(division: Division, matrix: Matrix) -> int:
+    return division.parts * ceil_divide(matrix.columns, division.task_columns)
+
+
+def gemv_source(format: Format, instructions: InstructionSet) -> str:
+    """Its numbers are the epilogue's two, the rows, their stride, a `Division` and a `Matrix`."""
+    module = Module()
+    _Gemv(module, format, instructions).write()
+    return str(module)
+
+
+class _Gemv:
+    def __init__(self, module: Module, format: Format, instructions: InstructionSet) -> None:
+        self.function = function = module.function("kernel", *KERNEL)
+        self.pointers, self.numbers, scratch, task = function.arguments
+        values = (self.numbers[index] for index in itertools.count(2))
+        self.rows, self.row_stride = next(values), next(values)
+        self.given = Division(*itertools.islice(values, len(Division._fields)))
+        matrix = Matrix(*itertools.islice(values, len(Matrix._fields)))
+        self.format, self.reader = format, Reader(format, instructions, self.pointers, matrix)
+        self.lanes = self.reader.lanes
+        self.strip = (Strip if format.packed_axis is None else NibbleStrip)(self.reader)
+        self.width = self.strip.width
+        self.zero = function.constant(0, format.sums, self.lanes)
+
+        self.part = task % self.given.parts
+        self.left = task // self.given.parts * self.given.task_columns
+        self.right = function.least(self.left + self.given.task_columns, matrix.columns)
+        self.members = scratch
+        self.tile = scratch.at(SCALED_WINDOW + self.width, format.sums)
+        self.tile_stride = self.given.task_columns + self.width
+
+    def _sums(self, row: Value, column: Value) -> Value:
+        return self.tile.at(row * self.tile_stride + column - self.left, self.format.sums)
+
+    def write(self) -> None:
+        function, given, step = self.function, self.given, self.format.step
+        steps = given.words // step
+        start, end = (steps * part // given.parts * step for part in (self.part, self.part + 1))
+        if not self.format.is_transposed:  # The first window, in the order of memory.
+            with (
+                function.loop(start, function.least(start + given.window, end), step) as word,
+                function.loop(self.left, self.right, self.width) as column,
+            ):
+                self.reader.prefetch(word, column, self.width, function.constant(0))
+        with function.loop(0, self.rows * self.tile_stride, self.lanes) as index:
+            self.tile.at(index, self.format.sums).store(self.zero)
+        with (
+            function.loop(self.left, self.right, given.span) as left,
+            function.loop(start - start % given.window, end, given.window) as window,
+            function.loop(0, self.rows) as row,
+        ):
+            x = self.pointers.pointer(0).at(row * self.row_stride, self.format.sums)
+            words = function.greatest(window, start), function.least(window + given.window, end)
+            if self.format.scaling:
+                self._scaled_window(x, row, left, window, *words)
+            else:
+                self._window(x, row, left, *words)
+        self._align_last_strip()
+        top = self.part * self.rows
+        operands = self.pointers.at(self.format.operands, INDEX), self.numbers.pointer(1)
+        span = top, top + self.rows, self.left, self.right
+        function.call(self.numbers.pointer(0), *operands, *span, self.tile, self.tile_stride)
+
+    def _scaled_window(
+        self, x: Value, row: Value, left: Value, window: Value, first: Value, last: Value
+    ) -> None:
+        """Sum the codes' products, a group at a time, and apply its zero and scale to the sums."""
+        function, step, groups = self.function, self.format.step, self.reader.groups(window)
+        depths = function.constant([*range(SCALED_WINDOW)], "int32", SCALED_WINDOW)
+        low, high = ((each - window).resized("int32") for each in (first, last))
+        is_own = (depths >= low) & (depths < high)
+        pending = function.variable(_as_bits(is_own))
+        with function.repeat(lambda: pending.get().differs(0)):
+            lowest = _zero_bits("cttz", pending.get())
+            group = groups.at(lowest, "int32").load("int32")
+            is_member = is_own & groups.load("int32", SCALED_WINDOW).equals(group)
+            members = _as_bits(is_member)
+            pending.set(pending.get() & ~members)
+            kept = function.select(
+                is_member, x.at(window, "float32").load("float32", SCALED_WINDOW), 0
+            )
+            self.members.store(kept)
+            words = window + (lowest & -step), window + SCALED_WINDOW - _zero_bits("ctlz", members)
+            scaling = group, -_sum_of_lanes(kept)
+            self._window(self.members.at(-window, "float32"), row, left, *words, scaling)
+
+    def _window(
+        self,
+        x: Value,
+        row: Value,
+        left: Value,
+        first: Value,
+        last: Value,
+        scaling: tuple[Value, ...] = (),
+    ) -> None:
+        function, given, reader = self.function, self.given, self.reader
+        right = function.least(left + given.span, self.right)
+        with function.loop(left, right, self.width) as strip:
+            column = function.least(strip, reader.matrix.columns - self.width)
+            if scaling:  # Those of this strip, and of the one that is being fetched.
+                further = given.span if self.format.is_transposed else reader.matrix.columns
+                for place in (column, column + further):
+                    reader.prefetch_scaling(scaling[0], place, self.width)
+            for index, total in enumerate(self.strip.sums(x, first, last, column, given.ahead)):
+                place = self._sums(row, strip + index * self.lanes)
+                before = place.load(self.format.sums, self.lanes)
+                if scaling:
+                    scale, zero = reader.scale_and_zero(scaling[0], column + index * self.lanes)
+                    total = function.fma(zero + self.strip.bias, scaling[1], total)
+                    place.store(function.fma(total, scale, before))
+                else:
+                    place.store(before + total)
+
+    def _align_last_strip(self) -> None:
+        """A strip that would pass the last column was read further left. Move its sums there."""
+        function, columns = self.function, self.reader.matrix.columns
+        with (
+            function.when(self.right.equals(columns) & (columns % self.width > 0)),
+            function.loop(0, self.rows) as row,
+        ):
+            sums = self._sums(row, columns - columns % self.width)
+            self._sums(row, columns - self.width).store(sums.load(self.format.sums, self.width))
+
+
+def _as_bits(flags: Value) -> Value:
+    return flags.function.emit(INDEX, 1, f"bitcast {flags} to i64")
+
+
+def _zero_bits(intrinsic: str, bits: Value) -> Value:
+    """Count the trailing or the leading zeros of a word that is not zero."""
+    function = bits.function
+    return function.call(f"llvm.{intrinsic}.i64", bits, function.constant(1, "bool"), result=INDEX)
+
+
+def _sum_of_lanes(vector: Value) -> Value:
+    while (half := vector.lanes // 2) > 0:
+        vector = vector.shuffled(range(half)) + vector.shuffled(range(half, 2 * half))
+    return vector

@@ -1,0 +1,65 @@
+"""Fill the panels of a GEMM from weights as they are stored."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from gingham_llvm_cpu.ir import INDEX, POINTER, Module, Value
+from gingham_llvm_cpu.system import InstructionSet
+from gingham_llvm_cpu.tiles import panel_width
+from gingham_llvm_cpu.weights.formats import Format, Matrix, Reader
+
+_LINES = 16  # Decoded a vector of columns at a time, while as many more are fetched.
+
+
+def prologue_source(format: Format, instructions: InstructionSet) -> str:
+    """It takes a range of words of depth, one of columns, and the panels with their stride."""
+    module = Module()
+    function = module.function("kernel", POINTER, POINTER, *[INDEX] * 4, POINTER, INDEX)
+    pointers, numbers, first, deep, left, wide, panels, panel_stride = function.arguments
+    matrix = Matrix(*[numbers[index] for index in range(len(Matrix._fields))])
+    reader = Reader(format, instructions, pointers, matrix)
+    width, lanes, end = panel_width(instructions, "float32"), reader.lanes, first + deep
+    block = deep + format.step if format.is_transposed else _LINES * format.step // format.word
+    ahead = matrix.stride * (lanes if format.is_transposed else _LINES)
+    with (
+        function.loop(first & -format.step, end, block) as top,
+        function.loop(0, wide, lanes) as vector,
+    ):
+        # A vector that would pass the last column is read and written further left. Lanes that then
+        # fall before their line land on lanes past the last column, or between panels.
+        column = function.least(left + vector, matrix.columns - lanes)
+        panel = panels.at(vector // width * panel_stride)
+        lines = panel.at(column - left - (vector & -width) - first * width, format.sums)
+        scaled = _scaler(reader, column)
+        with function.loop(top, function.least(top + block, end), format.step) as word:
+            start = reader.address(word, column)
+            reader.prefetch(word, column, lanes, ahead)
+            for offset, factor in enumerate(reader.factors(start, word)):
+                depth = word + offset
+                with function.when((depth - first).bits_as("uint64") < deep):
+                    lines.at(depth * width, format.sums).store(scaled(factor, depth))
+    return str(module)
+
+
+def _scaler(reader: Reader, column: Value) -> Callable[[Value, Value], Value]:
+    """Return what turns codes into weights. It keeps a group's scales until the group changes."""
+    if not reader.format.scaling:
+        return lambda codes, depth: codes
+    function = reader.function
+    current = function.variable(function.constant(-1, "int32"))
+    scale, zero = (
+        function.variable(function.constant(0, "float32", reader.lanes)) for _ in range(2)
+    )
+
+    def scaled(codes: Value, depth: Value) -> Value:
+        group = reader.groups(depth).load("int32")
+        with function.when(group.differs(current.get())):
+            for variable, value in zip(
+                (scale, zero), reader.scale_and_zero(group, column), strict=True
+            ):
+                variable.set(value)
+            current.set(group)
+        return (codes - zero.get()) * scale.get()
+
+    return scaled
