@@ -15,7 +15,7 @@ import gingham_metal
 from gingham import ops
 from gingham.errors import DeviceError, OutOfMemoryError
 from gingham.ops import Spec
-from gingham_metal import dialect
+from gingham_metal import language
 from metal.macs import AMD, APPLE, MATMUL, bound, offered, opened, shared, trial_of
 from metal.standin import machine
 
@@ -178,7 +178,7 @@ def test_groups_that_change_after_the_rehearsal_do_no_work_and_are_an_error(monk
 
 def test_the_compilers_complaint_is_passed_on(monkeypatch):
     device = opened(APPLE)
-    monkeypatch.setattr(dialect, "MSL", replace(dialect.MSL, preamble="double x;"))
+    monkeypatch.setattr(language, "MSL", replace(language.MSL, preamble="double x;"))
     with pytest.raises(DeviceError, match=r"could not build(?s:.*)'double' is not supported"):
         DOUBLING.check(device)
 

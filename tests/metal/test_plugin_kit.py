@@ -6,8 +6,8 @@ import pytest
 
 from gingham import ops
 from gingham.testing import DeviceConformance
-from gingham_metal import dialect
-from gingham_metal.matrices import SimdgroupMatrices
+from gingham_metal import language
+from gingham_metal.matrices import SIMDGROUP_MATRICES
 from metal.macs import AMD, APPLE, UNRULY, cooperative, opened, shared, trial_of
 from metal.standin import Fault, machine
 
@@ -44,11 +44,8 @@ class TestWithoutGroups(_OnMac):
     gpu, quick, seeds = UNRULY, True, range(35, 40)
 
 
-@pytest.mark.parametrize("tile", SimdgroupMatrices.tiles, ids=str)
+@pytest.mark.parametrize("tile", SIMDGROUP_MATRICES.tiles, ids=str)
 def test_every_tile_of_matrices(tile, monkeypatch):
-    class OneTile(SimdgroupMatrices):
-        tiles = (tile,)
-
     def products(inputs):
         m, n, k = tile.rows + 3, tile.columns + 4, 2 * tile.depth + 1
         return [
@@ -57,7 +54,11 @@ def test_every_tile_of_matrices(tile, monkeypatch):
         ]
 
     device, tried = shared(APPLE), []
-    monkeypatch.setattr(device, "traits", replace(device.traits, matrix_units=(OneTile(),)))
+    monkeypatch.setattr(
+        device,
+        "traits",
+        replace(device.traits, matrix_units=(replace(SIMDGROUP_MATRICES, tiles=(tile,)),)),
+    )
     monkeypatch.setattr(device, "build", lambda d, build=device.build: tried.extend(d) or build(d))
     trial_of(products).check(device)
     assert any("simdgroup_load" in text for each in tried for text in each.kernel.routines)
@@ -75,7 +76,7 @@ def test_idle_threads_do_not_read_what_another_group_updates():
 @pytest.mark.parametrize("barrier", ["local_barrier", "full_barrier"])
 def test_the_stand_in_would_notice_templates_without_barriers(barrier, monkeypatch):
     device = opened(APPLE)
-    monkeypatch.setattr(dialect, "MSL", replace(dialect.MSL, **{barrier: ""}))
+    monkeypatch.setattr(language, "MSL", replace(language.MSL, **{barrier: ""}))
     with pytest.raises(Fault, match="race"):
         try:
             trial_of(cooperative).check(device)

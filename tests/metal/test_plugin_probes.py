@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from gingham.errors import DeviceError
-from gingham_metal import dialect
-from gingham_metal.matrices import SimdgroupMatrices
+from gingham_metal import language
+from gingham_metal.matrices import SIMDGROUP_MATRICES
 from metal.macs import AMD, APPLE, UNRULY, cooperative, offered, opened, trial_of
 from metal.standin import machine
 
@@ -20,7 +20,7 @@ def test_a_device_is_probed_when_it_is_first_used_and_only_then(caplog):
         [device] = register.devices
         assert machine.launches == before and not device.traits.matrix_units
         device.upload(np.zeros(3, "float32"))
-    assert device.traits.matrix_units == (SimdgroupMatrices(),)
+    assert device.traits.matrix_units == (SIMDGROUP_MATRICES,)
     assert device.traits.group_size == 256 and not caplog.messages
     before = machine.launches
     device.upload(np.zeros(3, "float32"))
@@ -80,7 +80,7 @@ def test_matrices_that_do_not_launch_are_done_without(caplog):
     ],
 )
 def test_matrices_that_do_not_work_are_done_without(macro, found, monkeypatch, caplog):
-    preamble = f"{dialect.MSL.preamble}\n#define {macro}\n"
-    monkeypatch.setattr(dialect, "MSL", replace(dialect.MSL, preamble=preamble))
+    preamble = f"{language.MSL.preamble}\n#define {macro}\n"
+    monkeypatch.setattr(language, "MSL", replace(language.MSL, preamble=preamble))
     assert not opened(APPLE).traits.matrix_units
     assert found in caplog.text

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from gingham.devices.discovery import plugins
 from gingham.testing import Mismatch, all_cases
-from gingham_opencl.dialect import OPENCL_C
+from gingham_opencl.language import OPENCL_C
 from opencl.graphs import COOPERATIVE, as_gpu, check, product, reductions
 
 CASES = ("dot/primes", "conv/dilated", "reduce/layer_normalization")
@@ -14,8 +14,8 @@ def simulate(removed):
     """Yield the graphs that come out right without the `removed` barriers."""
     (device,) = [each for each in plugins().devices_of("opencl") if "Oclgrind" in each.description]
     # Oclgrind does not know the intrinsic that LLVM makes of `restrict`.
-    dialect = replace(OPENCL_C, restrict="", **dict.fromkeys(removed, ""))
-    device = as_gpu(replace(device, dialect=dialect))
+    renderer = replace(OPENCL_C, restrict="", **dict.fromkeys(removed, ""))
+    device = as_gpu(replace(device, renderer=renderer))
     for build in (
         [product if "local_barrier" in removed else reductions] if removed else COOPERATIVE
     ):

@@ -16,7 +16,7 @@ from gingham.devices.hooks import DeviceRegistrar
 from gingham.devices.isolation import isolated
 from gingham.errors import DeviceError, OutOfMemoryError
 from gingham.gpu import tiling
-from gingham.gpu.inner import MultiplyAdd
+from gingham.gpu.micro_kernels.multiply_add import MULTIPLY_ADD, MultiplyAdd
 from gingham.ops import Spec, views
 from gingham.testing import Case
 from gingham_opencl import building, nvidia
@@ -133,19 +133,21 @@ def test_tiles_follow_the_vendor(offered):
 def test_matrix_units_follow_the_card_and_its_driver(offered, generation, driver, units):
     changes = {"compute_capability_major_nv": generation, "driver_version": driver}
     (device,), _ = offered(platform("CUDA", card(extensions=NVIDIA_EXTENSION, **changes)))
-    assert len(device.traits.matrix_units) == len(device.traits.tf32_units) == units
+    generations = {type(each) for each in device.traits.matrix_units}
+    assert len(generations) == len(device.traits.tf32_units) == units
     assert (device.traits.local_bytes > device.handle.local_mem_size) == (units == 2)
 
 
 def test_a_driver_that_refuses_hoppers_kernels_gets_plainer_ones(device, monkeypatch, caplog):
     class Refused(MultiplyAdd):
-        def declare(self, writer, tile, dtype):
-            writer.line("no_such_instruction;")
+        def publish(self, code):
+            code.intrinsic("no_such_instruction;")
 
     monkeypatch.setattr(nvidia, "drives", lambda handle: True)
     monkeypatch.setattr(nvidia, "documented_traits", lambda handle, traits: device.traits)
     room = device.handle.local_mem_size + 1
-    bold = with_traits(device, matrix_units=(Refused(),), local_bytes=room)
+    refused = Refused(MULTIPLY_ADD.takes, MULTIPLY_ADD.pace, MULTIPLY_ADD.tiles)
+    bold = with_traits(device, matrix_units=(refused,), local_bytes=room)
     check(bold, product)
     assert bold.traits == device.traits
     assert "Slower kernels" in caplog.text
@@ -179,7 +181,7 @@ def test_half_floats_need_no_extension(device):
     def halves(inputs):
         return [inputs.awkward((50,), dtype) * 3 for dtype in ("float16", "bfloat16")]
 
-    assert "cl_khr_fp16" not in device.dialect.preamble
+    assert "cl_khr_fp16" not in device.renderer.preamble
     check(device, halves)
 
 
@@ -217,7 +219,7 @@ def test_a_work_group_limit_of_one(device, dispatched, monkeypatch, build):
 
 
 def test_a_failed_build_quotes_the_driver(device):
-    broken = replace(device, dialect=replace(device.dialect, preamble="#error no such thing\n"))
+    broken = replace(device, renderer=replace(device.renderer, preamble="#error no such thing\n"))
     with pytest.raises(DeviceError, match=r"(?s)could not build.*gingham setup.*no such thing"):
         check(broken, product)
 

@@ -8,7 +8,7 @@ import pytest
 
 from gingham import ops
 from gingham.devices import Roles
-from gingham.gpu import session
+from gingham.gpu.runtime import session
 from gingham.ops import Graph, Spec
 from gingham.ops.node import parameter
 from gingham_opencl import copying

@@ -1,46 +1,33 @@
 """Tiles, merged launches and whole loops."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 from gingham import ops
 from gingham.errors import DeviceError
 from gingham.gpu.dispatch import to_dispatch
-from gingham.gpu.inner import MultiplyAdd, Tile
-from gingham.gpu.launches import Looped, members_of
+from gingham.gpu.micro_kernels.base import Tile
+from gingham.gpu.micro_kernels.multiply_add import MULTIPLY_ADD
+from gingham.gpu.passes.launches import Looped, members_of
 from gingham.gpu.tiling import Problem, choose_tilings
 from gingham.ops import views
 from gingham.testing import Case
-from gingham_opencl.warpgroups import HalfWarpgroups, Tf32Warpgroups
-from gingham_opencl.warps import HalfUnits, Tf32Units
+from gingham_opencl.ptx.warps import TF32_WARPS
 from opencl.graphs import PRODUCT, as_gpu, branches, check, launches_of, recurrence
+from opencl.micro_kernels import MICRO_KERNELS, require
 
 FLIPPED = ops.Dot("km", "nk", "mn")
 TILES = [
-    pytest.param(inner, dtype, tile, id=f"{inner.__name__}-{dtype}-{'x'.join(map(str, tile))}")
-    for inner, dtype in [
-        (MultiplyAdd, "float32"),
-        (Tf32Units, "float32"),
-        (HalfUnits, "float16"),
-        (HalfUnits, "bfloat16"),
-        (Tf32Warpgroups, "float32"),
-        (HalfWarpgroups, "float16"),
-        (HalfWarpgroups, "bfloat16"),
-    ]
-    for tile in inner.tiles
+    pytest.param(micro_kernel, dtype, tile, id=f"{name}-{dtype}-{'x'.join(map(str, tile))}")
+    for name, micro_kernel, dtype in MICRO_KERNELS
+    for tile in micro_kernel.tiles
 ]
 
 
-def require_matrix_units(device, inner=Tf32Units):
-    if inner not in map(type, device.traits.matrix_units + device.traits.tf32_units):
-        pytest.skip(f"needs an NVIDIA GPU that has {inner.__name__}")
-
-
-def with_one_tile(device, inner, dtype, tile):
-    class OneTile(inner):
-        tiles = (tile,)
-
-    return as_gpu(device, matrix_units=(OneTile((dtype,)),), accumulators=128)
+def with_one_tile(device, micro_kernel, tile):
+    return as_gpu(device, matrix_units=(replace(micro_kernel, tiles=(tile,)),), accumulators=128)
 
 
 def tile_of(device, build):
@@ -49,10 +36,9 @@ def tile_of(device, build):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize(("inner", "dtype", "tile"), TILES)
-def test_every_tile_with_operands_that_lie_either_way(device, inner, dtype, tile):
-    if inner is not MultiplyAdd:
-        require_matrix_units(device, inner)
+@pytest.mark.parametrize(("micro_kernel", "dtype", "tile"), TILES)
+def test_every_tile_with_operands_that_lie_either_way(device, micro_kernel, dtype, tile):
+    require(device, micro_kernel)
 
     def products(inputs):
         # Two tiles each way: whole ones, then ones that are trimmed where they can be.
@@ -63,7 +49,7 @@ def test_every_tile_with_operands_that_lie_either_way(device, inner, dtype, tile
         odd = inputs.whole((k - 1, m + 1), dtype), inputs.whole((n - 1, k - 1), dtype)
         return [vectors, flipped, FLIPPED(*odd)]
 
-    check(with_one_tile(device, inner, dtype, tile), products)
+    check(with_one_tile(device, micro_kernel, tile), products)
 
 
 @pytest.mark.parametrize(("columns", "trimmed"), [(100, 104), (118, 120), (200, 104)])
@@ -71,7 +57,7 @@ def test_a_tile_is_trimmed_to_the_results(device, columns, trimmed):
     def product(inputs):
         return [PRODUCT(inputs.whole((40, 20)), inputs.whole((20, columns)))]
 
-    gpu = with_one_tile(device, MultiplyAdd, "float32", Tile(32, 128, 8, 4, 8))
+    gpu = with_one_tile(device, MULTIPLY_ADD, Tile(32, 128, 8, 4, 8))
     assert tile_of(gpu, product)[:2] == (32, trimmed)
     check(gpu, product)
 
@@ -82,7 +68,7 @@ def test_an_epilogue_that_reads_ahead_stays_within_the_last_rows(device):
         inputs.update(weight, weight - PRODUCT(inputs.whole((37, 9)), inputs.whole((9, 24))))
         return []
 
-    check(with_one_tile(device, MultiplyAdd, "float32", Tile(32, 32, 8, 4, 4)), update)
+    check(with_one_tile(device, MULTIPLY_ADD, Tile(32, 32, 8, 4, 4)), update)
 
 
 def test_independent_products_share_a_launch_and_dependent_ones_do_not(device):
@@ -96,15 +82,17 @@ def test_no_vector_in_local_memory_is_wider_than_its_alignment(device):
         return [ops.Reduce("sum", (0,))(inputs.whole((200, 32), "int64"))]
 
     gpu = as_gpu(device)
-    kernels = [to_dispatch(each, gpu.traits, gpu.dialect).kernel for each in launches_of(gpu, sums)]
+    kernels = [
+        to_dispatch(each, gpu.traits, gpu.renderer).kernel for each in launches_of(gpu, sums)
+    ]
     text = "".join(routine for kernel in kernels for routine in kernel.routines)
-    assert "global const long4*" in text and "local long2*" in text
-    assert "local long4*" not in text and "local const long4*" not in text
+    assert "global const long2*" in text and "local long2*" in text
+    assert "long4" not in text
     check(gpu, sums)
 
 
 def test_float32_is_rounded_to_tf32_only_on_request(device, monkeypatch):
-    require_matrix_units(device)
+    require(device, TF32_WARPS)
 
     def near_one(inputs):
         return [PRODUCT(inputs.of(np.full((32, 32), 1 + 3 * 2**-12)), inputs.of(np.eye(32)))]
@@ -132,7 +120,7 @@ def test_independent_updates_share_a_launch_and_a_routine(device):
 
     (launch,) = launches_of(device, updates)
     assert len(list(members_of(launch))) == 4
-    assert len(to_dispatch(launch, device.traits, device.dialect).kernel.routines) == 1
+    assert len(to_dispatch(launch, device.traits, device.renderer).kernel.routines) == 1
     check(device, updates)
     few = as_gpu(device, most_buffers=4)
     assert [len(each.places) for each in launches_of(few, updates)] == [6, 6]
@@ -145,7 +133,7 @@ def test_a_short_batch_reuses_the_kernels(device):
             return [ops.Reduce("sum", (0,))(hidden * hidden) / rows]
 
         launches = launches_of(device, step)
-        return [to_dispatch(each, device.traits, device.dialect).kernel for each in launches]
+        return [to_dispatch(each, device.traits, device.renderer).kernel for each in launches]
 
     assert kernels(32) == kernels(27)
 

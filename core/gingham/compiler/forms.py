@@ -4,7 +4,8 @@ This is the one rule for what a kernel takes as arguments, on any device. Extent
 and constants are arguments, but for what changes the instructions: whether an access moves along
 each axis, whether it is contiguous along the last, whether that axis ends inside a vector, and the
 constants that fold away. So the layers of a network, a short last batch and a new sequence length
-share their kernels.
+share their kernels. A GPU's cost model fixes the extents and strides of a kernel that is long enough
+to repay a build of its own, or that would divide by them in its inner loop.
 """
 
 from __future__ import annotations
@@ -20,6 +21,7 @@ UNIFORM, CONTIGUOUS, STRIDED = range(3)
 """How an access moves along the last axis."""
 
 _FOLDING = (0, 1, -1)
+_SCALING = ("multiply", "divide", "fma")
 _FASTER_IF_KNOWN = ("quotient", "remainder", "shift_left", "shift_right")
 
 
@@ -46,7 +48,12 @@ def literal_arguments(nest: Nest) -> set[int]:
     """Return the indices of the literals that a kernel takes as arguments."""
     known = {each.arguments[1] for each in nest.code if each.function in _FASTER_IF_KNOWN}
     literals = set(nest.indices_of("literal")) - known
-    return {index for index in literals if nest.code[index].detail.value not in _FOLDING}
+    # Some drivers fold a product or a quotient with a zero, which loses NaN.
+    scaling = {i for each in nest.code if each.function in _SCALING for i in each.arguments}
+    values = {index: nest.code[index].detail.value for index in literals}
+    return {
+        i for i, value in values.items() if value not in _FOLDING or (i in scaling and not value)
+    }
 
 
 def separate(nest: Nest, lanes: int) -> tuple[Form, Binding]:

@@ -1,24 +1,11 @@
-"""Kernel templates for GPUs, in any C-like language. A library for device plugins.
+"""What GPU plugins share. They import it through `gingham.plugin.gpu`.
 
-A plugin subclasses `GpuDevice`, and gives it a `Dialect` and `GpuTraits`. Each kernel description
-becomes a routine (`nests`, `contraction`, `streaming`, `scatter`). Independent routines share a
-launch (`merging`), as may a whole loop (`looping`). `dispatch` writes each launch's kernel, and
-`replay` runs them.
+| Part                          | Job                                                              |
+|-------------------------------|------------------------------------------------------------------|
+| `traits`, `costs`, `tiling`   | What a GPU can do, what that costs, and the tiles that follow    |
+| `passes`                      | What it claims of the compiler, and launches that are shared     |
+| `templates`, `micro_kernels`  | Each kernel description, written in the kernel IR                |
+| `render`                      | From the IR to a driver's language                               |
+| `dispatch`                    | From one launch, through the last two, to source and arguments   |
+| `runtime`                     | Memory, builds and replay                                        |
 """
-
-from gingham.gpu.device import GpuDevice
-from gingham.gpu.dialect import Dialect
-from gingham.gpu.dispatch import Dispatch, KernelSource, program_text
-from gingham.gpu.replay import Launcher, Steady
-from gingham.gpu.traits import GpuTraits
-
-__all__ = [
-    "Dialect",
-    "Dispatch",
-    "GpuDevice",
-    "GpuTraits",
-    "KernelSource",
-    "Launcher",
-    "Steady",
-    "program_text",
-]

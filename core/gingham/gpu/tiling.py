@@ -1,4 +1,4 @@
-"""Choose a contraction's tile, and how many groups share its depth, by estimating the cycles."""
+"""Choose a GEMM's tile, and its split-K, by estimating the cycles."""
 
 from __future__ import annotations
 
@@ -9,26 +9,70 @@ from typing import NamedTuple
 
 from gingham import dtypes
 from gingham.compiler.kernels import Anchored
-from gingham.compiler.lowered import Contract
+from gingham.compiler.lowered import Axis, Contract
 from gingham.dtypes import DType
-from gingham.gpu.inner import InnerProduct, MultiplyAdd, Panel, Tile
+from gingham.gpu.micro_kernels.base import MicroKernel, Tile
+from gingham.gpu.micro_kernels.multiply_add import NARROW
+from gingham.gpu.sizes import ceiling
 from gingham.gpu.traits import GpuTraits
-from gingham.gpu.writer import VECTOR, ceiling
+from gingham.kernel.statements import VECTOR, VECTOR_BYTES
 from gingham.ops.reductions import accumulator
 
-# For groups of fewer than 64 threads, which only a few drivers insist on.
-_NARROW_TILES = (Tile(16, 16, 8, 4, 4), Tile(8, 8, 8, 2, 2), Tile(4, 4, 4, 1, 1))
-
-# In cycles of an H100. Other GPUs have similar proportions.
-_LAUNCH_CYCLES = 9000  # Of the kernel that adds up the parts,
-_SUMS_PER_CYCLE = 2.7  # and the rate of one unit in it.
-_REGISTERS = 2**16
-_MOST_PARTS = 1024
+_MOST_PARTS = 1024  # More than eight for each unit of the largest GPU.
 _SHORT_DEPTH = 1024  # Cutting less gains little, and keeps a loop from running in one launch.
 
 
+@dataclass(frozen=True)
+class Axes:
+    """A group of a contraction's axes, as one operand steps through them."""
+
+    extents: tuple[int, ...]
+    strides: tuple[int, ...]
+
+    @classmethod
+    def of(cls, axes: Sequence[Axis], side: int) -> Axes:
+        axes = axes or [Axis(1, 0, 0)]
+        return cls(tuple([axis.extent for axis in axes]), tuple([axis[1 + side] for axis in axes]))
+
+    @property
+    def span(self) -> int:
+        return sum(n * abs(stride) for n, stride in zip(self.extents, self.strides, strict=True))
+
+
+class Factor(NamedTuple):
+    """How one operand of a contraction lies in memory. `own` is its rows or its columns."""
+
+    start: int
+    batch: Axes
+    own: Axes
+    depth: Axes
+
+    @classmethod
+    def of(cls, product: Contract, side: int) -> Factor:
+        groups = (product.batch, (product.rows, product.columns)[side], product.depth)
+        start = (product.left_offset, product.right_offset)[side]
+        return cls(start, *[Axes.of(group, side) for group in groups])
+
+    @property
+    def reach(self) -> int:
+        return self.start + self.batch.span + self.own.span + self.depth.span
+
+    def vectors(self, widest: int) -> tuple[bool, int]:
+        """Return whether it is best read along its depth, and in how wide aligned vectors."""
+
+        def merit(axes: Axes, other: Axes) -> tuple[int, float]:
+            steps = (axes.extents[-1], *axes.strides[:-1], *other.strides, *self.batch.strides)
+            width = widest if axes.strides[-1] == 1 else 1
+            while any(step % width for step in (self.start, *steps)):
+                width //= 2
+            return width, -(abs(axes.strides[-1]) or float("inf"))
+
+        by_depth, by_own = merit(self.depth, self.own), merit(self.own, self.depth)
+        return by_depth >= by_own, max(by_depth, by_own)[0]
+
+
 class Problem(NamedTuple):
-    """What a contraction's tile depends on."""
+    """What a GEMM's tile depends on."""
 
     batch: int
     rows: int
@@ -36,25 +80,29 @@ class Problem(NamedTuple):
     depth: int
     parts: int
     dtype: DType
+    is_aligned: bool = False  # Whether both operands can be copied in pieces of 16 bytes.
 
     @classmethod
     def of(cls, kernel: Anchored) -> Problem:
         assert isinstance(kernel.op, Contract)
-        batch, rows, columns, depth = kernel.op.sizes
-        return cls(batch, rows, columns, depth, kernel.op.parts, kernel.input_dtypes[0])
+        return cls.of_product(kernel.op, kernel.input_dtypes[0])
+
+    @classmethod
+    def of_product(cls, product: Contract, dtype: DType) -> Problem:
+        (batch, rows, columns, depth), full = product.sizes, VECTOR_BYTES // dtypes.itemsize(dtype)
+        is_aligned = all(Factor.of(product, side).vectors(full)[1] == full for side in range(2))
+        return cls(batch, rows, columns, depth, product.parts, dtype, is_aligned)
 
 
 @dataclass(frozen=True)
 class Tiling:
-    inner: InnerProduct
+    micro_kernel: MicroKernel
     tile: Tile
     dtype: DType
-    stages: int = 2
-    """With two copies of the panels, one is filled while the other is read."""
 
     @property
     def threads(self) -> int:
-        return self.tile.workers * self.inner.lanes
+        return self.tile.workers * self.micro_kernel.lanes
 
     @property
     def sums(self) -> int:
@@ -64,7 +112,31 @@ class Tiling:
 
     @property
     def band_rows(self) -> int:
-        return self.tile.down * self.inner.block_rows
+        return self.tile.down * self.micro_kernel.block_rows
+
+    @property
+    def pitch(self) -> int:
+        """Of the sums on their way to the epilogue. The padding keeps rows on different banks."""
+        return self.tile.columns | 2 * VECTOR * (self.micro_kernel.lanes > 1)
+
+    @property
+    def band_bytes(self) -> int:
+        size = self.band_rows * self.pitch * self.tile.slices
+        return size * dtypes.itemsize(accumulator(self.dtype))
+
+    @functools.cached_property
+    def local_bytes(self) -> int:
+        """The most that it needs, whichever way the operands lie."""
+        staged = sum(
+            max(self.micro_kernel.panel(extent, self.tile.depth, way).size for way in (False, True))
+            for extent in self.tile[:2]
+        )
+        itemsize = dtypes.itemsize(self.micro_kernel.staged_dtype(self.dtype))
+        return max(self.tile.stages * staged * itemsize, self.band_bytes)
+
+    @functools.cached_property
+    def fetched_bytes(self) -> int:
+        return (self.tile.rows + self.tile.columns) * self.tile.depth * dtypes.itemsize(self.dtype)
 
     def trimmed(self, rows: int, columns: int) -> Tiling:
         """Return the tiling with the smallest tile of which as many cover the results."""
@@ -72,61 +144,54 @@ class Tiling:
         def least(size: int, extent: int, unit: int) -> int:
             return ceiling(size, ceiling(size, extent) * unit) * unit
 
-        unit = max(VECTOR, self.tile.across * self.inner.block_columns)
+        unit = max(VECTOR, self.tile.across * self.micro_kernel.block_columns)
         tile = self.tile._replace(
             rows=least(rows, self.tile.rows, self.band_rows),
             columns=least(columns, self.tile.columns, unit),
         )
         return self if tile == self.tile else replace(self, tile=tile)
 
-    def results(self, bands: int) -> Panel:
-        """Lay out one slice's sums for some bands. The padding keeps rows on different banks."""
-        pitch = self.tile.columns | 2 * VECTOR * (self.inner.lanes > 1)
-        return Panel(pitch, 1, bands * self.band_rows * pitch)
-
-    @property
-    def band_bytes(self) -> int:
-        return self.results(1).size * self.tile.slices * dtypes.itemsize(accumulator(self.dtype))
-
-    @functools.cached_property
-    def local_bytes(self) -> int:
-        """The most that it needs, whichever way the operands lie."""
-        staged = sum(
-            max(self.inner.panel(extent, self.tile.depth, way).size for way in (False, True))
-            for extent in self.tile[:2]
-        )
-        itemsize = dtypes.itemsize(self.inner.staged_dtype(self.dtype))
-        return max(self.stages * staged * itemsize, self.band_bytes)
-
     def groups(self, problem: Problem) -> int:
         down, across = map(ceiling, (problem.rows, problem.columns), self.tile[:2])
         return problem.parts * problem.batch * down * across
 
-    @functools.cached_property
-    def fetched_bytes(self) -> int:
-        return (self.tile.rows + self.tile.columns) * self.tile.depth * dtypes.itemsize(self.dtype)
+    def fits(self, traits: GpuTraits) -> bool:
+        most_sums = max(traits.accumulators, 2 * VECTOR**2 * (self.dtype == "float64"))
+        return (
+            self.dtype in self.micro_kernel.takes
+            and (self.tile.stages > 1 or not self.micro_kernel.is_asynchronous)
+            and self.local_bytes <= traits.local_bytes
+            and self.threads <= traits.group_size
+            and self.sums <= most_sums
+        )
 
-    @functools.cached_property
-    def groups_per_unit(self) -> int:
-        own = self.threads * (self.sums + self.inner.pace.spare_registers)
-        return max(1, _REGISTERS // (own + self.fetched_bytes // 4))
+    def occupancy(self, traits: GpuTraits) -> int:
+        """Return how many groups share a unit."""
+        registers = self.threads * (self.sums + self.micro_kernel.pace.spare_registers)
+        if self.micro_kernel.copier:
+            by_memory = traits.local_bytes // self.local_bytes
+            return max(1, min(traits.costs.registers // registers, by_memory))
+        return max(1, traits.costs.registers // (registers + self.fetched_bytes // 4))
 
     def group_cycles(self, problem: Problem, together: int) -> tuple[float, float]:
         """Return how long a group works and waits, on a unit that holds `together` of them."""
-        tile, pace = self.tile, self.inner.pace
+        tile, pace = self.tile, self.micro_kernel.pace
         turns = ceiling(problem.depth, problem.parts * tile.depth)
         rate = pace.products_per_cycle * min(1, together * self.threads / pace.busy_threads)
-        turn = tile.rows * tile.columns * tile.depth / rate
-        turn += self.fetched_bytes / pace.fetched_bytes_per_cycle
-        work = turns * turn + tile.rows * tile.columns / pace.results_per_cycle
-        return work, pace.start_cycles + turns * pace.wait_cycles
+        multiplying = tile.rows * tile.columns * tile.depth / rate
+        fetching = self.fetched_bytes / pace.fetched_bytes_per_cycle
+        results = tile.rows * tile.columns / pace.results_per_cycle
+        waiting = pace.start_cycles + turns * pace.wait_cycles
+        if self.micro_kernel.copier:  # Copies overlap products, as another group's epilogue does.
+            return turns * max(multiplying, fetching) + results / 2, waiting + results / 2
+        return turns * (multiplying + fetching) + results, waiting
 
 
-def _cycles(jobs: Sequence[tuple[Tiling, Problem]], units: int) -> float:
+def _cycles(jobs: Sequence[tuple[Tiling, Problem]], traits: GpuTraits) -> float:
     """Estimate a launch. Groups on one unit take turns to work, but wait at the same time."""
     counts = [tiling.groups(problem) for tiling, problem in jobs]
-    queued = ceiling(sum(counts), units)
-    together = min(queued, *[tiling.groups_per_unit for tiling, _ in jobs])
+    queued = ceiling(sum(counts), traits.units)
+    together = min(queued, *[tiling.occupancy(traits) for tiling, _ in jobs])
     mean = longest = 0.0
     for count, (tiling, problem) in zip(counts, jobs, strict=True):
         work, wait = tiling.group_cycles(problem, together)
@@ -136,37 +201,33 @@ def _cycles(jobs: Sequence[tuple[Tiling, Problem]], units: int) -> float:
 
 
 @functools.cache
-def candidates(dtype: DType, traits: GpuTraits) -> list[Tiling]:
+def candidates(dtype: DType, traits: GpuTraits, is_aligned: bool = False) -> list[Tiling]:
     """Return the tilings that the device can run: those of its matrix units, if it has any."""
-    plain = MultiplyAdd()
-    families = [[(inner, tile) for inner in traits.matrix_units for tile in inner.tiles]]
-    families += [[(plain, tile) for tile in tiles] for tiles in (plain.tiles, _NARROW_TILES)]
-    for family in families:
-        fitting = []
-        for inner, tile in family:
-            tiling = Tiling(inner, tile, dtype)
-            if tiling.local_bytes > traits.local_bytes:
-                tiling = replace(tiling, stages=1)
-            if (
-                dtype in inner.takes
-                and (tiling.stages == 2 or not inner.is_asynchronous)
-                and tiling.local_bytes <= traits.local_bytes
-                and tiling.threads <= traits.group_size
-                and tiling.sums <= max(traits.accumulators, 2 * VECTOR**2 * (dtype == "float64"))
-            ):
-                fitting.append(tiling)
-        if fitting:
+    for family in (traits.matrix_units, [traits.multiply_add], [NARROW]):
+        tilings = [
+            Tiling(micro_kernel, tile, dtype)
+            for micro_kernel in family
+            if is_aligned or not micro_kernel.copier
+            for tile in micro_kernel.tiles
+        ]
+        tilings = [
+            each
+            if each.local_bytes <= traits.local_bytes or each.micro_kernel.copier
+            else replace(each, tile=each.tile._replace(stages=1))
+            for each in tilings
+        ]
+        if fitting := [each for each in tilings if each.fits(traits)]:
             break
     return fitting
 
 
 @functools.lru_cache(4096)
 def choose_tilings(problems: tuple[Problem, ...], traits: GpuTraits) -> tuple[float, list[Tiling]]:
-    """Return the cycles of a launch of some contractions of one dtype, and the tiling of each."""
+    """Return the cycles of a launch of some GEMMs of one dtype, and the tiling of each."""
     options = []
-    for whole in candidates(problems[0].dtype, traits):
+    for whole in candidates(problems[0].dtype, traits, all(each.is_aligned for each in problems)):
         tilings = [whole.trimmed(each.rows, each.columns) for each in problems]
-        options.append((_cycles([*zip(tilings, problems, strict=True)], traits.units), tilings))
+        options.append((_cycles([*zip(tilings, problems, strict=True)], traits), tilings))
     return min(options, key=lambda option: option[0])
 
 
@@ -174,16 +235,18 @@ def choose_tilings(problems: tuple[Problem, ...], traits: GpuTraits) -> tuple[fl
 def split_k(problem: Problem, traits: GpuTraits) -> int:
     if problem.depth <= _SHORT_DEPTH:
         return 1
-    options, results = [], problem.batch * problem.rows * problem.columns
-    for whole in candidates(problem.dtype, traits):
+    costs, options = traits.costs, []
+    results = problem.batch * problem.rows * problem.columns
+    for whole in candidates(problem.dtype, traits, problem.is_aligned):
         tiling = whole.trimmed(problem.rows, problem.columns)
         groups, turns = tiling.groups(problem), ceiling(problem.depth, tiling.tile.depth)
         # The counts worth trying are those that just fill every unit a whole number of times.
         for waves in (0, 1, 2, 3, 4, 6, 8):
             parts = min(max(waves * traits.units // groups, 1), _MOST_PARTS)
             parts = ceiling(turns, ceiling(turns, parts))
-            cycles = _cycles([(tiling, problem._replace(parts=parts))], traits.units)
+            cycles = _cycles([(tiling, problem._replace(parts=parts))], traits)
             if parts > 1:
-                cycles += _LAUNCH_CYCLES + parts * results / _SUMS_PER_CYCLE / traits.units
+                cycles += costs.launch_cycles + 2 * costs.latency_cycles
+                cycles += parts * results / costs.partial_sums_per_cycle / traits.units
             options.append((cycles, parts))
     return min(options)[1]

@@ -1,14 +1,15 @@
-"""The numbers from which kernels get their shapes."""
+"""What a GPU can do: the numbers from which kernels get their shapes."""
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from gingham.devices import Traits
-
-if TYPE_CHECKING:
-    from gingham.gpu.inner import InnerProduct
+from gingham.dtypes import DType
+from gingham.gpu.costs import Costs
+from gingham.gpu.micro_kernels.base import MicroKernel
+from gingham.gpu.micro_kernels.multiply_add import MULTIPLY_ADD
 
 
 @dataclass(frozen=True)
@@ -16,21 +17,34 @@ class GpuTraits(Traits):
     units: int = 8
     """How many blocks of about 128 arithmetic lanes there are. A group runs on one."""
     group_size: int = 256
-    """The most threads in a group, a power of two. Only contractions may use fewer."""
+    """The most threads in a group, a power of two. Only tiled kernels may use fewer."""
+    subgroup_size: int = 1
+    """How many neighbouring threads a `Shuffle` can reach."""
     local_bytes: int = 16384
     accumulators: int = 64
     """How many float32 sums a thread can hold in registers, beside what it multiplies."""
     most_buffers: int = 30
     parameter_bytes: int = 1024
-    """The room for a kernel's buffers and scalars, at up to 8 bytes each."""
+    """The room for a kernel's arguments, and for its buffers at 8 bytes each."""
+    allocation_bytes: float = math.inf
+    """The largest buffer. A step's temporaries spread over as many arenas as that takes,"""
+    arenas: int = 1
+    """and this is the most that they could."""
+    offset_dtype: DType = "int64"
+    """Of an offset into a buffer, in bytes."""
+    has_pointers: bool = True
+    """Whether a kernel can choose at run time which buffer it hands to a routine."""
     barriers_in_branches: bool = True
     """Whether a barrier may lie in a branch that only some groups take, as in a shared launch."""
-    matrix_units: tuple[InnerProduct, ...] = ()
-    """Inner products to use in place of multiply-adds, each for the dtypes that it takes."""
-    tf32_units: tuple[InnerProduct, ...] = ()
+    multiply_add: MicroKernel = MULTIPLY_ADD
+    """The micro-kernel that every GPU can run, with this one's tiles and pace."""
+    matrix_units: tuple[MicroKernel, ...] = ()
+    """Those to use in its place, such as tensor cores, each for the dtypes that it takes."""
+    tf32_units: tuple[MicroKernel, ...] = ()
     """More of them, which round float32 factors, and so are used only if the user allows it."""
+    costs: Costs = Costs()  # noqa: RUF009 - It is frozen.
 
     @property
     def busy_threads(self) -> int:
         """About how many threads it takes to hide the latency of memory."""
-        return self.units * 1024
+        return self.units * self.costs.busy_threads

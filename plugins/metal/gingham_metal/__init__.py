@@ -3,7 +3,7 @@
 import platform
 import sys
 
-from gingham.devices.hooks import DeviceRegistrar, hookimpl
+from gingham.plugin import DeviceRegistrar, hookimpl
 
 GINGHAM_API = 1
 
@@ -23,7 +23,7 @@ def register_devices(register: DeviceRegistrar) -> None:
             register.unavailable("metal", f"needs macOS; {_STANDING}", fix)
         return
     from gingham_metal.device import TRAITS, MetalDevice
-    from gingham_metal.dialect import MSL
+    from gingham_metal.language import MSL
 
     gpus = binding.gpus()
     if not gpus:
@@ -32,7 +32,7 @@ def register_devices(register: DeviceRegistrar) -> None:
     for gpu in gpus:
         name = f"metal:{gpu.index}"
         description = f"{gpu.name} ({system}): {_STANDING}. Check it with: {_check_command(name)}"
-        register(MetalDevice(name, description, TRAITS, dialect=MSL, gpu=gpu))
+        register(MetalDevice(name, description, TRAITS, renderer=MSL, gpu=gpu))
 
 
 def _check_command(name: str) -> str:

@@ -8,12 +8,17 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from gingham import dtypes
-from gingham.devices import Executable, Roles
-from gingham.gpu import Dialect, Dispatch, GpuDevice, GpuTraits, Launcher
-from gingham.gpu.session import Buffer, OnFirstUse
-from gingham.ops import Graph, Spec
-from gingham_metal import dialect
+from gingham.plugin import Executable, Graph, Roles, Spec, dtypes
+from gingham.plugin.gpu import (
+    Buffer,
+    Dispatch,
+    GpuDevice,
+    GpuTraits,
+    Launcher,
+    OnFirstUse,
+    Renderer,
+)
+from gingham_metal import language
 from gingham_metal.binding import Gpu
 from gingham_metal.launcher import MOST_BUFFERS, Builder, MetalLauncher
 from gingham_metal.session import Session
@@ -63,16 +68,18 @@ class MetalDevice(GpuDevice):
         with self.session().settled(buffer, offset, spec) as shared:
             np.copyto(shared, array)
 
-    def copy(self, buffer: Buffer, spec: Spec) -> Buffer:
-        with self.session().settled(buffer, 0, spec) as shared:
-            return self.upload(shared)
+    def move(self, source: tuple[Buffer, int], target: tuple[Buffer, int], size: int) -> None:
+        """The binding has no blits, but the host shares the GPU's memory."""
+        session, spec = self.session(), Spec((size,), "uint8")
+        with session.settled(*source, spec) as old, session.settled(*target, spec) as new:
+            np.copyto(new, old)
 
     def compile(self, graph: Graph, roles: Roles) -> Executable:
         self._opened()
         return super().compile(graph, roles)
 
-    def dialect_for(self, traits: GpuTraits) -> Dialect:
-        return dialect.for_groups_of(traits.group_size)
+    def renderer_for(self, traits: GpuTraits) -> Renderer:
+        return language.for_groups_of(traits.group_size)
 
     def build(self, dispatches: Sequence[Dispatch]) -> Launcher:
         session, builder = self._opened()

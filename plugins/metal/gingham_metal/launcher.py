@@ -8,16 +8,13 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from gingham.errors import DeviceError
-from gingham.gpu import Dispatch, KernelSource, Launcher, Steady, program_text
-from gingham.gpu.building import GpuBuilder
-from gingham.gpu.replay import Turns
-from gingham.gpu.session import Buffer
-from gingham_metal import binding, dialect
+from gingham.plugin import DeviceError
+from gingham.plugin.gpu import Bound, Buffer, Dispatch, GpuBuilder, KernelSource, Launcher, Turns
+from gingham_metal import binding, language
 from gingham_metal.binding import Function, Handle
 from gingham_metal.session import Session, word_in
 
-MOST_BUFFERS = binding.BUFFER_SLOTS - dialect.OWN_BUFFERS
+MOST_BUFFERS = binding.BUFFER_SLOTS - language.OWN_BUFFERS
 # The binding divides by zero if a kernel asks for less than a SIMD group, and AMD's are this wide.
 _FEWEST_THREADS = 64
 
@@ -34,7 +31,7 @@ class Builder(GpuBuilder[Built]):
         self._queue = session.queue
 
     def build_program(self, kernels: list[KernelSource]) -> dict[str, Built]:
-        text = program_text(kernels, dialect.for_groups_of(kernels[0].threads))
+        text = language.for_groups_of(kernels[0].threads).program(kernels)
         try:
             functions = self._queue.compile(text, [each.name for each in kernels])
         except binding.Error as error:
@@ -79,15 +76,15 @@ class MetalLauncher(Launcher):
         return size
 
     def _pack(self, dispatch: Dispatch, turns: Turns) -> Handle:
-        values = [scalar.value for scalar in dispatch.scalars]
+        values = [argument.value for argument in dispatch.arguments]
         values[: len(turns)] = turns
         packed = struct.pack(f"={1 + len(values)}q", dispatch.groups, *values)
         return self._session.queue.constant(packed)
 
     @contextlib.contextmanager
-    def running(self, buffers: Mapping[int, Buffer], steady: Steady) -> Iterator[None]:
+    def running(self, buffers: Mapping[int, Buffer], bound: Bound) -> Iterator[None]:
         with self._opened().working():
-            self._buffers = {**steady.buffers, **buffers}
+            self._buffers = {**bound.buffers, **buffers}
             try:
                 yield
             finally:

@@ -1,29 +1,85 @@
-"""The inner product of contractions on Apple silicon: 8 by 8 matrices that a SIMD group holds."""
+"""The micro-kernel of Apple silicon: 8 by 8 matrices that a SIMD group holds."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
-from gingham.dtypes import HALVES, DType
-from gingham.gpu.inner import InnerProduct, Pace, Panel, Tile, Worker
-from gingham.gpu.writer import VECTOR, Writer, linear
+from gingham.plugin.gpu import MicroKernel, Pace, Panel, Spacing, Sums, Tile, Worker
+from gingham.plugin.kernel import Array, Builder, Value, Variable
 
 _SIDE = 8
+_PADDING = 4  # It keeps the lines of a matrix on different banks.
+_MATRIX = "simdgroup_float8x8"
 
 
-@dataclass(frozen=True)
-class SimdgroupMatrices(InnerProduct):
+@dataclass(frozen=True, eq=False)
+class SimdgroupMatrices(MicroKernel):
     """Half floats are staged as float32, since all operands of a product have one type.
 
     A panel keeps the orientation of its operand, and `simdgroup_load` transposes where it must.
+    MSL does not say which lane holds which element, so each of its sums is a whole matrix.
     """
 
-    takes: tuple[DType, ...] = ("float32", *HALVES)
-
     lanes, block_rows, block_columns = 32, _SIDE, _SIDE
+
+    def panel(self, extent: int, depth: int, along_depth: bool) -> Panel:
+        if along_depth:
+            return Panel(Spacing(depth + _PADDING), Spacing(1), extent * (depth + _PADDING))
+        return Panel(Spacing(1), Spacing(extent + _PADDING), depth * (extent + _PADDING))
+
+    def zeros(self, code: Builder, tile: Tile, dtype: str, worker: Worker) -> Sums:
+        def zero() -> Variable:
+            total = code.variable(_MATRIX, None, "sum")
+            code.intrinsic(f"$0 = {_MATRIX}(0.0f);", total)
+            return total
+
+        blocks = range(tile.columns // (tile.across * _SIDE))
+        return [[zero() for _ in blocks] for _ in range(tile.rows // (tile.down * _SIDE))]
+
+    def multiply(
+        self, code: Builder, tile: Tile, dtype: str, worker: Worker, sums: Sums, *panels: Panel
+    ) -> None:
+        (left, right), span = panels, tile.depth // tile.slices
+
+        def factor(panel: Panel, block: Value, depth: Value, is_flipped: bool) -> Variable:
+            own, deep = panel.own.stride, panel.depth.stride
+            matrix, flip = code.variable(_MATRIX, None, "factor"), str(is_flipped).lower()
+            text = f"simdgroup_load($0, $1, {max(own, deep)}, ulong2(0, 0), {flip});"
+            code.intrinsic(text, matrix, panel.array + (block * (_SIDE * own) + depth * deep))
+            return matrix
+
+        with code.loop(0, span, _SIDE, unroll=span // _SIDE) as step:
+            depth = worker.slice * span + step
+            rights = [
+                factor(right, worker.across + block * tile.across, depth, right.along_depth)
+                for block in range(len(sums[0]))
+            ]
+            for band, totals in enumerate(sums):
+                rows = factor(left, worker.down + band * tile.down, depth, not left.along_depth)
+                for total, columns in zip(totals, rights, strict=True):
+                    text = "simdgroup_multiply_accumulate($0, $1, $2, $0);"
+                    code.intrinsic(text, total, rows, columns)
+
+    def spill(
+        self,
+        code: Builder,
+        tile: Tile,
+        worker: Worker,
+        sums: Sums,
+        band: int,
+        to: Array,
+        pitch: int,
+    ) -> None:
+        for block, total in enumerate(sums[band]):
+            at = (worker.down * pitch + worker.across + block * tile.across) * _SIDE
+            code.intrinsic(f"simdgroup_store($0, $1, {pitch});", total, to + at)
+
+
+SIMDGROUP_MATRICES = SimdgroupMatrices(
+    ("float32", "float16", "bfloat16"),
     # Not measured. These are the figures of plain multiply-adds, whose arithmetic units it shares.
-    pace = Pace(128, fetched_bytes_per_cycle=52)
-    tiles = (
+    Pace(128, fetched_bytes_per_cycle=52),
+    tiles=(
         Tile(64, 64, 16, 2, 2),
         Tile(64, 32, 16, 2, 2),
         Tile(32, 64, 16, 2, 2),
@@ -31,57 +87,5 @@ class SimdgroupMatrices(InnerProduct):
         Tile(16, 128, 16, 1, 4),
         Tile(32, 32, 32, 2, 2),
         Tile(16, 16, 64, 1, 1, 4),
-    )
-
-    def panel(self, extent: int, depth: int, along_depth: bool) -> Panel:
-        # The padding keeps the lines of a matrix on different banks.
-        if along_depth:
-            return Panel(depth + VECTOR, 1, extent * (depth + VECTOR))
-        return Panel(1, extent + VECTOR, depth * (extent + VECTOR))
-
-    def declare(self, writer: Writer, tile: Tile, dtype: DType) -> None:
-        for band in _bands(tile):
-            zeros = [f"{name} = simdgroup_float8x8(0.0f)" for name in _sums(tile, band)]
-            writer.line(f"simdgroup_float8x8 {', '.join(zeros)};")
-
-    def multiply(
-        self, writer: Writer, tile: Tile, dtype: DType, worker: Worker, left: Panel, right: Panel
-    ) -> None:
-        share = tile.depth // tile.slices
-
-        def factors(panel: Panel, extent: int, workers: int, place: str, flip: bool) -> list[str]:
-            own, deep = panel.own_stride, panel.depth_stride
-            terms = [(worker.slice, share * deep), (step, deep), (place, _SIDE * own)]
-            layout = f"{max(own, deep)}, ulong2(0, 0), {'true' if flip else 'false'}"
-            names = []
-            for start in range(0, extent, workers * _SIDE):
-                name, at = writer.name("factor"), linear(terms, start * own)
-                writer.line(f"simdgroup_float8x8 {name};")
-                writer.line(f"simdgroup_load({name}, {panel.pointer} + ({at}), {layout});")
-                names.append(name)
-            return names
-
-        with writer.loop(0, share, _SIDE, unroll=share // _SIDE) as step:
-            lefts = factors(left, tile.rows, tile.down, worker.down, left.own_stride == 1)
-            rights = factors(right, tile.columns, tile.across, worker.across, right.own_stride != 1)
-            for band, factor in enumerate(lefts):
-                for total, other in zip(_sums(tile, band), rights, strict=True):
-                    writer.line(
-                        f"simdgroup_multiply_accumulate({total}, {factor}, {other}, {total});"
-                    )
-
-    def spill(
-        self, writer: Writer, tile: Tile, dtype: DType, worker: Worker, band: int, to: Panel
-    ) -> None:
-        terms = [(worker.down, _SIDE * to.own_stride), (worker.across, _SIDE)]
-        for block, total in enumerate(_sums(tile, band)):
-            at = linear(terms, block * tile.across * _SIDE)
-            writer.line(f"simdgroup_store({total}, {to.pointer} + ({at}), {to.own_stride});")
-
-
-def _bands(tile: Tile) -> range:
-    return range(tile.rows // (tile.down * _SIDE))
-
-
-def _sums(tile: Tile, band: int) -> list[str]:
-    return [f"sum_{band}_{block}" for block in range(tile.columns // (tile.across * _SIDE))]
+    ),
+)

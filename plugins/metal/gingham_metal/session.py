@@ -7,10 +7,8 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from gingham import dtypes
-from gingham.errors import DeviceError
-from gingham.gpu.session import Buffer, GpuSession
-from gingham.ops import Shape, Spec
+from gingham.plugin import DeviceError, Shape, Spec, dtypes
+from gingham.plugin.gpu import Buffer, GpuSession
 from gingham_metal import binding
 from gingham_metal.binding import Function, Gpu, Handle, Queue
 

@@ -1,6 +1,6 @@
 """The gingham plugin for GPUs with an OpenCL 1.2 driver."""
 
-from gingham.devices.hooks import DeviceRegistrar, hookimpl
+from gingham.plugin import DeviceRegistrar, hookimpl
 
 GINGHAM_API = 1
 

@@ -13,11 +13,9 @@ from typing import Any, cast
 
 import pyopencl as cl
 
-from gingham.compiler.disk_cache import cached
-from gingham.devices import find_device
-from gingham.devices.isolation import isolated
-from gingham.gpu import Dialect, KernelSource, program_text
-from gingham.gpu.building import GpuBuilder
+from gingham.plugin import find_device
+from gingham.plugin.gpu import GpuBuilder, KernelSource, Renderer
+from gingham.plugin.support import cached, isolated
 from gingham_opencl import nvidia
 
 _MOST_PROCESSES = 8
@@ -31,8 +29,8 @@ class Built:
 
 
 class Builder(GpuBuilder[Built]):
-    def __init__(self, name: str, context: cl.Context, dialect: Dialect) -> None:
-        self._context, self._dialect = context, dialect
+    def __init__(self, name: str, context: cl.Context, renderer: Renderer) -> None:
+        self._context, self._renderer = context, renderer
         self._handle = handle = context.devices[0]
         processes = None
         if nvidia.drives(handle):  # Its compiler serves one thread of a process at a time.
@@ -45,7 +43,7 @@ class Builder(GpuBuilder[Built]):
             self._options += " -cl-fp32-correctly-rounded-divide-sqrt"
 
     def build_program(self, kernels: list[KernelSource]) -> dict[str, Built]:
-        program = self._program(program_text(kernels, self._dialect))
+        program = self._program(self._renderer.program(kernels))
         return {each.name: Built(program, self._limit(program, each.name)) for each in kernels}
 
     def _limit(self, program: cl._Program, name: str) -> int:
@@ -103,5 +101,5 @@ def _binary_of(program: cl._Program) -> bytes:
 
 def _compile_file(name: str, path: str) -> Iterator[str]:
     device: Any = find_device(name)
-    builder = Builder(name, cl.Context([device.handle]), device.dialect)
+    builder = Builder(name, cl.Context([device.handle]), device.renderer)
     yield base64.b64encode(_binary_of(builder.compile(Path(path).read_text()))).decode()

@@ -9,12 +9,8 @@ from dataclasses import dataclass, field
 import numpy as np
 import pyopencl as cl
 
-from gingham import dtypes
-from gingham.devices import Executable, Roles
-from gingham.errors import DeviceError
-from gingham.gpu import Dispatch, GpuDevice, Launcher
-from gingham.gpu.session import Buffer, OnFirstUse
-from gingham.ops import Graph, Spec
+from gingham.plugin import DeviceError, Executable, Graph, Roles, Spec, dtypes
+from gingham.plugin.gpu import Buffer, Dispatch, GpuDevice, Launcher, OnFirstUse
 from gingham_opencl import nvidia
 from gingham_opencl.building import Builder
 from gingham_opencl.launcher import OpenCLLauncher
@@ -30,7 +26,7 @@ class OpenCLDevice(GpuDevice):
 
     def _open(self) -> tuple[Session, Builder]:
         session = Session(self.name, self.handle)
-        return session, Builder(self.name, session.context, self.dialect)
+        return session, Builder(self.name, session.context, self.renderer)
 
     def session(self) -> Session:
         return self._opened()[0]
@@ -43,14 +39,13 @@ class OpenCLDevice(GpuDevice):
     def write(self, buffer: Buffer, offset: int, array: np.ndarray) -> None:
         self.session().transfer(buffer, offset, array, to_host=False)
 
-    def copy(self, buffer: Buffer, spec: Spec) -> Buffer:
-        session, copy = self.session(), self.allocate(spec.nbytes)
-        if spec.nbytes:
+    def move(self, source: tuple[Buffer, int], target: tuple[Buffer, int], size: int) -> None:
+        if size:
+            session, handles = self.session(), [each.memory.handle for each, _ in (target, source)]
+            offsets = {"src_offset": source[1], "dst_offset": target[1]}
             session.catch_up()
             with session.working():
-                handles = copy.memory.handle, buffer.memory.handle
-                cl.enqueue_copy(session.queue, *handles, byte_count=spec.nbytes)
-        return copy
+                cl.enqueue_copy(session.queue, *handles, byte_count=size, **offsets)
 
     def compile(self, graph: Graph, roles: Roles) -> Executable:
         """Do without what NVIDIA's driver does not promise, if a program fails only with that."""

@@ -9,13 +9,11 @@ from collections.abc import Hashable
 
 import pyopencl as cl
 
-from gingham import dtypes
-from gingham.devices.hooks import DeviceRegistrar
-from gingham.gpu import GpuTraits
-from gingham.gpu.writer import power_below
+from gingham.plugin import DeviceRegistrar, dtypes
+from gingham.plugin.gpu import GpuTraits, power_below
 from gingham_opencl import nvidia
 from gingham_opencl.device import OpenCLDevice
-from gingham_opencl.dialect import OPENCL_C, OPENCL_C_ON_CPU
+from gingham_opencl.language import OPENCL_C, OPENCL_C_ON_CPU
 from gingham_opencl.loader import bus_address
 
 _AMD, _INTEL = 0x1002, 0x8086
@@ -66,9 +64,10 @@ def offer_devices(register: DeviceRegistrar) -> None:
     ranked = sorted(usable.values(), key=lambda pair: (pair[1].kind == "cpu", -pair[1].gflops))
     for number, (handle, traits) in enumerate(ranked):
         description = f"{handle.name.strip()} (driver {handle.driver_version.strip()})"
-        dialect = OPENCL_C if traits.kind == "gpu" else OPENCL_C_ON_CPU
+        portable = OPENCL_C if traits.kind == "gpu" else OPENCL_C_ON_CPU
+        renderer = nvidia.renderer(handle) if nvidia.drives(handle) else portable
         register(
-            OpenCLDevice(f"opencl:{number}", description, traits, dialect=dialect, handle=handle)
+            OpenCLDevice(f"opencl:{number}", description, traits, renderer=renderer, handle=handle)
         )
 
 

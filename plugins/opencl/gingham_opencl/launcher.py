@@ -9,20 +9,20 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import struct
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import pyopencl as cl
 
-from gingham.gpu import Dispatch, Launcher, Steady
-from gingham.gpu.session import Buffer
+from gingham.plugin.gpu import Bound, Buffer, Dispatch, Launcher
 from gingham_opencl.building import Built
+from gingham_opencl.language import packed_order
 from gingham_opencl.loader import loader
 from gingham_opencl.session import Session
 
 _enqueue, _set_argument = loader.clEnqueueNDRangeKernel, loader.clSetKernelArg
-_SCALAR_TYPES = {"int": ctypes.c_int32, "long": ctypes.c_int64}
 
 _Slot = tuple[ctypes.c_void_p, int]
 """A kernel, and the number of one of its arguments."""
@@ -39,6 +39,14 @@ def _set(slots: Sequence[_Slot], value: Any) -> None:
             raise _failure("clSetKernelArg", status)
 
 
+def _packed(dispatch: Dispatch) -> ctypes.Array[ctypes.c_char]:
+    """Return a dispatch's struct, with the padding that C puts at its end."""
+    fields = packed_order(dispatch.arguments, dispatch.loops)
+    codes = "".join("q" if each.name.dtype == "int64" else "i" for each in fields)
+    data = struct.pack(f"@{codes}0{codes[0]}", *[each.value for each in fields])
+    return ctypes.create_string_buffer(data, len(data))
+
+
 class OpenCLLauncher(Launcher):
     def __init__(
         self,
@@ -52,7 +60,7 @@ class OpenCLLauncher(Launcher):
         self._uses: defaultdict[int, list[_Slot]] = defaultdict(list)
         self._turn_slots: list[list[_Slot]] = []
         self._serials: dict[int, int] = {}  # Of the memory that each buffer's uses point at.
-        self._steady: object = None
+        self._bound: object = None
         queue = ctypes.c_void_p(session().queue.int_ptr)
         for dispatch in dispatches:
             name, threads = dispatch.kernel[:2]
@@ -62,20 +70,20 @@ class OpenCLLauncher(Launcher):
             handle, first = ctypes.c_void_p(kernel.int_ptr), len(dispatch.buffers)
             for slot, number in enumerate(dispatch.buffers):
                 self._uses[number].append((handle, slot))
-            for slot, (type, value) in enumerate(dispatch.scalars, first):
-                _set([(handle, slot)], _SCALAR_TYPES[type](value))
             self._turn_slots.append([(handle, first + depth) for depth in range(dispatch.loops)])
+            _set(self._turn_slots[-1], ctypes.c_int32(0))
+            _set([(handle, first + dispatch.loops)], _packed(dispatch))
             self._kernels.append((kernel, (dispatch.groups * threads,), (threads,)))
             sizes = [ctypes.byref(ctypes.c_size_t(n)) for n in (dispatch.groups * threads, threads)]
             self._calls.append((queue, handle, 1, None, *sizes, 0, None, None))
 
     @contextlib.contextmanager
-    def running(self, buffers: Mapping[int, Buffer], steady: Steady) -> Iterator[None]:
+    def running(self, buffers: Mapping[int, Buffer], bound: Bound) -> Iterator[None]:
         with self._session().working():
-            if steady.token is not self._steady:
-                self._steady = None
-                self._point(steady.buffers)
-                self._steady = steady.token
+            if bound.token is not self._bound:
+                self._bound = None
+                self._point(bound.buffers)
+                self._bound = bound.token
             self._point(buffers)
             yield
 

@@ -14,17 +14,17 @@ from pathlib import Path
 
 import pyopencl as cl
 
-from gingham.dtypes import HALVES
-from gingham.gpu import GpuTraits
-from gingham_opencl.warpgroups import HalfWarpgroups, Tf32Warpgroups
-from gingham_opencl.warps import HalfUnits, Tf32Units
+from gingham.plugin.gpu import GpuTraits, Renderer
+from gingham_opencl.ptx.instructions import AMPERE_C, NVIDIA_C
+from gingham_opencl.ptx.warpgroups import COPYING_WARPGROUPS, HALF_WARPGROUPS, TF32_WARPGROUPS
+from gingham_opencl.ptx.warps import COPYING_WARPS, HALF_WARPS, TF32_WARPS
 
 LIBRARY = "libnvidia-opencl.so.1"
 VENDORS = Path("/etc/OpenCL/vendors")
 _AMPERE = 8  # The first generation with these shapes of mma, and with TF32 and bfloat16.
 _HOPPER = 9  # The only one with wgmma.
 _HOPPER_DRIVER = 580  # The oldest seen to take it, and more local memory than it reports.
-_HOPPER_LOCAL_BYTES = 200 * 2**10
+_HOPPER_LOCAL_BYTES = 226 * 2**10  # Of a unit's 228 KB, the driver keeps one for each group.
 
 
 def _is_unregistered() -> bool:
@@ -59,6 +59,10 @@ def drives(handle: cl.Device) -> bool:
     return "cl_nv_device_attribute_query" in handle.extensions
 
 
+def renderer(handle: cl.Device) -> Renderer:
+    return AMPERE_C if handle.compute_capability_major_nv >= _AMPERE else NVIDIA_C
+
+
 def documented_traits(handle: cl.Device, general: GpuTraits) -> GpuTraits:
     """Return the traits that rest only on what the driver reports."""
     has_units = handle.compute_capability_major_nv >= _AMPERE
@@ -66,8 +70,9 @@ def documented_traits(handle: cl.Device, general: GpuTraits) -> GpuTraits:
         general,
         local_bytes=handle.local_mem_size - 64,  # The compiler keeps a few bytes for itself.
         accumulators=128,
-        matrix_units=(HalfUnits(HALVES),) if has_units else (),
-        tf32_units=(Tf32Units(("float32",)),) if has_units else (),
+        subgroup_size=32 if has_units else 1,
+        matrix_units=(COPYING_WARPS, HALF_WARPS) if has_units else (),
+        tf32_units=(TF32_WARPS,) if has_units else (),
     )
 
 
@@ -80,6 +85,6 @@ def traits(handle: cl.Device, general: GpuTraits) -> GpuTraits:
     return replace(
         known,
         local_bytes=_HOPPER_LOCAL_BYTES,
-        matrix_units=(HalfWarpgroups(HALVES), *known.matrix_units),
-        tf32_units=(Tf32Warpgroups(("float32",)), *known.tf32_units),
+        matrix_units=(COPYING_WARPGROUPS, HALF_WARPGROUPS, *known.matrix_units),
+        tf32_units=(TF32_WARPGROUPS, *known.tf32_units),
     )

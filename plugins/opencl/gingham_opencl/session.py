@@ -9,8 +9,8 @@ from collections.abc import Iterator
 import numpy as np
 import pyopencl as cl
 
-from gingham.errors import DeviceError
-from gingham.gpu.session import Buffer, GpuSession
+from gingham.plugin import DeviceError
+from gingham.plugin.gpu import Buffer, GpuSession
 from gingham_opencl.uploading import Uploader
 
 _NO_ROOM = (

@@ -1,0 +1,55 @@
+"""What work costs on one GPU. Every choice between two ways to run something is made from these.
+
+Times are in the GPU's cycles, and rates are those of one unit. The defaults are fitted to an H100.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from gingham.compiler.costs import CostModel
+
+
+class Pace(NamedTuple):
+    """What a unit does with one micro-kernel, fitted to the times of common layers and tiles."""
+
+    products_per_cycle: float
+    fetched_bytes_per_cycle: float = 45
+    results_per_cycle: float = 5.3
+    start_cycles: float = 600
+    wait_cycles: float = 440  # In each turn, for memory and at the barrier.
+    spare_registers: int = 56  # What a thread needs beside its sums and what it has fetched.
+    busy_threads: int = 1  # With fewer on the unit, the products are slower in proportion.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Costs(CostModel):
+    most_scores: int = 2**27
+    """Far longer work than its launches, in a small part of any GPU's memory."""
+    launch_cycles: float = 6000
+    """Between the gap that a launch leaves on the device and the time that the host takes."""
+    turn_cycles: float = 9000
+    """What the host adds to a launch inside a loop, to tell it the turn."""
+    latency_cycles: float = 1500
+    """A trip to memory and a barrier."""
+    bytes_per_cycle: float = 48
+    """What a unit reads by itself,"""
+    shared_bytes_per_cycle: float = 28
+    """and what each reads when all do."""
+    cached_bytes: float = 200_000
+    """What a unit still holds of the data that it read last."""
+    streamed_products_per_cycle: float = 100
+    """Of a product whose right operand goes straight from memory to registers."""
+    partial_sums_per_cycle: float = 2.7
+    """In the kernel that adds up the parts of a split-K product."""
+    registers: int = 2**16
+    """Of a unit, which bound the groups that share it."""
+    busy_threads: int = 1024
+    """About how many threads a unit needs to hide the latency of memory."""
+    most_cycles: float = 1e8
+    """A desktop kills a kernel that runs for seconds, so none is planned to run for longer."""
+    fixed_size: int = 2**22
+    """From this many elements on, index arithmetic is long enough to repay a build of its own."""
+    fixed_products: int = 2**32
+    """The same for a GEMM, whose loads take their offsets from the instruction if it can."""

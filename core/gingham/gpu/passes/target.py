@@ -1,0 +1,51 @@
+"""What a GPU asks of the compiler."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from gingham import ops
+from gingham.compiler import Target
+from gingham.compiler.kernels import CompositeKernel, Nest
+from gingham.compiler.lowered import Contract, composite_kernel
+from gingham.compiler.program import Step
+from gingham.devices import Device
+from gingham.dtypes import DType
+from gingham.gpu import tiling
+from gingham.gpu.passes.merging import merge
+from gingham.gpu.passes.own_kernels import with_own_kernels
+from gingham.gpu.templates.attention.blocking import KeyValueGradient, QueryGradient
+from gingham.gpu.templates.composites import TEMPLATES
+from gingham.gpu.templates.nest import reduction_parts
+from gingham.gpu.traits import GpuTraits
+from gingham.ops import Node
+
+
+class GpuTarget(Target):
+    alignment = 256  # A whole number of cache lines on any GPU.
+
+    def __init__(self, device: Device, traits: GpuTraits) -> None:
+        super().__init__(device)
+        self._traits, self.costs = traits, traits.costs
+        self.allocation_bytes = traits.allocation_bytes
+
+    def lower(self, node: Node, is_invariant: Callable[[Node], bool]) -> Node | list[Node] | None:
+        if type(node.op) is ops.AttentionGradient and all(x.size for x in node.inputs):
+            kinds = QueryGradient, KeyValueGradient
+            first, others = (kind(node.op.attention)(*node.inputs) for kind in kinds)
+            if self.claims(composite_kernel(first)) and self.claims(composite_kernel(others)):
+                return [first, *others.results()]
+        return None
+
+    def claims(self, kernel: CompositeKernel) -> bool:
+        template = TEMPLATES.get(type(kernel.op))
+        return template is not None and template.accepts(kernel, self._traits)
+
+    def split_k(self, product: Contract, dtype: DType) -> int:
+        return tiling.split_k(tiling.Problem.of_product(product, dtype), self._traits)
+
+    def reduction_parts(self, nest: Nest) -> int:
+        return reduction_parts(nest, self._traits)
+
+    def arrange(self, steps: Sequence[Step]) -> Sequence[Step]:
+        return merge(with_own_kernels(steps, self.device), self._traits)

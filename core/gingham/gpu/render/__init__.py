@@ -1,0 +1,1 @@
+"""From the kernel IR to text. `renderer` knows the structure, and `c` the C-like languages."""

@@ -1,0 +1,142 @@
+"""What the text of every language shares: expressions in brackets, and statements in braces."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from gingham.kernel import statements as ir
+from gingham.kernel.values import Value
+
+_OPERATORS = {
+    "add": "+",
+    "subtract": "-",
+    "multiply": "*",
+    "divide": "/",
+    "remainder": "%",
+    "and": "&",
+    "or": "|",
+    "xor": "^",
+    "shift_left": "<<",
+    "shift_right": ">>",
+    "equal": "==",
+    "not_equal": "!=",
+    "less": "<",
+    "less_equal": "<=",
+}
+_ON_BOOLS = _OPERATORS | {"and": "&&", "or": "||", "xor": "!="}
+_PLACEHOLDER = re.compile(r"\$(\d+)")
+
+
+class Function(NamedTuple):
+    """A routine's text. Equal names mean equal routines, whatever the values of their arguments."""
+
+    name: str
+    text: str
+
+
+class KernelSource(NamedTuple):
+    """Equal names mean equal kernels."""
+
+    name: str
+    threads: int
+    routines: tuple[str, ...]  # The texts of the functions that it calls.
+    text: str
+
+
+def digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+_functions: weakref.WeakKeyDictionary[ir.Routine, tuple[Renderer, Function]]
+_functions = weakref.WeakKeyDictionary()
+
+
+class Renderer(ABC):
+    preamble: str
+    """Starts each program."""
+
+    @abstractmethod
+    def kernel(self, kernel: ir.Kernel) -> KernelSource: ...
+
+    @abstractmethod
+    def routine(self, routine: ir.Routine) -> Function: ...
+
+    @abstractmethod
+    def special(self, value: Value) -> str:
+        """Write a constant, a select, a cast, a bitcast, a function, or a float's remainder."""
+
+    @abstractmethod
+    def simple(self, statement: ir.Statement) -> str:
+        """Write a `Let`, `Load`, `Store`, `Shuffle`, `Barrier` or `Run`."""
+
+    @abstractmethod
+    def loop(self, loop: ir.For | ir.Repeat) -> tuple[str, str]:
+        """Return what stands before a loop's body, and after it."""
+
+    @abstractmethod
+    def address(self, address: ir.Address) -> str:
+        """Write an element of an array as an intrinsic takes it."""
+
+    def function(self, routine: ir.Routine) -> Function:
+        """Return what `routine` gives, writing each only once."""
+        writer, function = _functions.get(routine, (None, None))
+        if writer is not self or function is None:
+            function = self.routine(routine)
+            _functions[routine] = self, function
+        return function
+
+    def program(self, kernels: Iterable[KernelSource]) -> str:
+        texts = {text: None for kernel in kernels for text in (*kernel.routines, kernel.text)}
+        return "\n".join([self.preamble, *texts])
+
+    def value(self, value: Value) -> str:
+        op, operands = value.op, value.operands
+        if op == "name":
+            return operands[0]
+        if op in _OPERATORS and not (op == "remainder" and value.dtype.startswith("float")):
+            symbol = (_ON_BOOLS if value.dtype == "bool" else _OPERATORS)[op]
+            return f"({self.value(operands[0])} {symbol} {self.value(operands[1])})"
+        if op in ("negative", "not"):
+            symbol = "-" if op == "negative" else "!" if value.dtype == "bool" else "~"
+            return f"({symbol}{self.value(operands[0])})"
+        return self.special(value)
+
+    def block(self, body: Sequence[ir.Statement]) -> str:
+        return "\n".join(self._lines(body, "  "))
+
+    def _lines(self, body: Sequence[ir.Statement], indent: str) -> Iterator[str]:
+        deeper = indent + "  "
+        for statement in body:
+            match statement:
+                case ir.Assign(variable, value):
+                    yield f"{indent}{self.value(variable)} = {self.value(value)};"
+                case ir.When(condition, chosen, otherwise):
+                    yield f"{indent}if ({self.value(condition)}) {{"
+                    yield from self._lines(chosen, deeper)
+                    if otherwise:
+                        yield f"{indent}}} else {{"
+                        yield from self._lines(otherwise, deeper)
+                    yield f"{indent}}}"
+                case ir.For() | ir.Repeat():
+                    before, after = self.loop(statement)
+                    yield indent + before
+                    yield from self._lines(statement.body, deeper)
+                    yield indent + after
+                case ir.Break():
+                    yield f"{indent}break;"
+                case ir.Intrinsic():
+                    yield indent + self._intrinsic(statement)
+                case _:
+                    yield indent + self.simple(statement)
+
+    def _intrinsic(self, intrinsic: ir.Intrinsic) -> str:
+        operands = [
+            self.value(each) if isinstance(each, Value) else self.address(each)
+            for each in intrinsic.operands
+        ]
+        return _PLACEHOLDER.sub(lambda found: operands[int(found[1])], intrinsic.text)

@@ -1,0 +1,1 @@
+"""Memory, building kernels, and replaying a plan's launches."""

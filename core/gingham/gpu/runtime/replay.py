@@ -1,0 +1,178 @@
+"""Run a plan: launches in straight runs, and on the host the loops, branches and calls between."""
+
+from __future__ import annotations
+
+import time
+from collections import ChainMap
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from gingham.compiler.program import Branch, Call, Launch, Loop, Place, Plan, Program, Step
+from gingham.compiler.report import profiles
+from gingham.devices import Buffer, Executable, Run, handwritten
+from gingham.devices.device import StepProfile
+from gingham.gpu.dispatch import to_dispatch
+from gingham.gpu.runtime.driver import Bound, Driver, Turns
+from gingham.gpu.sizes import power_below
+from gingham.gpu.traits import GpuTraits
+from gingham.ops import Spec
+from gingham.ops.graph import run_reference
+
+_Outline = list[range | tuple[Step, list["_Outline"]]]
+"""Runs of launches by their numbers, and other steps with the outlines of their bodies."""
+
+
+def _outline(steps: Sequence[Step], launches: list[Launch]) -> _Outline:
+    outline: _Outline = []
+    for step in steps:
+        if isinstance(step, Launch):
+            launches.append(step)
+            if outline and isinstance(before := outline[-1], range):
+                outline[-1] = range(before.start, len(launches))
+            else:
+                outline.append(range(len(launches) - 1, len(launches)))
+        else:
+            bodies = [step.body] if isinstance(step, Loop) else getattr(step, "branches", ())
+            outline.append((step, [_outline(body, launches) for body in bodies]))
+    return outline
+
+
+@dataclass
+class _Pass:
+    """One run through an outline."""
+
+    device: Driver
+    buffers: Mapping[int, Buffer]
+    launch: Callable[[range, Turns], None]
+    timed: list[tuple[Launch | Call, float]] | None
+
+    def run(self, outline: _Outline, turns: Turns) -> None:
+        for item in outline:
+            if isinstance(item, range):
+                self.launch(item, turns)
+                continue
+            step, bodies = item
+            if isinstance(step, Call):
+                start = time.perf_counter()
+                self._call(step, turns)
+                if self.timed is not None:
+                    self.timed.append((step, time.perf_counter() - start))
+            elif isinstance(step, Branch):
+                self.run(bodies[self._read(step.places[0], Spec((), "int32"), turns)], turns)
+            elif isinstance(step, Loop) and step.count is not None:
+                for turn in range(step.count):
+                    self.run(bodies[0], (*turns, turn))
+            else:
+                while self._read(step.places[0], Spec((), "bool"), turns):
+                    self.run(bodies[0], (*turns, 0))
+
+    def _locate(self, place: Place, turns: Turns) -> tuple[Buffer, int]:
+        moved = sum(step * turn for step, turn in zip(place.steps, turns, strict=False))
+        return self.buffers[place.buffer], place.offset + moved
+
+    def _read(self, place: Place, spec: Spec, turns: Turns) -> np.ndarray:
+        return self.device.read(*self._locate(place, turns), spec)
+
+    def _call(self, call: Call, turns: Turns) -> None:
+        device, node = self.device, call.node
+        inputs = list(zip(call.places, call.input_specs, strict=False))
+        if kernel := handwritten(device, node):
+            results = kernel(device, node, *[self._alone(*each, turns) for each in inputs])
+        else:
+            results = run_reference(node, [self._read(*each, turns) for each in inputs])
+        results = results if node.has_several_results else [results]
+        for result, place, spec in zip(
+            results, call.places[len(inputs) :], call.result_specs, strict=True
+        ):
+            if kernel:
+                device.move((result, 0), self._locate(place, turns), spec.nbytes)
+            else:
+                device.write(*self._locate(place, turns), np.ascontiguousarray(result))
+
+    def _alone(self, place: Place, spec: Spec, turns: Turns) -> Buffer:
+        """Return a buffer that starts with the array at a place."""
+        buffer, offset = self._locate(place, turns)
+        if not offset:
+            return buffer
+        alone = self.device.allocate(spec.nbytes)
+        self.device.move((buffer, offset), (alone, 0), spec.nbytes)
+        return alone
+
+
+class _Replay:
+    """One program, built."""
+
+    def __init__(self, device: Driver, traits: GpuTraits, program: Program) -> None:
+        self._device, self._inputs = device, len(program.inputs)
+        self._sizes = [*[spec.nbytes for spec in program.outputs], *program.arenas]
+        self._outputs = len(program.outputs)
+        self._launches: list[Launch] = []
+        self._outline = _outline(program.steps, self._launches)
+        self._only_launches = all(isinstance(item, range) for item in self._outline)
+        while True:
+            renderer = device.renderer_for(traits)
+            dispatches = [to_dispatch(each, traits, renderer) for each in self._launches]
+            self._launcher = device.build(dispatches)
+            if self._launcher.group_limit is None:
+                break
+            traits = replace(traits, group_size=power_below(self._launcher.group_limit))
+
+    def bound(self, last_inputs: Sequence[Buffer]) -> Bound:
+        return Bound(dict(enumerate(last_inputs, self._inputs - len(last_inputs))))
+
+    def run(
+        self,
+        arguments: Sequence[Buffer],
+        bound: Bound,
+        timed: list[tuple[Launch | Call, float]] | None = None,
+    ) -> list[Buffer]:
+        """Return the outputs. If given `timed`, append each step's seconds to it."""
+        fresh = [self._device.allocate(size) for size in self._sizes]
+        buffers = dict(enumerate(arguments))
+        buffers.update(enumerate(fresh, self._inputs))
+
+        def launch_timed(numbers: range, turns: Turns) -> None:
+            assert timed is not None
+            timed.extend((self._launches[n], self._launcher.time(n, turns)) for n in numbers)
+
+        def start() -> None:
+            launch = self._launcher.launch if timed is None else launch_timed
+            with self._launcher.running(buffers, bound):
+                everything = ChainMap(buffers, bound.buffers)  # type: ignore[arg-type]
+                _Pass(self._device, everything, launch, timed).run(self._outline, ())
+
+        self._device.session().submit(start, may_wait=self._only_launches and timed is None)
+        return fresh[: self._outputs]
+
+
+class GpuExecutable(Executable):
+    def __init__(self, device: Driver, traits: GpuTraits, plan: Plan) -> None:
+        self._device, self.plan = device, plan
+        self._prepare = _Replay(device, traits, plan.prepare) if plan.prepare.outputs else None
+        self._main = _Replay(device, traits, plan.main)
+
+    def prepare(self, fixed: Sequence[Buffer]) -> Sequence[Buffer]:
+        return [*fixed, *self._prepare.run(fixed, Bound({}))] if self._prepare else fixed
+
+    def bind(self, prepared: Sequence[Buffer], updated: Sequence[Buffer]) -> Run:
+        bound = self._main.bound([*prepared, *updated])
+        return lambda arguments: self._main.run(arguments, bound)
+
+    @property
+    def prepared_bytes(self) -> int:
+        return self.plan.prepared_bytes
+
+    @property
+    def memory_bytes(self) -> int:
+        return self.plan.memory_bytes
+
+    def profile(
+        self, arguments: Sequence[Buffer], fixed: Sequence[Buffer], updated: Sequence[Buffer]
+    ) -> list[StepProfile]:
+        bound = self._main.bound([*self.prepare(fixed), *updated])
+        timed: list[tuple[Launch | Call, float]] = []
+        self._main.run(arguments, bound)
+        self._main.run(arguments, bound, timed)
+        return profiles(self._device, timed)

@@ -1,0 +1,1 @@
+"""Each kernel description, written in the kernel IR as a routine."""

@@ -1,0 +1,50 @@
+"""The templates of composite ops, and of the ops that plugins write kernels for in the IR."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from gingham import ops
+from gingham.compiler.kernels import CompositeKernel
+from gingham.gpu.templates.attention.backward import write_key_value_gradient, write_query_gradient
+from gingham.gpu.templates.attention.blocking import KeyValueGradient, QueryGradient
+from gingham.gpu.templates.attention.blocks import blockings_for
+from gingham.gpu.templates.attention.forward import write_attention
+from gingham.gpu.traits import GpuTraits
+from gingham.kernel.statements import Array, Routine
+
+_FEWEST_QUERIES = 8  # With fewer, a block would be mostly padding, and the scores are few anyway.
+
+
+Write = Callable[[CompositeKernel, Sequence[Array], GpuTraits], Routine]
+"""It is given the arrays of the inputs, and then those of the results."""
+
+
+class Template(NamedTuple):
+    write: Write
+    accepts: Callable[[CompositeKernel, GpuTraits], bool]
+
+
+@dataclass(frozen=True)
+class OwnKernel(CompositeKernel):
+    """Any op, with dense operands and the template that a plugin has registered for it."""
+
+    write: Write
+
+
+def _fits_in_blocks(kernel: CompositeKernel, traits: GpuTraits) -> bool:
+    return bool(blockings_for(kernel, traits)) and kernel.inputs[0].shape[1] >= _FEWEST_QUERIES
+
+
+TEMPLATES: dict[type[ops.Op], Template] = {
+    ops.Attention: Template(write_attention, _fits_in_blocks),
+    QueryGradient: Template(write_query_gradient, _fits_in_blocks),
+    KeyValueGradient: Template(write_key_value_gradient, _fits_in_blocks),
+}
+
+
+def write_composite(kernel: CompositeKernel, arrays: Sequence[Array], traits: GpuTraits) -> Routine:
+    write = kernel.write if isinstance(kernel, OwnKernel) else TEMPLATES[type(kernel.op)].write
+    return write(kernel, arrays, traits)

@@ -1,0 +1,126 @@
+"""Write a nest's instructions for one thread, at a few neighbouring indices of the last axis."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from gingham.compiler.affine import Affine
+from gingham.compiler.kernels import Instruction, Nest, needed_by
+from gingham.dtypes import itemsize
+from gingham.gpu.templates.numbers import Numbers, literal_arguments
+from gingham.kernel import functions
+from gingham.kernel.statements import VECTOR
+from gingham.kernel.values import Number, Value, constant
+
+
+def reach_of(nest: Nest) -> int:
+    """Return a bound on the positions that a nest computes, apart from its shifts."""
+    spans = [
+        at.offset + sum(abs(stride) * n for stride, n in zip(at.strides, nest.extents, strict=True))
+        for at in {each.at for each in nest.code}
+        if at
+    ]
+    return max(nest.size, nest.parts * nest.kept_size, *spans)
+
+
+def widest_vector(nest: Nest) -> int:
+    """Return how many neighbours a thread should take: twice as many if most data is narrow."""
+    sizes = [
+        itemsize(each.dtype)
+        for each in nest.code
+        if each.function in ("load", "store") and each.at and all(each.at.strides)
+    ]
+    return 2 * VECTOR if sizes and max(sizes) < 4 else VECTOR
+
+
+@dataclass
+class Evaluation:
+    """The values in scope. An instruction has `width` of them, or one if they would be equal."""
+
+    numbers: Numbers
+    nest: Nest
+    width: int
+    coordinates: Mapping[int, Value]
+    values: dict[int, Sequence[Value]] = field(default_factory=dict)
+
+    def inside(self, coordinates: Mapping[int, Value]) -> Evaluation:
+        """Return the evaluation for an inner block, which knows more coordinates."""
+        return replace(
+            self, coordinates={**self.coordinates, **coordinates}, values={**self.values}
+        )
+
+    def vector(self, index: int) -> list[Value]:
+        values = list(self.values[index])
+        return values * (self.width // len(values))
+
+    def run(self, roots: Iterable[int], store_offset: Number = 0) -> None:
+        """Write what `roots` need and is not in scope yet, with the stores last."""
+        code = self.nest.code
+        needed, given = needed_by(code, roots, self.values), literal_arguments(self.nest)
+        for index in needed:
+            if index in given:
+                self.values[index] = [
+                    self.numbers.code.let(self.numbers.literal(code[index].detail))
+                ]
+            elif code[index].function != "store":
+                self.values[index] = self._compute(code[index])
+        for index in needed:
+            if code[index].function == "store":
+                self._store(code[index], store_offset)
+
+    def _positions(self, at: Affine, owner: object, elements: Iterable[int]) -> list[Value]:
+        strides = self.numbers.row(at.strides, "stride")
+        moved = constant(0, self.numbers.code.index)
+        for axis, stride in enumerate(at.strides):
+            if stride:
+                moved += self.coordinates[axis] * strides[axis]
+        moved += self.numbers.one(at.offset, "offset", owner)
+        return [moved + strides[-1] * element for element in elements]
+
+    def _accesses(
+        self, access: Instruction, shifts: tuple[int, ...]
+    ) -> tuple[dict[int, Value], int]:
+        """Return the position of each element that starts a vector, and the vectors' width."""
+        at, array = access.at, self.numbers.code.arrays[access.detail]
+        assert at is not None
+        count = max(self.width if at.strides[-1] else 1, 1, *[len(self.values[i]) for i in shifts])
+        width = 1
+        if at.strides[-1] == 1 and not shifts:
+            width = min(count, array.widest(at.offset, *at.strides[:-1]))
+        firsts = range(0, count, width)
+        positions = dict(zip(firsts, self._positions(at, access.detail, firsts), strict=True))
+        for shift in map(self.vector, shifts):
+            positions = {first: position + shift[first] for first, position in positions.items()}
+        return positions, width
+
+    def _store(self, store: Instruction, offset: Number) -> None:
+        positions, width = self._accesses(store, store.arguments[1:])
+        code, values = self.numbers.code, self.vector(store.arguments[0])
+        for first, position in positions.items():
+            code.store_vector(code.arrays[store.detail], position + offset, values[first:][:width])
+
+    def _compute(self, instruction: Instruction) -> Sequence[Value]:
+        function, dtype, arguments, at, detail = instruction
+        code = self.numbers.code
+        if function == "load":
+            positions, width = self._accesses(instruction, arguments)
+            array = code.arrays[detail]
+            return [
+                code.let(value)
+                for position in positions.values()
+                for value in code.load_vector(array, position, width)
+            ]
+        if function == "literal":
+            return [constant(detail.value, dtype)]
+        if function == "position":
+            assert at is not None
+            counts = self._positions(at, None, range(self.width if at.strides[-1] else 1))
+            return [code.let(count.cast("int32")) for count in counts]
+        if function == "unpack":
+            return [code.let(functions.unpack(detail, bits)) for bits in self.values[arguments[0]]]
+        if function == "pack":
+            return [functions.pack(code, detail, value) for value in self.values[arguments[0]]]
+        count = max(len(self.values[index]) for index in arguments)
+        rows = list(zip(*map(self.vector, arguments), strict=True))[:count]
+        return [functions.apply(code, function, dtype, *row) for row in rows]

@@ -1,0 +1,253 @@
+"""The template for maps, reductions and row kernels.
+
+Each kept index belongs to a team of threads, which walk the reduced axes side by side and then
+combine their folds, always in the same order. In a map, a team is one thread.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from gingham import dtypes
+from gingham.compiler.kernels import COMBINERS, Instruction, Nest, needed_by
+from gingham.gpu.sizes import ceiling, power_above, power_below
+from gingham.gpu.templates.evaluation import Evaluation, reach_of, widest_vector
+from gingham.gpu.templates.numbers import Numbers, bytes_for, has_many_numbers
+from gingham.gpu.traits import GpuTraits
+from gingham.kernel import functions
+from gingham.kernel.builder import Builder
+from gingham.kernel.statements import VECTOR, Array, Routine
+from gingham.kernel.values import Number, Value, Variable, call, minimum, select
+from gingham.ops.reductions import identity
+
+_NEIGHBOURS = 8  # This many threads that read side by side use whole sectors of memory.
+_SHORT_WALK = 16  # One thread folds this many terms sooner than a team could meet.
+_LONG_WALK = 48  # Past this many turns for each thread, a second launch costs less than waiting.
+_OWN_BYTES = 48  # The template's five arguments, and the end of its groups.
+_CHUNK = 32  # A plain sum of so many terms loses a few bits at most.
+_GROUPS_PER_UNIT = 4  # Enough to saturate memory, and few enough for a short second stage.
+_UNROLLED_INSTRUCTIONS = 128  # Unrolling keeps several loads in flight, but takes time to compile.
+
+
+@dataclass(frozen=True)
+class _Layout:
+    width: int
+    extents: tuple[int, ...]  # The last counts vectors.
+    kept: int
+    length: int  # Of the reduced space.
+    largest_team: int
+
+    @classmethod
+    def of(cls, nest: Nest, traits: GpuTraits) -> _Layout:
+        # In a small nest, more threads beat wider ones.
+        is_large = nest.size >= max(traits.busy_threads // 2, VECTOR * traits.group_size)
+        is_dense = any(each.at and each.at.strides[-1] == 1 for each in nest.code)
+        width = VECTOR if is_large and is_dense else 1
+        if width > 1 and nest.size >= 2 * VECTOR * traits.busy_threads:
+            width = widest_vector(nest)
+        while nest.extents[-1] % width:
+            width //= 2
+        kept = nest.kept_size // (1 if nest.reduced[-1] else width)
+        length = nest.size // width // kept
+        teams = 1 if nest.reduced[-1] else min(_NEIGHBOURS, power_above(kept))
+        team = min(max(traits.group_size // teams, 1), power_above(length))
+        extents = (*nest.extents[:-1], nest.extents[-1] // width)
+        return cls(width, extents, kept, length, team if length * width > _SHORT_WALK else 1)
+
+    def team(self, nest: Nest, traits: GpuTraits) -> int:
+        wanted = traits.busy_threads // (self.kept * nest.parts)
+        if nest.reduced[-1]:  # Short walks keep a row in the first cache for the next phase.
+            fewest = max(_NEIGHBOURS, min(traits.subgroup_size, self.length // 2))
+            wanted = max(wanted, fewest, self.length // nest.parts // _NEIGHBOURS)
+        else:
+            wanted = max(wanted, traits.group_size // power_above(self.kept))
+        return min(power_below(wanted), self.largest_team)
+
+
+def reduction_parts(nest: Nest, traits: GpuTraits) -> int:
+    layout = _Layout.of(nest, traits)
+    turns = layout.length // layout.largest_team
+    groups = ceiling(layout.kept * layout.largest_team, traits.group_size)
+    if turns <= _LONG_WALK:
+        return 1
+    return max(1, min(traits.units * _GROUPS_PER_UNIT // groups, turns // _NEIGHBOURS))
+
+
+def fixes_numbers(nest: Nest, traits: GpuTraits) -> bool:
+    """Whether a nest is built for its own strides. A walk over several axes divides by them."""
+    return nest.size >= traits.costs.fixed_size or has_many_numbers(nest) or sum(nest.reduced) > 1
+
+
+def argument_bytes(nest: Nest, traits: GpuTraits) -> int:
+    return _OWN_BYTES + bytes_for(nest, fixes_numbers(nest, traits))
+
+
+def write_nest(nest: Nest, arrays: Sequence[Array], traits: GpuTraits) -> Routine:
+    numbers = Numbers(Builder(arrays, reach_of(nest)), fixes_numbers(nest, traits))
+    return _NestWriter(nest, numbers, traits).routine()
+
+
+class _NestWriter:
+    def __init__(self, nest: Nest, numbers: Numbers, traits: GpuTraits) -> None:
+        self._nest, self._numbers, self._code, self._traits = nest, numbers, numbers.code, traits
+        self._layout = _Layout.of(nest, traits)
+        self._team = self._layout.team(nest, traits)
+        self._teams = traits.group_size // self._team
+        # Neighbouring threads move along the last axis, whether it is kept or reduced.
+        if nest.reduced[-1]:
+            self._own_team, self._member = self._code.split(self._code.thread, [self._team])
+        else:
+            self._member, self._own_team = self._code.split(self._code.thread, [self._teams])
+        self._member *= int(self._team > 1)
+
+    def routine(self) -> Routine:
+        nest, code, layout = self._nest, self._code, self._layout
+        blocks = ceiling(layout.kept, self._teams)
+        part, block, offset = code.position(0), code.group, code.position(0)
+        if nest.parts > 1:
+            part, block = code.split(code.group, [code.argument(blocks, "blocks")])
+            offset = part * code.argument(nest.kept_size, "results")
+        count = code.argument(layout.kept, "count")
+        own = code.position(block * self._teams + self._own_team, "own")
+        is_active = own < count
+        # Teams past the end must still reach every barrier. They read what their own group owns,
+        # since another group may be updating its part in place.
+        with code.when(is_active | (self._team > 1)):
+            clamped = select(is_active | (self._team == 1), own, count - 1)
+            outside = Evaluation(self._numbers, nest, layout.width, self._coordinates(clamped))
+            start, stop = self._bounds(part) if nest.phases else (0, 0)
+            for phase in nest.phases:
+                self._walk(outside, phase, is_active, start, stop)
+            with code.when(is_active & self._member.equals(0)):
+                outside.run([i for i in nest.indices_of("store") if not nest.varies[i]], offset)
+        kind = "row" if len(nest.phases) > 1 else "reduce" if nest.phases else "map"
+        return code.finish(kind, blocks * nest.parts, self._traits.group_size)
+
+    def _coordinates(self, flat: Value, reduced: bool = False) -> dict[int, Value]:
+        axes = [axis for axis, gone in enumerate(self._nest.reduced) if gone == reduced]
+        extents = self._numbers.row([self._layout.extents[axis] for axis in axes[1:]], "extent")
+        coordinates = dict(zip(axes, self._code.split(flat, extents), strict=False))
+        last = len(self._nest.extents) - 1
+        if last in coordinates:
+            coordinates[last] = self._code.position(coordinates[last] * self._layout.width)
+        return coordinates
+
+    def _bounds(self, part: Value) -> tuple[Number, Number]:
+        """Return where this group's walk starts and stops."""
+        code, length = self._code, self._layout.length
+        if self._nest.reduced[0]:
+            stop = code.argument(length, "length")
+        else:
+            stop = self._numbers.one(length, "length")
+        if self._nest.parts == 1:
+            return 0, stop
+        turns = ceiling(length, self._nest.parts * self._team)
+        span = code.argument(turns * self._team, "span")
+        start = code.position(part * span, "start")
+        return start, code.position(minimum(start + span, stop), "stop")
+
+    def _walk(
+        self, outside: Evaluation, phase: list[int], is_active: Value, start: Number, stop: Number
+    ) -> None:
+        nest, code, instructions = self._nest, self._code, self._nest.code
+        folds = [index for index in phase if instructions[index].function == "fold"]
+        roots = [instructions[index].arguments[0] if index in folds else index for index in phase]
+        needed = needed_by(instructions, roots, outside.values)
+        outside.run([index for index in needed if not nest.varies[index]])
+        unroll = min(4, power_below(_UNROLLED_INSTRUCTIONS // (len(needed) * outside.width + 1)))
+
+        def walk(totals: dict[int, list[Variable]], start: Number, stop: Number) -> None:
+            with code.loop(start, stop, self._team, unroll) as flat:
+                inside = outside.inside(self._coordinates(flat, reduced=True))
+                inside.run(roots)
+                for fold, held in totals.items():
+                    self._accumulate(fold, held, inside.vector(instructions[fold].arguments[0]))
+
+        totals = {fold: self._identities(fold) for fold in folds}
+        is_long = self._layout.length > 2 * _CHUNK * self._team * nest.parts
+        sums = [fold for fold in folds if is_long and _is_float_sum(instructions[fold])]
+        with code.when(is_active):
+            if sums:
+                errors = {fold: self._identities(fold) for fold in sums}
+                with code.loop(self._member + start, stop, self._team * _CHUNK) as first:
+                    chunks = {fold: self._identities(fold) for fold in sums}
+                    walk(totals | chunks, first, minimum(first + self._team * _CHUNK, stop))
+                    for fold in sums:
+                        _add_compensated(code, totals[fold], errors[fold], chunks[fold])
+                for fold in sums:
+                    for total, error in zip(totals[fold], errors[fold], strict=True):
+                        code.assign(total, select(call("is_nan", error), total, total + error))
+            else:
+                walk(totals, self._member + start, stop)
+        for fold, held in totals.items():
+            if self._team > 1:
+                self._meet(fold, held)
+            outside.values[fold] = held
+
+    def _identities(self, fold: int) -> list[Variable]:
+        _, dtype, _, _, kind = self._nest.code[fold]
+        count = 1 if self._nest.reduced[-1] else self._layout.width
+        return [self._code.variable(dtype, identity(kind, dtype), "total") for _ in range(count)]
+
+    def _combined(self, fold: int, *terms: Value) -> Value:
+        _, dtype, _, _, kind = self._nest.code[fold]
+        return functions.apply(self._code, COMBINERS[kind], dtype, *terms)
+
+    def _accumulate(self, fold: int, totals: Sequence[Variable], terms: Sequence[Value]) -> None:
+        while len(terms) > len(totals):  # In pairs, which loses fewer bits than in turn.
+            terms = [self._combined(fold, *terms[i : i + 2]) for i in range(0, len(terms), 2)]
+        for total, term in zip(totals, terms, strict=True):
+            self._code.assign(total, self._combined(fold, total, term))
+
+    def _meet(self, fold: int, totals: Sequence[Variable]) -> None:
+        """Give every member of a team the fold of all their totals."""
+        code, dtype, width = self._code, totals[0].dtype, len(totals)
+        members, stride = self._team, 1 if self._nest.reduced[-1] else self._teams
+        if self._nest.reduced[-1] and dtypes.itemsize(dtype) == 4:
+            lanes = min(self._team, self._traits.subgroup_size)
+            met = code.across_lanes(totals[0], lanes, lambda *two: self._combined(fold, *two))
+            code.assign(totals[0], met)
+            members, stride = members // lanes, lanes
+        if members == 1:
+            return
+
+        shared = code.local(dtype, self._traits.group_size * width)
+        rank = self._member // stride if self._nest.reduced[-1] else self._member
+
+        def gather(first: Value, count: int, step: int) -> None:
+            with code.loop(1, count, unroll=_NEIGHBOURS) as turn:
+                terms = code.load_vector(shared, (first + turn * step) * width, width)
+                self._accumulate(fold, totals, terms)
+
+        code.store_vector(shared, code.thread * width, totals)
+        code.barrier(orders_global=True)
+        leaders = members
+        if members > _NEIGHBOURS:  # In two rounds.
+            leaders = 1 << (members.bit_length() - 1) // 2
+            with code.when(rank < leaders):
+                gather(code.thread, members // leaders, leaders * stride)
+                code.store_vector(shared, code.thread * width, totals)
+            code.barrier(orders_global=True)
+        leader = code.let(code.thread - rank * stride, "leader")
+        for total, value in zip(
+            totals, code.load_vector(shared, leader * width, width), strict=True
+        ):
+            code.assign(total, value)
+        gather(leader, leaders, stride)
+        code.barrier(orders_global=True)
+
+
+def _is_float_sum(fold: Instruction) -> bool:
+    return fold.detail == "sum" and dtypes.is_float(fold.dtype)
+
+
+def _add_compensated(
+    code: Builder, totals: Sequence[Variable], errors: Sequence[Variable], terms: Sequence[Value]
+) -> None:
+    """Add by Knuth's two-sum, which finds what rounding loses. Past an infinity, that is NaN."""
+    for total, error, term in zip(totals, errors, terms, strict=True):
+        rounded = code.let(total + term)
+        taken = code.let(rounded - total)
+        code.assign(error, error + ((total - (rounded - taken)) + (term - taken)))
+        code.assign(total, rounded)

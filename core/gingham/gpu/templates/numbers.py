@@ -1,0 +1,78 @@
+"""Make a description's numbers arguments, as `compiler.forms` says, unless they must be fixed."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+
+import numpy as np
+
+from gingham import dtypes
+from gingham.compiler import forms
+from gingham.compiler.kernels import Nest
+from gingham.kernel.builder import Builder
+from gingham.kernel.values import Value, constant
+from gingham.ops import Constant
+
+# Beyond these, as in a stencil or a long polynomial, arguments would crowd out a launch's others.
+_MOST_NUMBERS, _MOST_LITERALS = 32, 48
+
+
+def count_of_numbers(nest: Nest) -> int:
+    """Return a bound on the extents, strides and offsets of a nest."""
+    accesses = {(each.detail, each.at) for each in nest.code if each.at}
+    patterns = {at.strides for _, at in accesses}
+    strides = sum(stride not in (0, 1) for pattern in patterns for stride in pattern)
+    return len(nest.extents) + strides + sum(at.offset != 0 for _, at in accesses)
+
+
+def has_many_numbers(nest: Nest) -> bool:
+    return count_of_numbers(nest) > _MOST_NUMBERS
+
+
+def literal_arguments(nest: Nest) -> set[int]:
+    """Return the literals that are arguments."""
+    free = forms.literal_arguments(nest)
+    return free if len(free) <= _MOST_LITERALS else set()
+
+
+def bytes_for(nest: Nest, are_fixed: bool) -> int:
+    """Return a bound on the room that a nest's literals and numbers take as arguments."""
+    literals = sum(max(4, dtypes.itemsize(nest.code[i].dtype)) for i in literal_arguments(nest))
+    return literals + (0 if are_fixed else 4 * count_of_numbers(nest))
+
+
+class Numbers:
+    """The numbers of one routine. Even if they are fixed, its outermost extent is an argument."""
+
+    def __init__(self, code: Builder, are_fixed: bool) -> None:
+        self.code, self.are_fixed = code, are_fixed
+        self._known: dict[Hashable, Value] = {}
+
+    def one(self, number: int, hint: str, owner: Hashable = None) -> Value:
+        """Return a number. Equal ones of one owner share an argument."""
+        if self.are_fixed or number in (0, 1):
+            return constant(number, self.code.index)
+        key = (number, hint, owner)
+        if key not in self._known:
+            self._known[key] = self.code.argument(number, hint)
+        return self._known[key]
+
+    def row(self, numbers: Sequence[int], hint: str) -> list[Value]:
+        """Return some extents or strides. Only equal rows share arguments."""
+        return [self.one(n, hint, (axis, *numbers)) for axis, n in enumerate(numbers)]
+
+    def literal(self, literal: Constant) -> Value:
+        """Return a constant that is given as an argument."""
+        if literal not in self._known:
+            array = literal.reference()
+            size = max(4, array.itemsize)
+            if not dtypes.is_float(literal.dtype):
+                array = array.astype(f"int{8 * size}")
+            bits = int(np.asarray(array).view(f"int{8 * size}"))
+            self._known[literal] = self.code.argument(bits, "bits", f"int{8 * size}", "literal")
+        given = self._known[literal]
+        return (
+            given.bitcast(literal.dtype)
+            if dtypes.is_float(literal.dtype)
+            else given.cast(literal.dtype)
+        )

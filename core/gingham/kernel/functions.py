@@ -1,0 +1,168 @@
+"""gingham's elementwise ops on a kernel's values, with nothing left undefined."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from gingham import dtypes
+from gingham.dtypes import DType
+from gingham.kernel.builder import Builder
+from gingham.kernel.values import Value, call, constant, divide, remainder, select
+from gingham.ops.random import threefry
+
+_Table = dict[str, Callable[..., Value]]
+
+
+def _widened(x: Value) -> Value:
+    """Return an integer in 32 bits or more, with its sign."""
+    if dtypes.itemsize(x.dtype) >= 4:
+        return x
+    return x.cast("int32" if x.dtype in dtypes.SIGNED else "uint32")
+
+
+def _unsigned(x: Value) -> Value:
+    return x.cast("uint64" if dtypes.itemsize(x.dtype) == 8 else "uint32")
+
+
+def _wrapping(function: Callable[..., Value]) -> Callable[..., Value]:
+    """Compute without a sign, where overflow is defined."""
+    return lambda *values: function(*map(_unsigned, values)).cast(values[0].dtype)
+
+
+def _negated(x: Value) -> Value:
+    return (0 - _unsigned(x)).cast(x.dtype)
+
+
+def _safe_divisor(y: Value) -> Value:
+    """Dividing by 0 may trap, as may dividing the lowest integer by -1, even in an unused arm."""
+    traps = y.equals(0) | (y.dtype in dtypes.SIGNED and y.equals(-1))
+    return select(traps, 1, _widened(y))
+
+
+def _quotient(x: Value, y: Value) -> Value:
+    result = divide(_widened(x), _safe_divisor(y)).cast(x.dtype)
+    if x.dtype in dtypes.SIGNED:
+        result = select(y.equals(-1), _negated(x), result)
+    return select(y.equals(0), 0, result)
+
+
+def _remainder(x: Value, y: Value) -> Value:
+    wide, divisor = _widened(x), _safe_divisor(y)
+    return (wide - divide(wide, divisor) * divisor).cast(x.dtype)
+
+
+def _shift(x: Value, count: Value, to_left: bool) -> Value:
+    bits = 8 * dtypes.itemsize(x.dtype)
+    is_within = _unsigned(count) < bits
+    limited = select(is_within, _unsigned(count), bits - 1)
+    shifted = (_unsigned(x) << limited if to_left else _widened(x) >> limited).cast(x.dtype)
+    return select(is_within | (x.dtype in dtypes.SIGNED and not to_left), shifted, 0)
+
+
+_ANY: _Table = {"equal": Value.equals, "not_equal": Value.differs, "select": select}
+_ORDERED: _Table = _ANY | {"less": operator.lt, "less_equal": operator.le}
+_BITWISE: _Table = {
+    "and": operator.and_,
+    "or": operator.or_,
+    "xor": operator.xor,
+    "not": operator.invert,
+}
+_ARITHMETIC: _Table = {"add": operator.add, "subtract": operator.sub, "multiply": operator.mul}
+_BOOL: _Table = {
+    **_ANY,
+    **_BITWISE,
+    "less": lambda x, y: ~x & y,
+    "less_equal": lambda x, y: ~x | y,
+    "maximum": operator.or_,
+    "minimum": operator.and_,
+}
+_INTEGER: _Table = {
+    **_ORDERED,
+    **{name: _wrapping(function) for name, function in (_ARITHMETIC | _BITWISE).items()},
+    "maximum": lambda x, y: select(x > y, x, y),
+    "minimum": lambda x, y: select(x < y, x, y),
+    "negative": _negated,
+    "abs": lambda x: select(x < 0, _negated(x), x) if x.dtype in dtypes.SIGNED else x,
+    "quotient": _quotient,
+    "remainder": _remainder,
+    "shift_left": lambda x, count: _shift(x, count, to_left=True),
+    "shift_right": lambda x, count: _shift(x, count, to_left=False),
+}
+_FLOAT: _Table = {
+    **_ORDERED,
+    **_ARITHMETIC,
+    "divide": divide,
+    "remainder": remainder,
+    "negative": operator.neg,
+    "maximum": lambda x, y: select((x > y) | call("is_nan", x), x, y),
+    "minimum": lambda x, y: select((x < y) | call("is_nan", x), x, y),
+}
+
+
+def apply(code: Builder, function: str, dtype: DType, *values: Value) -> Value:
+    """Return a name for the result, of `dtype`, of the elementwise op that is called `function`."""
+    source = values[-1].dtype
+    table = _BOOL if source == "bool" else _FLOAT if dtypes.is_float(source) else _INTEGER
+    if function == "random_bits":
+        return threefry(*[_Word(code, value) for value in values]).value
+    if function == "cast":
+        return code.let(_cast(values[0], dtype))
+    if function == "bitcast":
+        return code.let(values[0].bitcast(dtype))
+    return code.let(table[function](*values) if function in table else call(function, *values))
+
+
+def _cast(x: Value, dtype: DType) -> Value:
+    if not (dtypes.is_float(x.dtype) and dtypes.is_integer(dtype)):
+        return x.cast(dtype)
+    lowest, highest = dtypes.lowest(dtype), dtypes.highest(dtype)
+    saturated = select(x >= highest, highest, select(x <= lowest, lowest, x.cast(dtype)))
+    return select(call("is_nan", x), 0, saturated)
+
+
+class _Rounded(Value):
+    """The bits of a bfloat16. Between two ops it can stay in the float32 that it was rounded in."""
+
+    __slots__ = ("wide",)
+
+    def __init__(self, wide: Value) -> None:
+        super().__init__("cast", "uint16", wide.bitcast("uint32") >> 16)
+        self.wide = wide
+
+
+def unpack(half: DType, bits: Value) -> Value:
+    """Return the float32 for the bits of a float16 or a bfloat16."""
+    if half == "float16":
+        return call("unpack_float16", bits)
+    if isinstance(bits, _Rounded):
+        return bits.wide
+    return (bits.cast("uint32") << 16).bitcast("float32")
+
+
+def pack(code: Builder, half: DType, value: Value) -> Value:
+    """Return the bits of the nearest float16 or bfloat16."""
+    if half == "float16":
+        return code.let(call("pack_float16", value))
+    return _Rounded(code.let(call("round_bfloat16", code.let(value))))
+
+
+def _operator(combine: Callable[[Value, Any], Value]) -> Any:
+    def method(self: _Word, other: _Word | int) -> _Word:
+        operand = other.value if isinstance(other, _Word) else constant(other, "uint32")
+        return _Word(self.code, self.code.let(combine(self.value, operand)))
+
+    return method
+
+
+@dataclass(frozen=True)
+class _Word:
+    """A uint32 whose every operation gets a name. Threefry's rounds reuse each several times."""
+
+    code: Builder
+    value: Value
+
+    __add__, __xor__, __or__ = map(_operator, (operator.add, operator.xor, operator.or_))
+    __lshift__, __rshift__ = map(_operator, (operator.lshift, operator.rshift))

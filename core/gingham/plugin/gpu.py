@@ -1,0 +1,56 @@
+"""A GPU device is a `GpuDevice` with traits, a renderer, a session, a builder and a launcher."""
+
+from gingham.gpu.costs import Costs, Pace
+from gingham.gpu.device import GpuDevice
+from gingham.gpu.micro_kernels.base import (
+    Coordinate,
+    Copier,
+    MicroKernel,
+    Panel,
+    Run,
+    Spacing,
+    Sums,
+    Tile,
+    Worker,
+)
+from gingham.gpu.passes.own_kernels import GpuKernel
+from gingham.gpu.render.c import C_TYPES, CRenderer
+from gingham.gpu.render.renderer import Function, KernelSource, Renderer, digest
+from gingham.gpu.runtime.building import GpuBuilder
+from gingham.gpu.runtime.driver import Bound, Launcher, Turns
+from gingham.gpu.runtime.session import Buffer, GpuSession, OnFirstUse
+from gingham.gpu.sizes import power_below
+from gingham.gpu.templates.launch import Dispatch
+from gingham.gpu.traits import GpuTraits
+
+__all__ = [
+    "C_TYPES",
+    "Bound",
+    "Buffer",
+    "CRenderer",
+    "Coordinate",
+    "Copier",
+    "Costs",
+    "Dispatch",
+    "Function",
+    "GpuBuilder",
+    "GpuDevice",
+    "GpuKernel",
+    "GpuSession",
+    "GpuTraits",
+    "KernelSource",
+    "Launcher",
+    "MicroKernel",
+    "OnFirstUse",
+    "Pace",
+    "Panel",
+    "Renderer",
+    "Run",
+    "Spacing",
+    "Sums",
+    "Tile",
+    "Turns",
+    "Worker",
+    "digest",
+    "power_below",
+]

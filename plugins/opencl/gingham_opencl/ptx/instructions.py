@@ -1,0 +1,91 @@
+"""Write PTX into OpenCL C."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from gingham.plugin.kernel import Array, Builder, Value
+from gingham_opencl.language import OPENCL_C
+
+_CONSTRAINTS = {"float32": "f", "int32": "r", "uint32": "r", "uint64": "l"}
+
+
+def emit(
+    code: Builder,
+    text: str,
+    *inputs: Value | Array,
+    written: Sequence[Value] = (),
+    updated: Sequence[Value] = (),
+    is_pure: bool = False,
+) -> None:
+    """Emit an instruction, whose operands are numbered from the `written` or `updated` ones on.
+
+    Unless it is pure, it keeps its place among other such, and among accesses to memory.
+    """
+    outputs = [*written, *updated]
+    sign = "=" if written else "+"
+    results = [f'"{sign}{_CONSTRAINTS[each.dtype]}"(${n})' for n, each in enumerate(outputs)]
+    given = [_input(each, n) for n, each in enumerate(inputs, len(outputs))]
+    operands = f'"{text}" : {", ".join(results)} : {", ".join(given)}'
+    statement = f"asm({operands});" if is_pure else f'asm volatile({operands} : "memory");'
+    code.intrinsic(statement, *outputs, *inputs)
+
+
+def _input(operand: Value | Array, number: int) -> str:
+    if isinstance(operand, Value):
+        return f'"{_CONSTRAINTS[operand.dtype]}"(${number})'
+    return f'"r"((uint)(size_t)${number})' if operand.space == "local" else f'"l"(${number})'
+
+
+def computed(code: Builder, text: str, *inputs: Value | Array) -> Value:
+    """Return the 32 bits that a pure instruction leaves in `%0`."""
+    result = code.variable("uint32", None, "bits")
+    emit(code, text, *inputs, written=[result], is_pure=True)
+    return result
+
+
+def registers(first: int, count: int) -> str:
+    return "{" + ", ".join(f"%{number}" for number in range(first, first + count)) + "}"
+
+
+_FUNCTIONS = """
+__attribute__((always_inline)) uint shuffle_xor(uint bits, uint flip) {
+  asm volatile("shfl.sync.bfly.b32 %0, %0, %1, 31, -1;" : "+r"(bits) : "r"(flip));
+  return bits;
+}
+
+__attribute__((always_inline)) float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+__attribute__((always_inline)) float max_or_nan(float x, float y) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(y));
+  return x;
+}
+
+// The upper half of a pair whose lower half is zero is a float32.
+__attribute__((always_inline)) float round_bfloat16(float x) {
+  uint pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, 0f00000000;" : "=r"(pair) : "f"(x));
+  return as_float(pair);
+}
+"""
+
+NVIDIA_C = replace(
+    OPENCL_C,
+    repeat="#pragma unroll 1\ndo",
+    integer_select="",
+    functions={**OPENCL_C.functions, "fma": "fma"},
+)
+
+AMPERE_C = replace(
+    NVIDIA_C,
+    preamble=NVIDIA_C.preamble + _FUNCTIONS,
+    shuffle="shuffle_xor({value}, {flip})",
+    functions={
+        **NVIDIA_C.functions,
+        **{name: name for name in ("fast_exp2", "max_or_nan", "round_bfloat16")},
+    },
+)

@@ -1,0 +1,24 @@
+"""Every micro-kernel that OpenCL has, with the dtypes to try it in."""
+
+import pytest
+
+from gingham.gpu.micro_kernels.multiply_add import MULTIPLY_ADD
+from gingham_opencl.ptx import warpgroups, warps
+
+_TENSOR_CORES = {
+    "tf32_warps": warps.TF32_WARPS,
+    "half_warps": warps.HALF_WARPS,
+    "copying_warps": warps.COPYING_WARPS,
+    "tf32_warpgroups": warpgroups.TF32_WARPGROUPS,
+    "half_warpgroups": warpgroups.HALF_WARPGROUPS,
+    "copying_warpgroups": warpgroups.COPYING_WARPGROUPS,
+}
+MICRO_KERNELS = [("multiply_add", MULTIPLY_ADD, "float32")] + [
+    (name, each, dtype) for name, each in _TENSOR_CORES.items() for dtype in each.takes
+]
+
+
+def require(device, micro_kernel):
+    traits = device.traits
+    if micro_kernel not in (MULTIPLY_ADD, *traits.matrix_units, *traits.tf32_units):
+        pytest.skip("needs an NVIDIA GPU that has these tensor cores")
