@@ -4,8 +4,8 @@ This is the one rule for what a kernel takes as arguments, on any device. Extent
 and constants are arguments, but for what changes the instructions: whether an access moves along
 each axis, whether it is contiguous along the last, whether that axis ends inside a vector, and the
 constants that fold away. So the layers of a network, a short last batch and a new sequence length
-share their kernels. A GPU's cost model fixes the extents and strides of a kernel that is long enough
-to repay a build of its own, or that would divide by them in its inner loop.
+share their kernels. A GPU's cost model fixes the extents and strides of a kernel that is long
+enough to repay a build of its own, or that would divide by them in its inner loop.
 """
 
 from __future__ import annotations

@@ -34,7 +34,9 @@ def profiles(device: Device, timed: Iterable[tuple[Launch | Call, float]]) -> li
         timing = sum(times), len(times)
         if isinstance(step, Launch):
             name = describe(step.kernel)
-            found.append(StepProfile(name, step.nodes, "generated", *timing, step.refusal))
+            is_own = any(handwritten(device, node) for node in step.nodes[:1])
+            source = "hand-written" if is_own else "generated"
+            found.append(StepProfile(name, step.nodes, source, *timing, step.refusal))
         else:
             where = "hand-written" if handwritten(device, step.node) else "host"
             found.append(StepProfile(step.node.op.name, (step.node,), where, *timing))
