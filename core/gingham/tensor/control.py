@@ -14,10 +14,11 @@ from typing import Any
 from gingham import dtypes, ops
 from gingham.errors import GradientError, ShapeError
 from gingham.ops import Graph, Node, Spec, control
-from gingham.ops.graph import ancestors, substitute
+from gingham.ops.graph import ancestors
 from gingham.ops.node import Parameter, next_serial, parameter
 from gingham.tensor import arithmetic, trees
 from gingham.tensor.context import context
+from gingham.tensor.nans import debugging_nans
 from gingham.tensor.state import State
 from gingham.tensor.storage import Stored
 from gingham.tensor.tensor import Tensor, adopt, as_tensor
@@ -175,25 +176,28 @@ def cond(condition: Any, if_true: Callable[[], Any], if_false: Callable[[], Any]
     return switch(_truth(condition), [if_false, if_true])
 
 
-def traced_once(key: Hashable, procedure: Callable[..., None], *tensors: Tensor) -> None:
-    """Call a procedure that assigns variables, or splice in what an earlier trace made of it.
+def traced_once(key: Hashable, procedure: Callable[..., Any], *tensors: Tensor) -> None:
+    """Call a procedure that assigns variables, or reuse what an earlier trace made of it.
 
     For the part of a compiled function that is the same whatever its arguments' shapes, such as an
     optimizer's update. `key` tells procedures apart.
     """
     trace = context.trace
-    if trace is None or trace.notes is None or context.scope is not trace or trace.created:
-        return procedure(*tensors)
+    is_outermost = trace is not None and context.scope is trace and not trace.created
+    if trace is None or trace.notes is None or not is_outermost or debugging_nans():
+        procedure(*tensors)
+        return
     specs = [tensor.spec for tensor in tensors]
-    if (body := trace.notes.get((key, *specs))) is None:
+    if (known := trace.notes.get((key, *specs))) is None:
         body = _Body.trace(lambda *given: procedure(*given) or (), specs)
+        inputs = [*body.parameters, *body.reads.values(), *body.captured]
+        # As one node, which the compiler opens, it costs a later trace almost nothing.
+        known = body, ops.Remat(Graph.between(inputs, list(body.writes.values())))
         if not trace.created and all(isinstance(node.op, Stored) for node in body.captured):
-            trace.notes[key, *specs] = body
-    inputs = [*body.parameters, *body.reads.values(), *body.captured]
+            trace.notes[key, *specs] = known
+    body, op = known
     operands = [*[tensor.node for tensor in tensors], *_values(body.reads), *body.captured]
-    assigned = substitute(list(body.writes.values()), dict(zip(inputs, operands, strict=True)))
-    _finish(assigned, body.writes, 0)
-    return None
+    _finish(op(*operands).results(), body.writes, 0)
 
 
 def remat(function: Callable[..., Any]) -> Callable[..., Any]:

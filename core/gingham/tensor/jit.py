@@ -15,7 +15,6 @@ from gingham.collector import collector_paused
 from gingham.devices import Buffer, Device, Executable, Roles, Run, compile_on, current_device
 from gingham.errors import TracingError
 from gingham.feeds import to_array
-from gingham.lru import cached_property
 from gingham.ops import Graph, Spec
 from gingham.ops.node import next_serial
 from gingham.tensor import trees
@@ -53,8 +52,12 @@ class Traced:
 class Compiled:
     """A traced function on one device, bound to its variables."""
 
-    def __init__(self, traced: Traced, device: Device, notes: dict[Any, Any]) -> None:
+    def __init__(
+        self, traced: Traced, device: Device, notes: dict[Any, Any], keeps_graph: bool
+    ) -> None:
         self.traced, self.device, self._notes = traced, device, notes
+        self._keeps_graph = keeps_graph
+        self._executable: Executable | None = None
         self._identity = next_serial() + 1
         self._versions: list[int] | None = None
         self._prepared: Sequence[Buffer] = ()
@@ -64,12 +67,17 @@ class Compiled:
         constants = sum(storage.spec.nbytes for storage in traced.constants)
         self.held_bytes = _NODE_BYTES * len(traced.graph.nodes) + constants
 
-    @cached_property
+    @property
     def executable(self) -> Executable:
-        graph, roles = self.traced.graph, replace(self.traced.roles, notes=self._notes)
-        executable = compile_on(self.device, graph, roles)
-        self.held_bytes += executable.prepared_bytes
-        return watched(executable, self.device, graph, roles)
+        traced = self.traced  # Read first, since a thread that has compiled may drop its graph.
+        if self._executable is None:
+            roles = replace(traced.roles, notes=self._notes)
+            executable = compile_on(self.device, traced.graph, roles)
+            self.held_bytes += executable.prepared_bytes
+            self._executable = watched(executable, self.device, traced.graph, roles)
+            if not self._keeps_graph:
+                self.traced = replace(traced, graph=Graph((), ()))
+        return self._executable
 
     def __call__(self, arguments: list[Buffer]) -> Any:
         traced = self.traced
@@ -161,9 +169,12 @@ class Jitted:
     def _find(self, leaves: list[Any], structure: trees.Structure) -> Compiled:
         device = current_device()
         key = (device, dtypes.default_float(), structure, *map(_signature, leaves))
-        return self._compiled.get(
-            key, lambda: Compiled(self._trace(leaves, structure), device, self._notes)
-        )
+        return self._compiled.get(key, lambda: self._make(leaves, structure, device))
+
+    def _make(self, leaves: list[Any], structure: trees.Structure, device: Device) -> Compiled:
+        # Tools look at a function's first graph. A thousand would slow Python's collector down.
+        is_first = not self._compiled.values()
+        return Compiled(self._trace(leaves, structure), device, self._notes, keeps_graph=is_first)
 
     @collector_paused()
     def _trace(self, leaves: list[Any], structure: trees.Structure) -> Traced:

@@ -32,15 +32,21 @@ def outline(value: Any, numbers: list[Any]) -> Hashable:
     if isinstance(value, tuple):
         return tuple([outline(part, numbers) for part in value])
     if kind is Graph:
-        place = {node: index for index, node in enumerate((*value.inputs, *value.nodes))}
-        return (
-            tuple([outline(node.spec, numbers) for node in value.inputs]),
-            tuple([(outline(n.op, numbers), *map(place.get, n.inputs)) for n in value.nodes]),
-            tuple(map(place.get, value.outputs)),
-        )
+        if (known := vars(value).get("_outline")) is None:  # A body may serve many graphs.
+            known = vars(value)["_outline"] = _graph_outline(value)
+        numbers += known[1]
+        return known[0]
     if names := _attributes(kind):
         return kind, *[outline(getattr(value, name), numbers) for name in names]
     return kind if isinstance(value, Op) and not vars(value) else value  # A class hashes sooner.
+
+
+def _graph_outline(graph: Graph) -> tuple[Hashable, list[Any]]:
+    numbers: list[Any] = []
+    place = {node: index for index, node in enumerate((*graph.inputs, *graph.nodes))}
+    inputs = tuple([outline(node.spec, numbers) for node in graph.inputs])
+    nodes = tuple([(outline(n.op, numbers), *map(place.get, n.inputs)) for n in graph.nodes])
+    return (inputs, nodes, tuple(map(place.get, graph.outputs))), numbers
 
 
 def with_numbers(value: Any, numbers: Iterator[Any]) -> Any:
