@@ -75,7 +75,12 @@ def devices(timeout: TimeoutOption = survey.PATIENCE_SECONDS, as_json: JsonOptio
         output.print_json(report | ({"error": error} if error else {}))
     else:
         rows = [
-            ("*" * (device.name == default), device.name, device.kind.upper(), device.description)
+            (
+                "*" if device.name == default else "",
+                device.name,
+                device.kind.upper(),
+                device.description,
+            )
             for device in found.devices
         ]
         output.table(["", "Device", "Kind", "Description"], rows)

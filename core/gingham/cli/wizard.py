@@ -104,7 +104,9 @@ def _show(verdicts: Verdicts, best: str | None) -> None:
             step, result = "", output.text(f"FAILED {verdict.failure}", output.BAD)
         else:
             step = output.duration(verdict.step_seconds)
-            result = output.text("correct" + ", recommended" * (listing.name == best), output.GOOD)
+            result = output.text(
+                "correct, recommended" if listing.name == best else "correct", output.GOOD
+            )
         rows.append((number, output.text(listing.name, "bold"), listing.description, step, result))
     output.table([">#", "Device", "Description", ">Train step", "Result"], rows)
 

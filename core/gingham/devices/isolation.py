@@ -58,7 +58,7 @@ def isolated(
         call, record, log = (Path(folder, name) for name in ("call", "record", "log"))
         call.write_text(json.dumps([generator.__module__, generator.__name__, arguments]))
         search_path = {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
-        items = []
+        items: list[Any] = []
         with log.open("wb") as output, record.open("w+b") as lines:
             child = subprocess.Popen(
                 [sys.executable, "-P", "-c", _CHILD, call, record],

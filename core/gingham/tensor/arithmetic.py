@@ -29,7 +29,7 @@ def _kind(operand: Any) -> Kind:
 def unify(*values: Any, floating: bool = False) -> list[Tensor]:
     """Convert values to their common dtype, or with `floating` to a float dtype."""
     operands = [_operand(value) for value in values]
-    dtype = dtypes.promote(*map(_kind, operands), *[float] * floating)
+    dtype = dtypes.promote(*map(_kind, operands), *([float] if floating else []))
     return [_as_dtype(operand, dtype) for operand in operands]
 
 
@@ -143,7 +143,7 @@ def matmul(left: Any, right: Any) -> Tensor:
         shape = (*[extent for _, extent in kept], *operand.shape[-2:])
         return reshape(operand, shape), "".join(label for label, _ in kept)
 
-    rows, columns = "m" * (left.ndim > 1), "n" * (right.ndim > 1)
+    rows, columns = "m" if left.ndim > 1 else "", "n" if right.ndim > 1 else ""
     (left, left_batch), (right, right_batch) = unbroadcast(left), unbroadcast(right)
     product = ops.Dot(f"{left_batch}{rows}k", f"{right_batch}k{columns}", labels + rows + columns)
     return apply(product, left, right)

@@ -6,20 +6,29 @@ import contextlib
 import threading
 import weakref
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Protocol
-
-if TYPE_CHECKING:
-    from gingham.tensor.state import State
-    from gingham.tensor.tensor import Tensor
-    from gingham.tensor.tracing import Trace
+from typing import Any, Protocol
 
 
 class Scope(Protocol):
-    """Stands between the code and its variables."""
+    """Stands between the code and its variables. It gives and takes tensors."""
 
-    def read(self, state: State) -> Tensor: ...
+    def read(self, state: Any) -> Any: ...
 
-    def write(self, state: State, value: Tensor) -> None: ...
+    def write(self, state: Any, value: Any) -> None: ...
+
+
+class Tracer(Protocol):
+    """A `Trace`, as the tensors and variables that it records know it."""
+
+    root: Any
+    depth: int
+    active: bool
+    notes: Any
+    created: set[Any]
+
+    def any_is_read(self, nodes: Any) -> bool: ...
+
+    def note_created(self, state: Any, value: Any) -> None: ...
 
 
 class Tape:
@@ -31,9 +40,9 @@ class Tape:
 class Context(threading.local):
     def __init__(self) -> None:
         self.scope: Scope | None = None
-        self.trace: Trace | None = None
+        self.trace: Tracer | None = None
         self.tape: Tape | None = None
-        self.pending: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        self.pending: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self.pending_ops = 0
         self.pending_bytes = 0
         self.is_exporting = False
@@ -48,7 +57,7 @@ def is_tracing() -> bool:
 
 
 @contextlib.contextmanager
-def entered(scope: Scope | None, trace: Trace | None) -> Iterator[None]:
+def entered(scope: Scope | None, trace: Tracer | None) -> Iterator[None]:
     before = context.scope, context.trace
     context.scope, context.trace = scope, trace
     try:

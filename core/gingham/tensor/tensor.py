@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -17,12 +17,9 @@ from gingham.ops import Node, Op, Shape, Spec
 from gingham.ops.composites.recognition import recognized
 from gingham.ops.graph import run_reference
 from gingham.tensor import evaluation
-from gingham.tensor.context import Tape, context
+from gingham.tensor.context import Tape, Tracer, context
 from gingham.tensor.foreign import Foreign
 from gingham.tensor.storage import Storage, Stored
-
-if TYPE_CHECKING:
-    from gingham.tensor.tracing import Trace
 
 # Put-off work is run at these sizes, so that a Python loop cannot pile it up without bound.
 _MOST_PENDING_OPS = 2048
@@ -31,39 +28,8 @@ _MOST_PENDING_BYTES = 2**30
 # since they simplify it.
 _ROUND_NUMBERS = (0, 1, -1, 2, 3, 0.5)
 _UNKNOWN = Op()  # Stands for an operand where only its spec matters.
-_OPERANDS = (np.ndarray, np.generic, int, float, list, tuple)
 
-
-def _operator(name: str, reflected: bool = False) -> Callable[[Tensor, Any], Tensor]:
-    def apply_operator(self: Tensor, other: Any) -> Tensor:
-        if not (isinstance(other, _OPERANDS) or hasattr(other, "__gingham_tensor__")):
-            return NotImplemented
-        function = getattr(arithmetic, name)
-        return function(other, self) if reflected else function(self, other)
-
-    return apply_operator
-
-
-def _listed(arguments: tuple[Any, ...]) -> Any:
-    """Return the numbers that were passed one by one, or as one sequence or array."""
-    nested = len(arguments) == 1 and np.ndim(arguments[0])
-    return arguments[0] if nested else arguments
-
-
-def _reduction(name: str) -> Callable[..., Tensor]:
-    def method(self: Tensor, axis: Any = None, keepdims: bool = False, **numpy_extras: Any) -> Any:
-        if numpy_extras:  # NumPy's own functions call these methods with `out` or `dtype`.
-            return getattr(self.numpy(), name)(axis=axis, keepdims=keepdims, **numpy_extras)
-        return arithmetic.reduce(name, self, axis, keepdims)
-
-    return method
-
-
-def _method(name: str) -> Callable[..., Any]:
-    def method(self: Tensor, *args: Any, **kwargs: Any) -> Any:
-        return getattr(arrays, name)(self, *args, **kwargs)
-
-    return method
+_Method = Callable[..., "Tensor"]
 
 
 class Tensor(Foreign):
@@ -73,7 +39,7 @@ class Tensor(Foreign):
     __array_priority__ = 100  # So that `array * tensor` is a tensor.
 
     def __init__(
-        self, source: Storage | Node, trace: Trace | None = None, tape: Tape | None = None
+        self, source: Storage | Node, trace: Tracer | None = None, tape: Tape | None = None
     ) -> None:
         self.spec: Spec = source.spec
         self.storage = source if isinstance(source, Storage) else None
@@ -177,66 +143,11 @@ class Tensor(Foreign):
 
     cast = astype
 
-    def reshape(self, *shape: Any, order: str = "C") -> Tensor:
-        if order != "C":
-            raise ValueError(f"A tensor is reshaped in row-major order 'C' only, not {order!r}.")
-        return arithmetic.reshape(self, _listed(shape))
-
-    def transpose(self, *axes: Any) -> Tensor:
-        return arithmetic.transpose(self, _listed(axes) if axes and axes[0] is not None else None)
-
-    @property
-    def T(self) -> Tensor:
-        return self.transpose()
-
-    @property
-    def mT(self) -> Tensor:
-        return self.swapaxes(-2, -1)
-
-    def flatten(self) -> Tensor:
-        return self.reshape(-1)
-
-    ravel = flatten
-
-    def copy(self) -> Tensor:
-        """Return the same values. A tensor never changes, and is never complex."""
-        return self
-
-    conj = conjugate = copy
-    real = property(copy)
-
-    @property
-    def imag(self) -> Tensor:
-        return arithmetic.broadcast_to(scalar(0, self.dtype), self.shape)
-
-    def clip(self, min: Any = None, max: Any = None) -> Tensor:
-        return arrays.clip(self, min, max)
-
-    def view(self, dtype: Any = None, *extents: int) -> Tensor:
-        """Return the same bytes as another dtype, or as in torch, the values in another shape."""
-        is_shape = isinstance(dtype, int | tuple | list)
-        return self.reshape(dtype, *extents) if is_shape else arrays.view(self, dtype)
-
-    argmax, argmin, argsort, sort = map(_method, ("argmax", "argmin", "argsort", "sort"))
-    cumsum, cumprod, std, var = map(_method, ("cumsum", "cumprod", "std", "var"))
-    diagonal, trace, dot, round = map(_method, ("diagonal", "trace", "dot", "round"))
-    nonzero, repeat, take = map(_method, ("nonzero", "repeat", "take"))
-    squeeze, swapaxes = map(_method, ("squeeze", "swapaxes"))
-
-    sum, prod, mean = _reduction("sum"), _reduction("prod"), _reduction("mean")
-    max, min, any, all = _reduction("max"), _reduction("min"), _reduction("any"), _reduction("all")
-
-    def __getitem__(self, key: Any) -> Tensor:
-        return subscripts.subscript(self, key)
-
     def __setitem__(self, key: Any, value: Any) -> None:
         raise TypeError(
             "A tensor's values never change. Make a new one with keras.ops.where, slice_update or "
             "scatter_update, or change a copy from tensor.numpy()."
         )
-
-    def __contains__(self, value: Any) -> bool:
-        return bool(as_tensor(self == value).any())
 
     def __len__(self) -> int:
         if not self.shape:
@@ -254,15 +165,6 @@ class Tensor(Foreign):
 
     def __float__(self) -> float:
         return float(self.item())
-
-    def __round__(self, decimals: int | None = None) -> Tensor:
-        return self.round().astype(int) if decimals is None else self.round(decimals)
-
-    def __divmod__(self, other: Any) -> tuple[Tensor, Tensor]:
-        return self // other, self % other
-
-    def __rdivmod__(self, other: Any) -> tuple[Tensor, Tensor]:
-        return other // self, other % self
 
     def __index__(self) -> int:
         if self.shape or not dtypes.is_integer(self.dtype):
@@ -284,34 +186,50 @@ class Tensor(Foreign):
     def __hash__(self) -> int:
         return id(self)
 
-    def __neg__(self) -> Tensor:
-        return apply(ops.Negative(), self)
-
-    def __pos__(self) -> Tensor:
-        return self
-
-    def __abs__(self) -> Tensor:
-        return self if self.dtype == "bool" else apply(ops.Abs(), self)
-
-    def __invert__(self) -> Tensor:
-        return apply(ops.Not(), self)
-
-    __add__, __radd__ = _operator("add"), _operator("add", True)
-    __sub__, __rsub__ = _operator("subtract"), _operator("subtract", True)
-    __mul__, __rmul__ = _operator("multiply"), _operator("multiply", True)
-    __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", True)
-    __floordiv__, __rfloordiv__ = _operator("floor_divide"), _operator("floor_divide", True)
-    __mod__, __rmod__ = _operator("mod"), _operator("mod", True)
-    __pow__, __rpow__ = _operator("power"), _operator("power", True)
-    __matmul__, __rmatmul__ = _operator("matmul"), _operator("matmul", True)
-    __and__, __rand__ = _operator("bitwise_and"), _operator("bitwise_and", True)
-    __or__, __ror__ = _operator("bitwise_or"), _operator("bitwise_or", True)
-    __xor__, __rxor__ = _operator("bitwise_xor"), _operator("bitwise_xor", True)
-    __lshift__, __rlshift__ = _operator("shift_left"), _operator("shift_left", True)
-    __rshift__, __rrshift__ = _operator("shift_right"), _operator("shift_right", True)
-    __lt__, __gt__ = _operator("less"), _operator("less", True)
-    __le__, __ge__ = _operator("less_equal"), _operator("less_equal", True)
-    __eq__, __ne__ = _operator("equal"), _operator("not_equal")  # type: ignore[assignment]
+    # The module `methods` defines NumPy's methods and operators, with functions that need this
+    # class. These are the ones that typed code here uses.
+    T: Tensor
+    reshape: _Method
+    transpose: _Method
+    swapaxes: _Method
+    squeeze: _Method
+    flatten: _Method
+    sum: _Method
+    prod: _Method
+    mean: _Method
+    max: _Method
+    min: _Method
+    any: _Method
+    all: _Method
+    __getitem__: _Method
+    __neg__: _Method
+    __abs__: _Method
+    __invert__: _Method
+    __add__: _Method
+    __radd__: _Method
+    __sub__: _Method
+    __rsub__: _Method
+    __mul__: _Method
+    __rmul__: _Method
+    __truediv__: _Method
+    __rtruediv__: _Method
+    __floordiv__: _Method
+    __mod__: _Method
+    __pow__: _Method
+    __rpow__: _Method
+    __matmul__: _Method
+    __and__: _Method
+    __rand__: _Method
+    __or__: _Method
+    __xor__: _Method
+    __lshift__: _Method
+    __rshift__: _Method
+    __lt__: _Method
+    __gt__: _Method
+    __le__: _Method
+    __ge__: _Method
+    __eq__: Callable[..., Any]
+    __ne__: Callable[..., Any]
 
 
 def as_tensor(value: Any, dtype: DType | None = None) -> Tensor:
@@ -371,7 +289,7 @@ def _record(nodes: Sequence[Node], operands: Sequence[Tensor]) -> list[Tensor]:
     return adopt(nodes, trace, tape)
 
 
-def adopt(nodes: Sequence[Node], trace: Trace | None, tape: Tape | None) -> list[Tensor]:
+def adopt(nodes: Sequence[Node], trace: Tracer | None, tape: Tape | None) -> list[Tensor]:
     """Return tensors for nodes. Eager ones join the work that is put off."""
     tensors = [Tensor(node, trace, tape) for node in nodes]
     if context.trace is not None:
@@ -409,7 +327,3 @@ def _compute(tensors: Sequence[Tensor]) -> None:
         for tensor, storage in zip(missing, storages, strict=True):
             tensor.storage = storage
             tensor._node = None
-
-
-# These are written in terms of Tensor, and Tensor's operators in terms of them.
-from gingham.tensor import arithmetic, arrays, subscripts  # noqa: E402

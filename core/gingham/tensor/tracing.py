@@ -67,7 +67,8 @@ class Trace:
 
     def any_is_read(self, nodes: Iterable[Node]) -> bool:
         """Whether one of `nodes` is a variable's value, in this trace or in one around it."""
-        given, trace = set(nodes), self
+        given = set(nodes)
+        trace: Any = self
         while given.isdisjoint(trace.reads.values()):
             if trace._outer is None:
                 return False

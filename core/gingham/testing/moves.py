@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import math
 import string
-from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from gingham import dtypes, ops
 from gingham.dtypes import DType
@@ -15,11 +13,9 @@ from gingham.ops.autodiff import backpropagate
 from gingham.ops.elementwise import cast, clamp, select
 from gingham.ops.graph import ancestors
 from gingham.ops.node import constant
+from gingham.testing.builder import Builder, Moves
 from gingham.testing.cases import control
 from gingham.testing.cases.elementwise import plain_ops
-
-if TYPE_CHECKING:
-    from gingham.testing.generator import Builder
 
 _MOST_NESTING = 2
 
@@ -269,7 +265,7 @@ def _gradient(build: Builder) -> list[Node]:
     return [node for node in found if node is not None]
 
 
-MOVES: dict[Callable[[Builder], Node | list[Node]], int] = {
+MOVES: Moves = {
     _elementwise: 12,
     _select: 1,
     _cast: 2,

@@ -10,7 +10,7 @@ from gingham import dtypes
 from gingham.compiler import Target, plan
 from gingham.compiler.kernels import CompositeKernel, Nest
 from gingham.compiler.lowered import Contract
-from gingham.devices import Executable, HostDevice, Roles, Traits
+from gingham.devices import Executable, Roles, Traits
 from gingham.lru import cached_property
 from gingham.ops import (
     Attention,
@@ -28,7 +28,7 @@ from gingham.ops.elementwise import cast
 from gingham_llvm_cpu import blocking, nests, system
 from gingham_llvm_cpu.attention import lowering as attention
 from gingham_llvm_cpu.costs import Costs
-from gingham_llvm_cpu.executable import CpuExecutable
+from gingham_llvm_cpu.executable import CpuExecutable, Processor
 from gingham_llvm_cpu.integer_dots import integer_dot
 from gingham_llvm_cpu.kernels import COMPOSITES, KernelMaker
 from gingham_llvm_cpu.memory import empty
@@ -38,7 +38,7 @@ from gingham_llvm_cpu.weights import lowering as weights
 from gingham_llvm_cpu.winograd import lowering as winograd
 
 
-class CpuDevice(HostDevice):
+class CpuDevice(Processor):
     takes_composites = True
 
     def __init__(self, machine: Machine, threads: int) -> None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 import time
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -16,12 +15,18 @@ from gingham.devices import Executable, Run
 from gingham.devices.device import StepProfile
 from gingham.ops import Spec
 from gingham.ops.graph import run_reference
-from gingham.plugin import handwritten
+from gingham.plugin import HostDevice, handwritten
 from gingham_llvm_cpu.commands import Commands
+from gingham_llvm_cpu.kernels import KernelMaker
 from gingham_llvm_cpu.memory import address_of, empty, workspace
+from gingham_llvm_cpu.pool import Pool
 
-if TYPE_CHECKING:
-    from gingham_llvm_cpu.device import CpuDevice
+
+class Processor(HostDevice):
+    """What a program needs of its device: code for its kernels, and threads to run them."""
+
+    maker: KernelMaker
+    pool: Pool
 
 
 def _array_at(address: int, spec: Spec) -> np.ndarray:
@@ -30,7 +35,7 @@ def _array_at(address: int, spec: Spec) -> np.ndarray:
 
 
 class _Runner:
-    def __init__(self, device: CpuDevice, program: Program, pauses: bool = False) -> None:
+    def __init__(self, device: Processor, program: Program, pauses: bool = False) -> None:
         self._device, self._program = device, program
         self._commands = Commands(program.steps, device.maker, pauses)
 
@@ -89,7 +94,7 @@ class _Runner:
 
 
 class CpuExecutable(Executable):
-    def __init__(self, device: CpuDevice, plan: Plan) -> None:
+    def __init__(self, device: Processor, plan: Plan) -> None:
         self._device, self.plan = device, plan
         self._prepare, self._main = _Runner(device, plan.prepare), _Runner(device, plan.main)
 

@@ -105,7 +105,8 @@ class Group:
                 instruction = Instruction(function, dtype, arguments, translate(at), detail)
                 if function == "store":
                     local[detail] = arguments[0]
-                    stores += [instruction] * is_kept(detail)
+                    if is_kept(detail):
+                        stores.append(instruction)
                 elif function == "load" and detail in local:
                     numbers.append(local[detail])
                 else:

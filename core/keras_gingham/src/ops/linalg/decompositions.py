@@ -10,7 +10,7 @@ from gingham.errors import DTypeError, ShapeError
 from gingham.ops.elementwise import broadcast_shapes
 from gingham.tensor import Tensor, apply, arithmetic
 from keras_gingham.src.ops.core import convert_to_tensor
-from keras_gingham.src.ops.linalg import host_factors, host_solvers
+from keras_gingham.src.ops.linalg import host_determinants, host_factors, host_solvers
 from keras_gingham.src.ops.linalg.matrices import MatrixOp
 from keras_gingham.src.ops.numpy.creation import eye
 from keras_gingham.src.ops.numpy.indexing import tril, triu
@@ -123,11 +123,11 @@ def inv(a: Any) -> Tensor:
 
 
 def det(a: Any) -> Tensor:
-    return _run_as_given(host_solvers.Determinant(), a)[0]
+    return _run_as_given(host_determinants.Determinant(), a)[0]
 
 
 def signed_log_determinant(x: Any) -> tuple[Tensor, ...]:
-    return tuple(_run_as_given(host_solvers.LogDeterminant(), x))
+    return tuple(_run_as_given(host_determinants.LogDeterminant(), x))
 
 
 def _rounding_error(x: Tensor) -> float:
