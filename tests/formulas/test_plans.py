@@ -55,6 +55,19 @@ def test_products_get_the_kernels_of_the_built_in_ops(text, built_in, shapes, ex
 
 
 @pytest.mark.parametrize(
+    "term",
+    [
+        "relu(a[n, i + p - 1, j + q - 1, c]) * b[p, q, c, f]",
+        "a[n, i - p, j, c] * b[p, 0, c, f] * a[n, 0, 0, c]",
+    ],
+)
+def test_other_products_and_their_gradients_are_contractions(term):
+    function = partial(gingham.formula(f"y[n, i, j, f] += {term}"), i=64, j=64)
+    found = kernels(planned(with_gradient(function), a=IMAGE, b=(3, 3, 32, 48)))
+    assert sum(kernel.startswith("contraction") for kernel in found) >= 3
+
+
+@pytest.mark.parametrize(
     ("text", "shapes", "extents"),
     [
         ("y[i, j] min= a[i, k] + b[k, j]", {"a": SQUARE, "b": SQUARE}, {}),
@@ -63,6 +76,7 @@ def test_products_get_the_kernels_of_the_built_in_ops(text, built_in, shapes, ex
         ("y[i, l] += a[i, j] * b[j, k] * a[k, l]", {"a": SQUARE, "b": SQUARE}, {}),
         ("y[i, j] min= a[i, i + k] * b[j - k, k]", {"a": SQUARE, "b": SQUARE}, {"j": 512}),
         ("y[n, i] += a[n, 2*i + k - 9] * b[k]", {"a": SQUARE, "b": (1024,)}, {"i": 256}),
+        ("y[n, i, j] += b[n, k] * exp(a[i, k] * a[j, k])", {"a": SQUARE, "b": (2, 512)}, {}),
         ("y[n, i] += a[n, i - 3*k] * b[k]", {"a": (64, 8192), "b": (256,)}, {"i": 7000}),
         (
             "y[n, i, j] max= sigmoid(a[n, i + p - 5, j + q - 5] * b[p, q]) / (1 + b[q, p] ** 2)",

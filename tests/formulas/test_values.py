@@ -2,7 +2,9 @@
 
 import contextlib
 import pickle
+import platform
 import re
+import sys
 
 import keras
 import numpy as np
@@ -62,9 +64,20 @@ def test_random_formulas(seed):
         pytest.param("opencl", 8, marks=pytest.mark.full),
     ],
 )
-def test_random_formulas_compiled(device, count):
+def test_random_formulas_compiled(device, count, monkeypatch):
+    monkeypatch.setenv("POCL_EXTRA_BUILD_FLAGS", "-cl-opt-disable")  # A second for each kernel.
     with using(find_device(device)):
         for problem in problems(count, count):
+            check(problem, gingham.jit, 2e-5)
+
+
+@pytest.mark.full
+@pytest.mark.skipif(platform.machine() != "x86_64" or sys.platform != "linux", reason="no stand-in")
+def test_random_formulas_on_metal():
+    from metal.macs import APPLE, shared
+
+    with using(shared(APPLE)):
+        for problem in problems(5, 4):
             check(problem, gingham.jit, 2e-5)
 
 

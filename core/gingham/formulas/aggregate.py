@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass, replace
 
 from gingham.formulas.nests import as_nest
-from gingham.formulas.products import as_convolution, as_products
+from gingham.formulas.products import as_convolution, as_products, factors_of
 from gingham.formulas.subscripts import Bound, Read, Subscript, masked
 from gingham.formulas.terms import Terms
 from gingham.ops import Composite, Graph, Maximum, Node, Spec, views
@@ -84,7 +84,7 @@ class Aggregate(Composite):
             counts = term.equals(per_term(result)) | term.differs(term)
             winners = combined("sum", cast(counts, term.dtype))
             seed = per_term(upstream / Maximum()(winners, constant(1, term.dtype)))
-        slopes = backpropagate([term], [seed], self.term.inputs)
+        slopes = [_slope(term, seed, source) for source in self.term.inputs]
         slopes = [select(counts, slope, 0) if counts and slope else slope for slope in slopes]
         return tuple(
             slope and _collected(replace(terms, value=slope, reads=reads), source)
@@ -105,6 +105,17 @@ def _aggregate(kind: Combiner, terms: Terms) -> Node:
         tuple([b for b in terms.active_bounds() if b not in terms.bounds_of(terms.value)]),
     )
     return op(*[read.tensor for read in used.values()])
+
+
+def _slope(term: Node, seed: Node, source: Node) -> Node | None:
+    """Differentiate a term. That of a product is kept a product, whatever is inside a factor."""
+    owners = [factor for factor in factors_of(term) if source in ancestors([factor])]
+    if len(owners) == 1 and owners[0] is not source and owners[0] is not term:
+        (outer,) = backpropagate([term], [seed], owners)
+        (inner,) = backpropagate(owners, [constant(1, term.dtype)], [source])
+        if outer and inner:
+            return outer * inner
+    return backpropagate([term], [seed], [source])[0]
 
 
 def _collected(slopes: Terms, source: Node) -> Node | None:

@@ -15,9 +15,10 @@ from gingham.ops import Conv, Divide, Dot, Multiply, Negative, Node, Reduce, vie
 from gingham.ops.node import constant
 
 _MOST_WINDOWS = 3  # Convolutions of more dimensions than Keras has are left to `Dot`.
+_LEAST_REUSE = 8  # Terms that a stored factor must feed, if it is larger than all the tensors.
 
 
-def _factors(value: Node) -> list[Node]:
+def factors_of(value: Node) -> list[Node]:
     """Return the scalars whose product is `value`. A power stays whole."""
     factors, pending, seen = [], [value], set()
     while pending:
@@ -46,19 +47,27 @@ def _arranged(x: Node, indices: Sequence[str], wanted: Iterable[str]) -> Node:
     return views.transpose(x, [indices.index(index) for index in wanted])
 
 
+def _is_too_wide(terms: Terms, size: int) -> bool:
+    """Whether an operand of this size, which `Dot` would store, is much of the index space."""
+    count = terms.size(terms.extents)
+    largest = max([read.tensor.size for read in terms.reads.values()], default=0)
+    return size == count or (size > largest and size * _LEAST_REUSE > count)
+
+
 def as_products(terms: Terms) -> Node | None:
     """Contract the factors two at a time. Bounds on the kept indices alone are left to the caller.
 
     Return None where one nest of loops does better.
     """
-    factors = [(factor, _indices(terms, factor)) for factor in _factors(terms.value)]
+    factors = [(factor, _indices(terms, factor)) for factor in factors_of(terms.value)]
     bounds = terms.inner_bounds()
-    reduced, everything = set(terms.reduced), terms.size(terms.extents)
+    reduced = set(terms.reduced)
     pairs = list(itertools.combinations([set(indices) for _, indices in factors], 2))
     is_matrix_product = any(a - b and b - a and a & b & reduced for a, b in pairs)
     is_too_wide = any(
-        terms.size(indices) == everything and not terms.plain_read(factor)
+        _is_too_wide(terms, terms.size(indices))
         for factor, indices in factors
+        if not ((read := terms.plain_read(factor)) and read.is_view(terms.extents))
     )
     # A bound makes a term zero here, which unlike leaving it out does not hide an infinite factor.
     if not reduced or not pairs or is_too_wide or (bounds and not is_matrix_product):
@@ -79,6 +88,8 @@ def as_products(terms: Terms) -> Node | None:
             operands.append((views.broadcast(one, [extent]), [index]))
     while len(operands) > 1:
         operands = _contract_cheapest_pair(terms, operands)
+        if len(operands) > 1 and _is_too_wide(terms, operands[-1][0].size):
+            return None
     return _arranged(*operands[0], terms.kept)
 
 
@@ -122,7 +133,7 @@ class _Window(NamedTuple):
 
 def as_convolution(terms: Terms) -> Node | None:
     """Return `Conv` for an image times a kernel, in any layout, and times any scalars."""
-    factors = _factors(terms.value)
+    factors = factors_of(terms.value)
     scalars = [factor for factor in factors if not _indices(terms, factor)]
     reads = [terms.plain_read(factor) for factor in factors if factor not in scalars]
     if len(reads) != 2 or not (reads[0] and reads[1]):

@@ -30,6 +30,7 @@ _MOST_READS = 10  # So that two such expressions fit the operands of one kernel.
 # is made from, is computed again for each user: all pairs of two matrices' rows may not even fit.
 _CACHED_ELEMENTS = 2**18
 _EXPANSION = 4
+_WORTHWHILE_REPEATS = 8  # Unless it is read this often, and so is a small part of what it feeds.
 
 
 class _Expression(NamedTuple):
@@ -78,7 +79,7 @@ def _repeats(node: Node, source: Node) -> bool:
 def choose_materialized(graph: Graph, calls: set[Node], costs: CostModel) -> set[Node]:
     materialized = {*graph.inputs, *graph.outputs}
     users: Counter[Node] = Counter()
-    repeated = set()
+    repeats: Counter[Node] = Counter()  # How often some user reads each element, if not once.
     for node in graph.nodes:
         if node in calls or not is_inlinable(node):
             materialized.add(node)
@@ -87,8 +88,9 @@ def choose_materialized(graph: Graph, calls: set[Node], costs: CostModel) -> set
     for node in reversed(graph.nodes):  # A view's users are its source's users.
         for source in node.inputs:
             through = isinstance(node.op, Strided) and node not in materialized
-            if _repeats(node, source) or (through and node in repeated):
-                repeated.add(source)
+            if _repeats(node, source) or (through and node in repeats):
+                times = max(node.size // source.size, 1) * (repeats.get(node, 1) if through else 1)
+                repeats[source] = max(repeats[source], times)
             if through:
                 users[source] += users[node] - 1
 
@@ -103,7 +105,9 @@ def choose_materialized(graph: Graph, calls: set[Node], costs: CostModel) -> set
         expands = node.size > max(_CACHED_ELEMENTS, _EXPANSION * expression.widest)
         too_large = expression.nodes > _MOST_NODES
         if too_large and expands:  # Count what it uses twice only once, though that takes longer.
-            too_large = len(ancestors([node], materialized.__contains__)) > _MOST_NODES
+            parts = ancestors([node], materialized.__contains__)
+            too_large = sum(each.op.fusion is Fusion.ELEMENTWISE for each in parts) > _MOST_NODES
+        repeated = repeats[node] >= _WORTHWHILE_REPEATS if expands else node in repeats
         recomputes_well = expands or (cheap and read_bytes < 2 * node.size * _width(node))
         if (
             too_large
@@ -112,7 +116,7 @@ def choose_materialized(graph: Graph, calls: set[Node], costs: CostModel) -> set
             or (
                 not is_free
                 and (
-                    (node in repeated and (expression.reads or not cheap))
+                    (repeated and (expression.reads or not cheap))
                     or (users[node] > 1 and not recomputes_well)
                 )
             )
