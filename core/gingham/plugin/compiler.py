@@ -13,9 +13,20 @@ from gingham.compiler.kernels import (
     Nest,
     Scattering,
     View,
+    carried_as,
     needed_by,
 )
-from gingham.compiler.lowered import Anchor, Axis, Contract, Dense, source_and_layout, strided
+from gingham.compiler.lowered import (
+    Anchor,
+    Axis,
+    Contract,
+    Dense,
+    Strided,
+    matrix_view,
+    source_and_layout,
+    strided,
+    unreshaped,
+)
 from gingham.compiler.program import Branch, Call, Launch, Loop, Place, Plan, Program, Step, walk
 from gingham.compiler.report import profiles
 from gingham.compiler.reuse import decided
@@ -46,14 +57,18 @@ __all__ = [
     "Program",
     "Scattering",
     "Step",
+    "Strided",
     "Target",
     "View",
+    "carried_as",
     "decided",
+    "matrix_view",
     "needed_by",
     "plan",
     "profiles",
     "separate",
     "source_and_layout",
     "strided",
+    "unreshaped",
     "walk",
 ]

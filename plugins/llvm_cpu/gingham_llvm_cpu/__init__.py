@@ -3,8 +3,7 @@
 from collections.abc import Callable
 from importlib.util import find_spec
 
-from gingham.devices import DeviceRegistrar, hookimpl
-from gingham.ops import ArgSort
+from gingham.plugin import DeviceRegistrar, hookimpl, ops
 from gingham_llvm_cpu.sorting import argsort
 
 GINGHAM_API = 1
@@ -22,4 +21,4 @@ def register_devices(register: DeviceRegistrar) -> None:
 
 @hookimpl
 def register_kernels(register: Callable[..., None]) -> None:
-    register(ArgSort, "llvm_cpu", argsort)
+    register(ops.ArgSort, "llvm_cpu", argsort)

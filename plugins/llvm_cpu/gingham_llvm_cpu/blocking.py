@@ -8,10 +8,8 @@ from dataclasses import dataclass
 from itertools import accumulate, chain
 from typing import Any, NamedTuple
 
-from gingham import dtypes
-from gingham.compiler.lowered import Contract, Dense, strided
-from gingham.dtypes import DType
-from gingham.ops import Node, views
+from gingham.plugin import DType, Node, dtypes, nodes
+from gingham.plugin.compiler import Contract, Dense, strided
 from gingham_llvm_cpu.costs import Costs
 from gingham_llvm_cpu.forms import Stream
 from gingham_llvm_cpu.ir import ceil_divide
@@ -33,8 +31,8 @@ def in_panels(matrices: Node, instructions: InstructionSet) -> Node:
     """Turn `(batch, depth, column)` into `(batch, panel, depth, column)`."""
     (batch, depth, columns), width = matrices.shape, panel_width(instructions, matrices.dtype)
     panels = ceil_divide(columns, width)
-    padded = views.place(matrices, (0, 0, 0), (batch, depth, panels * width))
-    return views.transpose(views.reshape(padded, (batch, depth, panels, width)), (0, 2, 1, 3))
+    padded = nodes.place(matrices, (0, 0, 0), (batch, depth, panels * width))
+    return nodes.transpose(nodes.reshape(padded, (batch, depth, panels, width)), (0, 2, 1, 3))
 
 
 def with_packed_right(node: Node, instructions: InstructionSet) -> Node:
@@ -42,7 +40,7 @@ def with_packed_right(node: Node, instructions: InstructionSet) -> Node:
     batch, _, columns, depth = product.sizes
     axes = (*product.batch, *product.depth, *product.columns)
     view = strided(right, [a.extent for a in axes], [a.right for a in axes], product.right_offset)
-    packed = Dense()(in_panels(views.reshape(view, (batch, depth, columns)), instructions))
+    packed = Dense()(in_panels(nodes.reshape(view, (batch, depth, columns)), instructions))
     return PackedContract(**vars(product) | {"right_offset": 0})(left, packed)
 
 

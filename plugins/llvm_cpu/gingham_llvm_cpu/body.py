@@ -6,10 +6,8 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from gingham import dtypes
-from gingham.compiler.kernels import Instruction, needed_by
-from gingham.dtypes import DType
-from gingham.plugin.compiler import CONTIGUOUS, STRIDED, UNIFORM
+from gingham.plugin import DType, dtypes
+from gingham.plugin.compiler import CONTIGUOUS, STRIDED, UNIFORM, Instruction, needed_by
 from gingham_llvm_cpu.forms import Form
 from gingham_llvm_cpu.functions import compute
 from gingham_llvm_cpu.ir import INDEX, Function, Value, suffix

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from gingham.compiler.program import Branch, Call, Launch, Loop, Place, Step, walk
-from gingham.compiler.progress import compiling
+from gingham.plugin.compiler import Branch, Call, Launch, Loop, Place, Step, walk
+from gingham.plugin.support import compiling
 from gingham_llvm_cpu.kernels import KernelMaker
 from gingham_llvm_cpu.memory import address_of
 from gingham_llvm_cpu.runtime import HEADER, Command

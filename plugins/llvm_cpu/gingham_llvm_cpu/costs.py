@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from gingham import dtypes
-from gingham.dtypes import DType
+from gingham.plugin import DType, dtypes
 from gingham.plugin.compiler import CostModel
 from gingham_llvm_cpu.ir import ceil_divide
 from gingham_llvm_cpu.system import InstructionSet

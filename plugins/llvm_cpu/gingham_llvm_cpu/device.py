@@ -6,25 +6,10 @@ from collections.abc import Callable
 
 import numpy as np
 
-from gingham import dtypes
-from gingham.compiler import Target, plan
-from gingham.compiler.kernels import CompositeKernel, Nest
-from gingham.compiler.lowered import Contract
-from gingham.devices import Executable, Roles, Traits
-from gingham.lru import cached_property
-from gingham.ops import (
-    Attention,
-    AttentionGradient,
-    Conv,
-    Dot,
-    Graph,
-    KernelGradient,
-    Node,
-    QuantizedDot,
-    Spec,
-    While,
-)
-from gingham.ops.elementwise import cast
+from gingham.plugin import Executable, Graph, Node, Roles, Spec, Traits, dtypes, ops
+from gingham.plugin.compiler import CompositeKernel, Contract, Nest, Target, plan
+from gingham.plugin.nodes import cast
+from gingham.plugin.support import cached_property
 from gingham_llvm_cpu import blocking, nests, system
 from gingham_llvm_cpu.attention import lowering as attention
 from gingham_llvm_cpu.costs import Costs
@@ -70,7 +55,7 @@ class CpuDevice(Processor):
     def _may_pack(self, graph: Graph, roles: Roles) -> bool:
         """Whether to keep weights a second time, in panels. A decoding loop reads the first."""
         size = sum(node.spec.nbytes for node in roles.split(graph.inputs)[1])
-        loops = any(isinstance(node.op, While) for node in graph.nodes)
+        loops = any(isinstance(node.op, ops.While) for node in graph.nodes)
         return size <= self.costs.most_packed_model_bytes and not loops
 
 
@@ -83,16 +68,16 @@ class CpuTarget(Target):
         self.costs = device.costs
 
     def lower(self, node: Node, is_invariant: Callable[[Node], bool]) -> Node | list[Node] | None:
-        if isinstance(node.op, Dot):
+        if isinstance(node.op, ops.Dot):
             return weights.lower_dot(node, is_invariant, self.device.costs)
-        if isinstance(node.op, QuantizedDot):
+        if isinstance(node.op, ops.QuantizedDot):
             dot = integer_dot(self.device.machine)
             return weights.lower_quantized_dot(node, dot, self.device.costs)
-        if isinstance(node.op, Conv | KernelGradient):
+        if isinstance(node.op, ops.Conv | ops.KernelGradient):
             return winograd.lower(
                 node, is_invariant, self.device.machine.instructions, self.device.threads
             )
-        if type(node.op) in (Attention, AttentionGradient):
+        if type(node.op) in (ops.Attention, ops.AttentionGradient):
             return attention.lower(node, self.device.costs)
         if type(node.op) is not Contract:
             return None

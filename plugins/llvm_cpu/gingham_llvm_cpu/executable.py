@@ -8,14 +8,9 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from gingham import dtypes
-from gingham.compiler.program import Call, Launch, Plan, Program
-from gingham.compiler.report import profiles
-from gingham.devices import Executable, Run
-from gingham.devices.device import StepProfile
-from gingham.ops import Spec
-from gingham.ops.graph import run_reference
-from gingham.plugin import HostDevice, handwritten
+from gingham.plugin import Executable, HostDevice, Run, Spec, StepProfile, dtypes, handwritten
+from gingham.plugin.compiler import Call, Launch, Plan, Program, profiles
+from gingham.plugin.nodes import run_reference
 from gingham_llvm_cpu.commands import Commands
 from gingham_llvm_cpu.kernels import KernelMaker
 from gingham_llvm_cpu.memory import address_of, empty, workspace

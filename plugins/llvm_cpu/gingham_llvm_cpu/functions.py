@@ -6,10 +6,9 @@ import math
 import operator
 from collections.abc import Callable
 
-from gingham import dtypes
-from gingham.compiler.kernels import Instruction
-from gingham.dtypes import DType
-from gingham.ops.random import threefry
+from gingham.plugin import DType, dtypes
+from gingham.plugin.compiler import Instruction
+from gingham.plugin.nodes import threefry
 from gingham_llvm_cpu import maths
 from gingham_llvm_cpu.ir import Value
 from gingham_llvm_cpu.system import InstructionSet

@@ -8,7 +8,7 @@ what comes next: the rows below, the following panels, and the epilogue's operan
 
 from __future__ import annotations
 
-from gingham.dtypes import DType
+from gingham.plugin import DType
 from gingham_llvm_cpu.blocking import MOST_COLUMNS, MOST_DEPTH, MOST_ROWS, MOST_STREAMS, Numbers
 from gingham_llvm_cpu.forms import Stream
 from gingham_llvm_cpu.integer_dots import IntegerDot

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from gingham.dtypes import DType
+from gingham.plugin import DType
 from gingham_llvm_cpu.ir import Value
 from gingham_llvm_cpu.system import Machine
 

@@ -7,8 +7,7 @@ import struct
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from gingham import dtypes
-from gingham.dtypes import DType
+from gingham.plugin import DType, dtypes
 
 POINTER = "pointer"
 INDEX = "int64"

@@ -7,10 +7,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gingham import dtypes
-from gingham.compiler.kernels import Anchored, CompositeKernel, Kernel, Nest, Scattering
-from gingham.compiler.lowered import Axis, Contract
-from gingham.lru import LruCache
+from gingham.plugin import dtypes
+from gingham.plugin.compiler import (
+    Anchored,
+    Axis,
+    CompositeKernel,
+    Contract,
+    Kernel,
+    Nest,
+    Scattering,
+)
+from gingham.plugin.support import LruCache
 from gingham_llvm_cpu import native, nests
 from gingham_llvm_cpu.attention.kernels import attention_job
 from gingham_llvm_cpu.attention.lowering import FlashAttention, FlashDecoding, FlashGradient

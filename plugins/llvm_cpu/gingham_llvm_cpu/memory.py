@@ -7,9 +7,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from gingham import dtypes
-from gingham.errors import OutOfMemoryError
-from gingham.ops import Spec
+from gingham.plugin import OutOfMemoryError, Spec, dtypes
 
 ALIGNMENT = 64
 SCRATCH_BYTES = 16 * 2**20

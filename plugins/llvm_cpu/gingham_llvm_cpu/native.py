@@ -8,9 +8,8 @@ from dataclasses import dataclass
 import llvmlite
 import llvmlite.binding as llvm
 
-from gingham.compiler.disk_cache import cached
-from gingham.errors import DeviceError
-from gingham.forking import lock_that_fork_awaits
+from gingham.plugin import DeviceError
+from gingham.plugin.support import cached, lock_that_fork_awaits
 from gingham_llvm_cpu import system
 from gingham_llvm_cpu.system import Machine
 

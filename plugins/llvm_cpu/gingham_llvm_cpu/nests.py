@@ -11,8 +11,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from gingham.compiler.kernels import COMBINERS, Nest, needed_by
-from gingham.ops.reductions import identity
+from gingham.plugin.compiler import COMBINERS, Nest, needed_by
+from gingham.plugin.nodes import identity
 from gingham_llvm_cpu.body import Body, Columns, Known, Row, load, store
 from gingham_llvm_cpu.costs import Costs
 from gingham_llvm_cpu.forms import LONGEST_CHAIN, Form, is_float32_sum

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from gingham.compiler.kernels import COMBINERS, Scattering
-from gingham.dtypes import DType
+from gingham.plugin import DType
+from gingham.plugin.compiler import COMBINERS, Scattering
 from gingham_llvm_cpu.body import load, store
 from gingham_llvm_cpu.costs import Costs
 from gingham_llvm_cpu.functions import FUNCTIONS

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from gingham import dtypes
-from gingham.devices import Device
-from gingham.ops import Node
+from gingham.plugin import Device, Node, dtypes
 
 _SIZE_BITS = 0x7FFFFFFF
 

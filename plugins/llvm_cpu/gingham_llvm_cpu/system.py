@@ -14,7 +14,7 @@ from pathlib import Path
 
 import llvmlite.binding as llvm
 
-from gingham.errors import DeviceError
+from gingham.plugin import DeviceError
 from gingham.plugin.support import processor_count
 
 YIELD = "gingham_yield"

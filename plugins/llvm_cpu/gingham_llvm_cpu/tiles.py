@@ -11,8 +11,7 @@ from collections.abc import Iterator, Sequence
 from itertools import chain
 from typing import NamedTuple
 
-from gingham import dtypes
-from gingham.dtypes import DType
+from gingham.plugin import DType, dtypes
 from gingham_llvm_cpu.body import first_lanes, load
 from gingham_llvm_cpu.integer_dots import IntegerDot
 from gingham_llvm_cpu.ir import INDEX, POINTER, Function, Module, Value, ceil_divide

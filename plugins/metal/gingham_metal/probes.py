@@ -13,7 +13,7 @@ import numpy as np
 
 from gingham.plugin import DeviceError, Node, ops
 from gingham.plugin.gpu import GpuDevice
-from gingham.testing import Case, Inputs, Mismatch
+from gingham.plugin.testing import Case, Inputs, Mismatch
 from gingham_metal.binding import Gpu
 from gingham_metal.matrices import SIMDGROUP_MATRICES
 

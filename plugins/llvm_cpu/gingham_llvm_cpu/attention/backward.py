@@ -6,7 +6,7 @@ complete after that, and the keys' and values' gradients gather in the task's ow
 
 from __future__ import annotations
 
-from gingham.ops import Attention
+from gingham.plugin import ops
 from gingham_llvm_cpu import maths
 from gingham_llvm_cpu.attention.blocks import BlockTask, RowPanel, Span
 from gingham_llvm_cpu.attention.lowering import FLOAT
@@ -16,14 +16,14 @@ from gingham_llvm_cpu.system import InstructionSet
 from gingham_llvm_cpu.tiles import Operand, Panels, Sums, Tiles
 
 
-def backward_source(instructions: InstructionSet, op: Attention, inputs: int) -> str:
+def backward_source(instructions: InstructionSet, op: ops.Attention, inputs: int) -> str:
     module = Module()
     _Backward(Tiles(module, instructions, FLOAT), op, inputs).write()
     return str(module)
 
 
 class _Backward(BlockTask):
-    def __init__(self, tiles: Tiles, op: Attention, inputs: int) -> None:
+    def __init__(self, tiles: Tiles, op: ops.Attention, inputs: int) -> None:
         super().__init__(tiles, op, inputs)
         given, rows = self.given, self.given.block_rows
         self.upstream = self.transposed_space(given.value_depth)

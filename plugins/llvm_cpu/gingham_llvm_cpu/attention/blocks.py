@@ -12,8 +12,8 @@ import operator
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from gingham.ops import Attention
-from gingham.ops.random import threefry
+from gingham.plugin import ops
+from gingham.plugin.nodes import threefry
 from gingham_llvm_cpu.attention.lowering import FLOAT
 from gingham_llvm_cpu.attention.scores import Array, AttentionTask, vector_at
 from gingham_llvm_cpu.ir import INDEX, Value, ceil_divide
@@ -47,7 +47,7 @@ class BlockTask(AttentionTask):
     row_count: Value  # In the block of rows that has begun.
     first_key: Value
 
-    def __init__(self, tiles: Tiles, op: Attention, inputs: int) -> None:
+    def __init__(self, tiles: Tiles, op: ops.Attention, inputs: int) -> None:
         super().__init__(tiles.module, op, inputs)
         function, given, width = self.function, self.given, tiles.width
         self.tiles, self.step = tiles, 4 * width

@@ -8,10 +8,8 @@ from __future__ import annotations
 
 import math
 
-from gingham import dtypes
-from gingham.compiler.kernels import carried_as
-from gingham.dtypes import DType
-from gingham.ops import Attention
+from gingham.plugin import DType, dtypes, ops
+from gingham.plugin.compiler import carried_as
 from gingham_llvm_cpu import maths
 from gingham_llvm_cpu.attention.lowering import FLOAT
 from gingham_llvm_cpu.attention.scores import Array, AttentionTask, finite_peak, highest, vector_at
@@ -24,7 +22,9 @@ from gingham_llvm_cpu.tiles import CACHE_LINE
 _KEYS_AHEAD = 16  # Their work takes about as long as a fetch from memory.
 
 
-def decoding_source(instructions: InstructionSet, op: Attention, inputs: int, dtype: DType) -> str:
+def decoding_source(
+    instructions: InstructionSet, op: ops.Attention, inputs: int, dtype: DType
+) -> str:
     module = Module()
     _Decoding(module, instructions, op, inputs, dtype).write()
     return str(module)
@@ -32,7 +32,12 @@ def decoding_source(instructions: InstructionSet, op: Attention, inputs: int, dt
 
 class _Decoding(AttentionTask):
     def __init__(
-        self, module: Module, instructions: InstructionSet, op: Attention, inputs: int, dtype: DType
+        self,
+        module: Module,
+        instructions: InstructionSet,
+        op: ops.Attention,
+        inputs: int,
+        dtype: DType,
     ) -> None:
         super().__init__(module, op, inputs)
         self.instructions, self.dtype, self.lanes = instructions, dtype, lanes_of(instructions)

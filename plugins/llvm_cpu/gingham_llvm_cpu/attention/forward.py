@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from gingham.ops import Attention
+from gingham.plugin import ops
 from gingham_llvm_cpu import maths
 from gingham_llvm_cpu.attention.blocks import BlockTask, RowPanel, Span
 from gingham_llvm_cpu.attention.lowering import FLOAT
@@ -14,14 +14,14 @@ from gingham_llvm_cpu.system import InstructionSet
 from gingham_llvm_cpu.tiles import Tiles
 
 
-def forward_source(instructions: InstructionSet, op: Attention, inputs: int) -> str:
+def forward_source(instructions: InstructionSet, op: ops.Attention, inputs: int) -> str:
     module = Module()
     _Forward(Tiles(module, instructions, FLOAT), op, inputs).write()
     return str(module)
 
 
 class _Forward(BlockTask):
-    def __init__(self, tiles: Tiles, op: Attention, inputs: int) -> None:
+    def __init__(self, tiles: Tiles, op: ops.Attention, inputs: int) -> None:
         super().__init__(tiles, op, inputs)
         rows = self.given.block_rows
         self.peaks, self.totals, self.factors = (self.floats(rows) for _ in range(3))

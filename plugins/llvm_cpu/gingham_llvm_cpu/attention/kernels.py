@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from gingham.compiler.kernels import CompositeKernel
-from gingham.ops.composites.attention import Operands
+from gingham.plugin.compiler import CompositeKernel
+from gingham.plugin.nodes import Operands
 from gingham_llvm_cpu.attention.backward import backward_source
 from gingham_llvm_cpu.attention.decoding import decoding_source
 from gingham_llvm_cpu.attention.forward import forward_source

@@ -5,11 +5,9 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from gingham import ops
-from gingham.compiler.lowered import Dense, source_and_layout
-from gingham.ops import Attention, Node, Spec, views
-from gingham.ops.composites.attention import Operands
-from gingham.ops.elementwise import cast, select
+from gingham.plugin import Node, Spec, nodes, ops
+from gingham.plugin.compiler import Dense, source_and_layout
+from gingham.plugin.nodes import Operands, cast, select
 from gingham_llvm_cpu.costs import Costs
 from gingham_llvm_cpu.ir import ceil_divide
 from gingham_llvm_cpu.tiles import panel_width
@@ -23,7 +21,7 @@ _DEEPEST = 2048  # The smallest blocks of deeper heads would not fit a thread's 
 class Flash(ops.Composite):
     """The inputs are those of `attention` or its gradient."""
 
-    attention: Attention
+    attention: ops.Attention
     parts: int = 1
 
 
@@ -62,7 +60,7 @@ class FlashDecoding(Flash):
 
 def lower(node: Node, costs: Costs) -> list[Node] | None:
     """Return the results of an attention or its gradient, unless it is better decomposed."""
-    op = node.op if isinstance(node.op, Attention) else node.op.attention
+    op = node.op if isinstance(node.op, ops.Attention) else node.op.attention
     given = op.named(node.inputs)
     deepest = max(given.key.shape[3], given.value.shape[3])
     if given.query.dtype == "float64" or deepest > _DEEPEST or not all(x.size for x in node.inputs):
@@ -96,7 +94,7 @@ def _is_contiguous(x: Node) -> bool:
     return source_and_layout(x)[1].strides[-1] == 1
 
 
-def _suits_decoding(op: Attention, given: Operands, costs: Costs) -> bool:
+def _suits_decoding(op: ops.Attention, given: Operands, costs: Costs) -> bool:
     """Whether the rows are few, and all that the decoding kernel reads is in whole vectors."""
     along_keys = [x for x in (given.key, given.value, given.bias, given.mask) if x]
     return (
@@ -108,7 +106,7 @@ def _suits_decoding(op: Attention, given: Operands, costs: Costs) -> bool:
     )
 
 
-def _decoded(op: Attention, given: Operands, costs: Costs) -> list[Node]:
+def _decoded(op: ops.Attention, given: Operands, costs: Costs) -> list[Node]:
     parts = min(_parts_wanted(given, costs), ceil_divide(given.key.shape[1], DECODED_KEYS))
     query = cast(given.query, FLOAT)
     given = given._replace(query=query if _is_contiguous(query) else Dense()(query))
@@ -119,17 +117,17 @@ def _decoded(op: Attention, given: Operands, costs: Costs) -> list[Node]:
     peak = select(sees_none, 0, highest)
     factors = ops.Exp()(peaks - peak)
     inverse_sum = select(sees_none, 0, 1 / ops.Reduce("sum", (0,))(totals * factors))
-    statistics = [views.reshape(x, x.shape[:3]) for x in (peak, inverse_sum)]
+    statistics = [nodes.reshape(x, x.shape[:3]) for x in (peak, inverse_sum)]
     output = ops.Reduce("sum", (0,))(sums * factors) * inverse_sum
-    return [output, *[views.transpose(x, (0, 2, 1)) for x in statistics]]
+    return [output, *[nodes.transpose(x, (0, 2, 1)) for x in statistics]]
 
 
-def _gradients(op: Attention, given: Operands, costs: Costs) -> list[Node]:
+def _gradients(op: ops.Attention, given: Operands, costs: Costs) -> list[Node]:
     affordable = costs.attention_sums_bytes // (given.key.spec.nbytes + given.value.spec.nbytes)
     panels = ceil_divide(problem_size(given)[1], panel_width(costs.instructions, FLOAT))
     parts = min(_parts_wanted(given, costs), panels, max(2, affordable))
     flash = FlashGradient(op, parts, costs.lanes)
     to_query, *sums = flash(*given.present()).results()
-    totals = [views.transpose(ops.Reduce("sum", (0,))(x), (0, 2, 1, 3)) for x in sums]
+    totals = [nodes.transpose(ops.Reduce("sum", (0,))(x), (0, 2, 1, 3)) for x in sums]
     depths = given.key.shape[3], given.value.shape[3]
-    return [to_query, *[views.narrow(x, 3, 0, n) for x, n in zip(totals, depths, strict=True)]]
+    return [to_query, *[nodes.narrow(x, 3, 0, n) for x, n in zip(totals, depths, strict=True)]]

@@ -7,10 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gingham import dtypes
-from gingham.compiler.kernels import CompositeKernel
-from gingham.dtypes import DType
-from gingham.ops import Attention
+from gingham.plugin import DType, dtypes, ops
+from gingham.plugin.compiler import CompositeKernel
 from gingham_llvm_cpu import maths
 from gingham_llvm_cpu.attention.lowering import FLOAT, Flash
 from gingham_llvm_cpu.functions import FUNCTIONS
@@ -39,10 +37,10 @@ class Numbers(NamedTuple):
     kept_scale: Any
 
 
-def variant(op: Attention) -> Attention:
+def variant(op: ops.Attention) -> ops.Attention:
     """Return an attention with the same code as `op`, and none of its numbers."""
     dropout, soft_cap = 0.5 if op.dropout else 0.0, 1.0 if op.soft_cap else 0.0
-    return Attention(1.0, op.causal, op.biased, op.masked, op.has_offset, dropout, soft_cap)
+    return ops.Attention(1.0, op.causal, op.biased, op.masked, op.has_offset, dropout, soft_cap)
 
 
 def attention_numbers(kernel: CompositeKernel, block_rows: int, block_keys: int) -> list[int]:
@@ -73,7 +71,7 @@ class Array(NamedTuple):
 class AttentionTask(Task):
     """A task works on one key head of one sample. `piece` tells it from the others that do."""
 
-    def __init__(self, module: Module, op: Attention, inputs: int) -> None:
+    def __init__(self, module: Module, op: ops.Attention, inputs: int) -> None:
         super().__init__(module, Numbers)
         self.op, function, given = op, self.function, self.given
         strides = self.numbers.at(len(Numbers._fields), INDEX)

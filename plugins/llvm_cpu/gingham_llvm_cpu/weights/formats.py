@@ -5,9 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from gingham import dtypes
-from gingham.compiler.kernels import Instruction
-from gingham.dtypes import DType
+from gingham.plugin import DType, dtypes
+from gingham.plugin.compiler import Instruction
 from gingham_llvm_cpu.body import lanes_of
 from gingham_llvm_cpu.functions import cast, compute
 from gingham_llvm_cpu.integer_dots import IntegerDot

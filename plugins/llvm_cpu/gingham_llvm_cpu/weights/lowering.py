@@ -6,8 +6,8 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from gingham import dtypes, ops
-from gingham.compiler.lowered import (
+from gingham.plugin import Node, Spec, dtypes, nodes, ops
+from gingham.plugin.compiler import (
     Anchor,
     Dense,
     Strided,
@@ -15,9 +15,7 @@ from gingham.compiler.lowered import (
     source_and_layout,
     unreshaped,
 )
-from gingham.ops import Node, Spec, views
-from gingham.ops.elementwise import cast
-from gingham.ops.indexing import clamp_index
+from gingham.plugin.nodes import cast, clamp_index
 from gingham_llvm_cpu.costs import Costs
 from gingham_llvm_cpu.integer_dots import IntegerDot
 from gingham_llvm_cpu.ir import ceil_divide
@@ -63,13 +61,13 @@ def lower_dot(node: Node, is_invariant: Callable[[Node], bool], costs: Costs) ->
         is_wanted = matrix.dtype in dtypes.HALVES and is_invariant(weights)
     if not is_wanted:
         return None
-    x = views.transpose(x, [dot.left.index(label) for label in rows + depth])
-    total = _product(views.reshape(x, (height, length)), matrix, matrix.shape[1], costs)
+    x = nodes.transpose(x, [dot.left.index(label) for label in rows + depth])
+    total = _product(nodes.reshape(x, (height, length)), matrix, matrix.shape[1], costs)
     if total is None:
         return None
     order = rows + columns
-    total = views.reshape(cast(total, node.dtype), [extents[label] for label in order])
-    return views.transpose(total, [order.index(label) for label in dot.out])
+    total = nodes.reshape(cast(total, node.dtype), [extents[label] for label in order])
+    return nodes.transpose(total, [order.index(label) for label in dot.out])
 
 
 def lower_quantized_dot(node: Node, dot: IntegerDot, costs: Costs) -> Node | None:
@@ -81,8 +79,8 @@ def lower_quantized_dot(node: Node, dot: IntegerDot, costs: Costs) -> Node | Non
         return None
     columns = 2 * codes.shape[1] if op.packed_axis == 1 else op.columns
     if op.packed_axis is not None and not scaling:  # The kernels for nibbles need zeros.
-        tables = [views.full((1, columns), value, "float32") for value in (1, 0)]
-        scaling = [*tables, views.full(x.shape[1:], 0, "int32")]
+        tables = [nodes.full((1, columns), value, "float32") for value in (1, 0)]
+        scaling = [*tables, nodes.full(x.shape[1:], 0, "int32")]
     elif scaling:
         tables = [_table(table, columns) for table in scaling[:2]]
         scaling = [*tables, clamp_index(scaling[2], scaling[0].shape[0] - 1)]
@@ -91,13 +89,13 @@ def lower_quantized_dot(node: Node, dot: IntegerDot, costs: Costs) -> Node | Non
         return None
     if is_exact and dot.bias:
         sums = ops.Reduce("sum", (1,))(cast(x, "int32"))
-        total = total - views.reshape(sums * dot.bias, (x.shape[0], 1))
-    return cast(views.box(total, (0, 0), node.shape), node.dtype)
+        total = total - nodes.reshape(sums * dot.bias, (x.shape[0], 1))
+    return cast(nodes.box(total, (0, 0), node.shape), node.dtype)
 
 
 def _table(node: Node, columns: int) -> Node:
     """Lay scales or zeros out by groups. Where that takes a copy, it is made once."""
-    node = views.place(node, (0, 0), (node.shape[0], columns))
+    node = nodes.place(node, (0, 0), (node.shape[0], columns))
     return Dense()(node) if isinstance(unreshaped(node).op, Strided) else node
 
 
@@ -125,7 +123,7 @@ def _product(
     division = gemv.divide(format, matrix, costs) if rows <= costs.most_gemv_rows else None
     step = gemv.SCALED_WINDOW if scaling and division else step
     padded = ceil_divide(depth, step) * step
-    x = views.place(cast(x, dot.dtype if dot else "float32"), (0, 0), (rows, padded))
-    scaling = [*scaling[:2], *[views.place(groups, (0,), (padded,)) for groups in scaling[2:]]]
+    x = nodes.place(cast(x, dot.dtype if dot else "float32"), (0, 0), (rows, padded))
+    scaling = [*scaling[:2], *[nodes.place(groups, (0,), (padded,)) for groups in scaling[2:]]]
     op = WeightProduct(format, matrix, offset * itemsize, rows, padded // format.word, division)
     return ops.Reduce("sum", (0,))(op(x, source, *scaling))

@@ -5,12 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from gingham import ops
-from gingham.compiler.affine import Affine
-from gingham.compiler.lowered import Anchor, Dense, source_and_layout
-from gingham.devices import precision
-from gingham.ops import Node, Shape, Spec, views
-from gingham.ops.elementwise import cast, select
+from gingham.plugin import Node, Shape, Spec, nodes, ops, precision
+from gingham.plugin.compiler import Affine, Anchor, Dense, source_and_layout
+from gingham.plugin.nodes import cast, select
 from gingham_llvm_cpu.blocking import in_panels
 from gingham_llvm_cpu.ir import ceil_divide
 from gingham_llvm_cpu.system import InstructionSet
@@ -110,7 +107,7 @@ def lower(
     lanes = instructions.vector_bytes // 4
     whole = (*result.shape[:-1], ceil_divide(result.shape[-1], lanes) * lanes)
     shares = WinogradGradient(**vars(geometry), parts=parts)(
-        operands[0], views.place(operands[1], [0] * 4, whole)
+        operands[0], nodes.place(operands[1], [0] * 4, whole)
     )
     return cast(ops.Reduce("sum", (0,))(shares), node.dtype)
 
@@ -118,13 +115,13 @@ def lower(
 def _moved(filters: Node, instructions: InstructionSet) -> Node:
     """Move filters into Winograd's space by ordinary ops, which run once if they are fixed."""
     position, matrix = (
-        views.reshape(views.Iota(SPAN * TAPS)(), (SPAN, TAPS)),
-        views.full((), 0, FLOAT),
+        nodes.reshape(ops.Iota(SPAN * TAPS)(), (SPAN, TAPS)),
+        nodes.full((), 0, FLOAT),
     )
     for index, weight in enumerate(FROM_FILTER.flat):
         matrix = select(position.equals(index), float(weight), matrix)
-    both = views.reshape(ops.Dot("as", "bt", "bast")(matrix, matrix), (POINTS, TAPS * TAPS))
+    both = nodes.reshape(ops.Dot("as", "bt", "bast")(matrix, matrix), (POINTS, TAPS * TAPS))
     panels = Dense()(
-        in_panels(views.reshape(filters, (TAPS * TAPS, *filters.shape[2:])), instructions)
+        in_panels(nodes.reshape(filters, (TAPS * TAPS, *filters.shape[2:])), instructions)
     )
     return ops.Dot("wt", "tpcn", "wpcn")(both, panels)
