@@ -17,7 +17,7 @@ from gingham.tensor import signatures
 def transformer(x):
     normed = layers.LayerNormalization()(x)
     x = x + layers.MultiHeadAttention(2, 6, dropout=0.1)(normed, normed, use_causal_mask=True)
-    return x + layers.Dense(12)(layers.Dense(20, activation="gelu")(x))
+    return x + layers.Dense(16)(layers.Dense(20, activation="gelu")(x))
 
 
 BODIES = {
@@ -40,7 +40,7 @@ def full_compiles(monkeypatch):
 @pytest.mark.parametrize("name", BODIES)
 def test_a_reused_plan_gives_the_results_of_a_full_compile(name, full_compiles):
     tokens = keras.Input((None,), dtype="int32")
-    model = keras.Model(tokens, BODIES[name](layers.Embedding(50, 12)(tokens)))
+    model = keras.Model(tokens, BODIES[name](layers.Embedding(900, 16)(tokens)))
 
     def gradients(x):
         return gingham.grad(

@@ -269,6 +269,8 @@ class Constant(Op):
 
 
 def constant(value: Any, dtype: DType) -> Node:
+    if hasattr(value, "as_node"):  # The compiler's symbol for an extent.
+        return value.as_node(dtype)
     with np.errstate(over="ignore"):
         return Constant(np.asarray(value, dtypes.numpy_dtype(dtype)).tobytes(), dtype)()
 

@@ -12,6 +12,11 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from gingham.compiler.lowered import Literal
+from gingham.dtypes import DType
+from gingham.ops import Constant, Node
+from gingham.ops.node import constant
+
 _NUMBERS = (int, float, bool)
 
 
@@ -82,6 +87,10 @@ def _value(operand: Any) -> Any:
     return operand.value if type(operand) is Symbol else operand
 
 
+def _bits(value: Any, dtype: DType) -> bytes:
+    return constant(value, dtype).op.bits
+
+
 def _look(function: Any) -> Callable[..., Any]:
     return lambda self, *rest: self.recording.look(function, self, *rest)
 
@@ -128,6 +137,10 @@ class Symbol:
 
     def __hash__(self) -> int:
         return hash((self.value, self.other))
+
+    def as_node(self, dtype: DType) -> Node:
+        bits = self.recording.apply(_bits, self, dtype)
+        return (Literal if type(bits) is Symbol else Constant)(bits, dtype)()
 
     def __divmod__(self, other: Any) -> tuple[Any, Any]:
         return self // other, self % other
