@@ -10,9 +10,11 @@ from gingham.dtypes import DType
 from gingham.errors import GradientError
 from gingham.ops import Node, views
 from gingham.ops.autodiff import backpropagate
+from gingham.ops.composites.attention import Operands
 from gingham.ops.elementwise import cast, clamp, select
 from gingham.ops.graph import ancestors
 from gingham.ops.node import constant
+from gingham.ops.reductions import accumulator
 from gingham.testing.builder import Builder, Moves
 from gingham.testing.cases import control
 from gingham.testing.cases.elementwise import plain_ops
@@ -204,6 +206,41 @@ def _rows(build: Builder) -> Node:
     return ops.CrossEntropy()(x, labels).results()[0]
 
 
+def _attention(build: Builder) -> list[Node]:
+    x, random = build.number(build.pick(), dtypes.FLOATS), build.random
+    if x.rank != 4 or not x.size:
+        heads, depth = random.choice([1, 2, 3, 4]), random.choice([1, 5, 16, 16, 32, 40])
+        batch = random.choice([1, 2])
+        x = build.operand((batch, build.extent(batch * heads * depth), heads, depth), x.dtype)
+    batch, queries, heads, depth = x.shape
+    key_heads = random.choice([n for n in range(1, heads + 1) if heads % n == 0])
+    keys = build.extent(batch * heads * max(queries, depth))
+    causal, biased, masked, drops, caps = map(build.chance, (0.5, 0.3, 0.4, 0.2, 0.1))
+    has_offset = causal and build.chance(0.4)
+    op = ops.Attention(
+        1 / depth, causal, biased, masked, has_offset, 0.25 if drops else 0.0, 2.0 if caps else 0.0
+    )
+
+    def like_scores(dtype: DType) -> Node:
+        shape = [1 if build.chance(0.4) else n for n in (batch, heads, queries, keys)]
+        return build.operand(tuple(shape), dtype)
+
+    operands = Operands(
+        x,
+        build.operand((batch, keys, key_heads, depth), x.dtype),
+        build.operand((batch, keys, key_heads, random.choice([depth, depth, 3])), x.dtype),
+        like_scores(accumulator(x.dtype)) if biased else None,
+        like_scores("bool") if masked else None,
+        (build.operand((), "int32") & 15) - 3 if has_offset else None,
+        build.operand((2,), "uint32") if drops else None,
+    )
+    output = op(*operands.present()).results()[0]
+    if build.chance(0.5):
+        return [output]
+    found = backpropagate([output], [build.operand(output.shape, x.dtype)], operands[:3])
+    return [output, *filter(None, found)]
+
+
 def _gather(build: Builder) -> Node:
     x, axis = build.ranked()
     shape = tuple(build.random.choices([1, 2, 5, 17], k=build.random.randint(0, 2)))
@@ -282,6 +319,7 @@ MOVES: Moves = {
     _dot: 4,
     _conv: 2,
     _rows: 2,
+    _attention: 1,
     _gather: 2,
     _scatter: 1,
     _dynamic: 1,

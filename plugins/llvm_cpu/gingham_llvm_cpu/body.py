@@ -10,7 +10,7 @@ from gingham.plugin import DType, dtypes
 from gingham.plugin.compiler import CONTIGUOUS, STRIDED, UNIFORM, Instruction, needed_by
 from gingham_llvm_cpu.forms import Form
 from gingham_llvm_cpu.functions import compute
-from gingham_llvm_cpu.ir import INDEX, Function, Value, suffix
+from gingham_llvm_cpu.ir import INDEX, Function, Value, concatenated, suffix
 from gingham_llvm_cpu.system import InstructionSet
 
 Known = dict[int, Value]
@@ -85,9 +85,10 @@ class Body:
             [numbers[rank * (1 + p) + a] for a in range(rank)] for p in range(form.patterns)
         ]
         self._scalars = numbers.at(rank * (1 + form.patterns), INDEX)
-        self._moves = {each.at.offset: each.at.strides for each in code if each.at}
+        self._patterns = {each.at.offset: each.at.strides for each in code if each.at}
         slots = {each.detail for each in code if each.function in ("load", "store")}
         self._pointers = {slot: pointers.pointer(slot) for slot in sorted(slots)}
+        self._groups = {index: group for group in form.interleaved for index in group}
         self.product: Callable[[Row, Columns], Value] | None = None
 
         self._along_row: list[bool] = []
@@ -139,7 +140,7 @@ class Body:
 
     def _moved(self, row: Row, indices: dict[int, Value]) -> Row:
         offsets = list(row.offsets)
-        for pattern, moves in self._moves.items():
+        for pattern, moves in self._patterns.items():
             for axis, index in indices.items():
                 if moves[axis]:
                     offsets[pattern] = offsets[pattern] + index * self._strides[pattern][axis]
@@ -204,17 +205,45 @@ class Body:
             dtypes.itemsize(each.dtype) >= narrowest and self._is_dense(each) for each in accesses
         )
 
-    def _is_dense(self, access: Instruction) -> bool:
+    def _moves(self, access: Instruction) -> int | None:
+        """Return how an access moves along the row, or None if it gathers."""
         shifts = access.arguments[access.function == "store" :]
         assert access.at is not None
-        return access.at.strides[-1] == CONTIGUOUS and not any(self._along_row[i] for i in shifts)
+        return None if any(self._along_row[i] for i in shifts) else access.at.strides[-1]
+
+    def _is_dense(self, access: Instruction) -> bool:
+        return self._moves(access) == CONTIGUOUS
+
+    def _is_strided(self, access: Instruction) -> bool:
+        return self._moves(access) == STRIDED
 
     def write(
         self, indices: Sequence[int], known: Known, row: Row, columns: Columns | None = None
     ) -> None:
         for index in indices:
             each = self.nest.code[index]
-            known[index] = self._value(each, [known[i] for i in each.arguments], row, columns)
+            if index in self._groups and columns and columns.lanes > 1:
+                known[index] = self._interleaved(index, known, row, columns)
+            else:
+                known[index] = self._value(each, [known[i] for i in each.arguments], row, columns)
+
+    def _interleaved(self, index: int, known: Known, row: Row, columns: Columns) -> Value:
+        """Move a group's whole stretch of memory at once. LLVM merges the repeated loads."""
+        code, group, lanes = self.nest.code, self._groups[index], columns.lanes
+        first, count = code[group[0]], len(group)
+        start = self._pointers[first.detail].at(
+            self._index(first, row, columns, False), first.dtype
+        )
+        if first.function == "load":
+            whole = load(start, first.dtype, count * lanes)
+            return whole.shuffled(range(group.index(index), count * lanes, count))
+        if index == max(group):
+            whole = concatenated([known[code[i].arguments[0]].spread(lanes) for i in group])
+            store(
+                start,
+                whole.shuffled([n % count * lanes + n // count for n in range(count * lanes)]),
+            )
+        return known[code[index].arguments[0]]
 
     def _value(
         self, each: Instruction, operands: list[Value], row: Row, columns: Columns | None
@@ -230,6 +259,13 @@ class Body:
                 return (self._index(each, row, columns, True) + self._scalars[each.detail]).resized(
                     dtype
                 )
+            case "load" if columns and self._is_strided(each):
+                places = self._each_lane(each, operands, row, columns)
+                return function.vector([load(place, dtype) for place in places])
+            case "store" if columns and self._is_strided(each):
+                for lane, place in enumerate(self._each_lane(each, operands[1:], row, columns)):
+                    store(place, operands[0].lane(lane))
+                return operands[0]
             case "load":
                 return load(self._address(each, operands, row, columns), dtype, lanes, mask)
             case "store":
@@ -257,10 +293,18 @@ class Body:
             first + self.function.constant([*range(columns.lanes)], INDEX, columns.lanes) * stride
         )
 
+    def _each_lane(
+        self, each: Instruction, shifts: list[Value], row: Row, columns: Columns
+    ) -> list[Value]:
+        """Return a pointer for each lane. Taking them out of a vector would be twice as slow."""
+        assert each.at is not None
+        first, stride = self._address(each, shifts, row, columns), self._strides[each.at.offset][-1]
+        return [first.at(stride * lane, each.dtype) for lane in range(columns.lanes)]
+
     def _address(
         self, each: Instruction, shifts: list[Value], row: Row, columns: Columns | None
     ) -> Value:
-        index = self._index(each, row, columns, not self._is_dense(each))
+        index = self._index(each, row, columns, self._moves(each) is None)
         for shift in shifts:
             index = index + shift.resized(INDEX)
         return self._pointers[each.detail].at(index, each.dtype)

@@ -30,6 +30,12 @@ class Costs(CostModel):
     Cores differ: efficiency cores, siblings under SMT, and neighbours in a cloud. The others steal
     what a slow one has not begun, so this is what makes tasks several to a thread.
     """
+    many_threads: int = 7  # The fewer there are, the less likely that one of them is slow.
+
+    row_cycles: int = 6  # Setting a nest's loops up for one row.
+    lane_fold_cycles: int = 10  # Combining a vector's lanes, each step waiting for the last.
+    shuffle_cycles: float = 0.8  # Bringing an element of a short row into its lane.
+    fewest_unrolled: int = 2**14  # Elements. A smaller nest would not repay a kernel of its own.
 
     fetch_left_cycles: float = 0.12  # For an element of a GEMM's operand, from the last cache.
     fetch_right_cycles: float = 0.4  # Weights that were packed beforehand come from memory.
@@ -75,6 +81,11 @@ class Costs(CostModel):
         return 2**20 if self.instructions.vector_bytes >= 64 else 2**19
 
     @property
+    def partial_store_cycles(self) -> int:
+        """AVX-512's masks are free. AMD's are microcode under AVX2, and others store each lane."""
+        return 1 if self.instructions.masked_bytes == 1 else 14
+
+    @property
     def panels_bytes(self) -> int:
         """For a block of the right operand. The next is on its way, and rows pass through too."""
         return self.second_cache_bytes // 4
@@ -100,5 +111,5 @@ class Costs(CostModel):
         """Return when the last of some tasks ends."""
         if tasks == 1 or self.threads == 1:
             return tasks * each
-        late = self.straggle * (1 - 1 / self.threads)
+        late = self.straggle * min(1, (self.threads - 1) / self.many_threads)
         return (ceil_divide(tasks, self.threads) + late) * each + self.launch_cycles

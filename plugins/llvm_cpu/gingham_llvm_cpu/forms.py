@@ -1,9 +1,10 @@
-"""What the CPU adds to the form of a nest: how it sums, and what it may prefetch."""
+"""What the CPU adds to the form of a nest: how it sums and loads, and what it may prefetch."""
 
 from __future__ import annotations
 
+from collections import defaultdict
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gingham.plugin import compiler, dtypes
 from gingham.plugin.compiler import Instruction, Nest
@@ -11,6 +12,7 @@ from gingham.plugin.compiler import Instruction, Nest
 LONGEST_CHAIN = 32
 """Terms that are added one after another in float32. Equal ones then lose at most 5e-7."""
 
+_MOST_INTERLEAVED = 16  # With more, shuffling takes as long as loading each lane.
 _LARGEST_WINDOW = 256  # Rows of which a few vectors each still fit the first cache.
 
 
@@ -18,6 +20,8 @@ _LARGEST_WINDOW = 256  # Rows of which a few vectors each still fit the first ca
 class Form(compiler.Form):
     has_long_sums: bool = False  # Whether its float32 sums need totals in float64.
     has_windows: bool = False  # Whether it folds few rows, which its neighbours read too.
+    interleaved: tuple[tuple[int, ...], ...] = ()
+    """Groups of strided loads, or of stores, that between them cover a stretch of memory."""
 
 
 class Stream(NamedTuple):
@@ -47,14 +51,30 @@ def separate(nest: Nest, lanes: int) -> tuple[Form, Binding]:
         ):
             itemsize = dtypes.itemsize(each.dtype)
             streams[Stream(bare.detail, each.at.strides[0] * itemsize, itemsize)] = None
-    own = Form(
-        form.nest, form.patterns, form.has_tail, _has_long_sums(nest, lanes), _has_windows(nest)
-    )
+    traits = _has_long_sums(nest, lanes), _has_windows(nest), _interleaved(nest)
+    own = Form(form.nest, form.patterns, form.has_tail, *traits)
     return own, Binding(pointers, numbers, list(streams))
 
 
 def is_float32_sum(each: Instruction) -> bool:
     return (each.function, each.dtype, each.detail) == ("fold", "float32", "sum")
+
+
+def _interleaved(nest: Nest) -> tuple[tuple[int, ...], ...]:
+    alike: defaultdict[tuple[Any, ...], dict[int, int]] = defaultdict(dict)
+    for index, each in enumerate(nest.code):
+        is_store = each.function == "store"
+        is_plain = each.function != "position" and len(each.arguments) == is_store
+        if each.at and is_plain and 1 < each.at.strides[-1] <= _MOST_INTERLEAVED:
+            walk = is_store and (nest.varies[index], nest.folds_before[index])
+            alike[each.at.strides[-1], each.at.strides, each.detail, walk][each.at.offset] = index
+    groups = []
+    for (stride, *_), by_offset in alike.items():
+        for first in sorted(by_offset):
+            offsets = range(first, first + stride)
+            if all(offset in by_offset for offset in offsets):
+                groups.append(tuple(map(by_offset.pop, offsets)))
+    return tuple(groups)
 
 
 def _has_windows(nest: Nest) -> bool:

@@ -30,6 +30,7 @@ from gingham_llvm_cpu.memory import address_of
 from gingham_llvm_cpu.scatter import scatter_job
 from gingham_llvm_cpu.system import Machine
 from gingham_llvm_cpu.tasks import Job
+from gingham_llvm_cpu.unrolling import with_long_vectors
 from gingham_llvm_cpu.weights.gemv import gemv_source, gemv_tasks
 from gingham_llvm_cpu.weights.lowering import WeightProduct
 from gingham_llvm_cpu.weights.prologue import prologue_source
@@ -91,9 +92,10 @@ class KernelMaker:
         pointers = [*enumerate(offsets + [0] * len(kernel.results))]
         return self._invoke(COMPOSITES[type(kernel.op)](kernel, self.costs), pointers)
 
-    def _nest(self, nest: Nest) -> Invocation:
+    def _nest(self, given: Nest) -> Invocation:
+        nest = with_long_vectors(given, self.costs)
         form, binding = separate(nest, self._lanes)
-        tasks = nests.divide(nest, self.costs)
+        tasks = nests.divide(nest, self.costs)._replace(part_stride=given.kept_size)
         job = Job(
             nests.nest_source, (form, self._instructions), [*tasks, *binding.numbers], tasks.total
         )
