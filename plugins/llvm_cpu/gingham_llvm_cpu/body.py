@@ -10,7 +10,8 @@ from gingham.plugin import DType, dtypes
 from gingham.plugin.compiler import CONTIGUOUS, STRIDED, UNIFORM, Instruction, needed_by
 from gingham_llvm_cpu.forms import Form
 from gingham_llvm_cpu.functions import compute
-from gingham_llvm_cpu.ir import INDEX, Function, Value, concatenated, suffix
+from gingham_llvm_cpu.ir import INDEX, Function, Value, suffix
+from gingham_llvm_cpu.shuffles import concatenated
 from gingham_llvm_cpu.system import InstructionSet
 
 Known = dict[int, Value]

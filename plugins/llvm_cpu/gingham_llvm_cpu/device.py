@@ -10,10 +10,11 @@ from gingham.plugin import Executable, Graph, Node, Roles, Spec, Traits, dtypes,
 from gingham.plugin.compiler import CompositeKernel, Contract, Nest, Target, plan
 from gingham.plugin.nodes import cast
 from gingham.plugin.support import cached_property
-from gingham_llvm_cpu import blocking, nests, system
+from gingham_llvm_cpu import nests, system
 from gingham_llvm_cpu.attention import lowering as attention
 from gingham_llvm_cpu.costs import Costs
 from gingham_llvm_cpu.executable import CpuExecutable, Processor
+from gingham_llvm_cpu.gemm import blocking
 from gingham_llvm_cpu.integer_dots import integer_dot
 from gingham_llvm_cpu.kernels import COMPOSITES, KernelMaker
 from gingham_llvm_cpu.memory import empty

@@ -345,14 +345,6 @@ class Module:
         return "\n".join([*parts, f"attributes #0 = {{ {attributes} }}"])
 
 
-def concatenated(vectors: Sequence[Value]) -> Value:
-    """Join vectors of one type. Their count is first rounded up to a power of two."""
-    if len(vectors) == 1:
-        return vectors[0]
-    pairs = zip(vectors[::2], [*vectors[1::2], None], strict=False)
-    return concatenated([left.shuffled(range(2 * left.lanes), right) for left, right in pairs])
-
-
 def ceil_divide(count: Any, size: Any) -> Any:
     """For Python's integers and for values alike."""
     return (count + size - 1) // size

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,11 +22,12 @@ from gingham.plugin.support import LruCache
 from gingham_llvm_cpu import native, nests
 from gingham_llvm_cpu.attention.kernels import attention_job
 from gingham_llvm_cpu.attention.lowering import FlashAttention, FlashDecoding, FlashGradient
-from gingham_llvm_cpu.blocking import Prologue, gemm_numbers
 from gingham_llvm_cpu.body import lanes_of
 from gingham_llvm_cpu.costs import Costs
 from gingham_llvm_cpu.forms import Binding, separate
-from gingham_llvm_cpu.gemm import gemm_source
+from gingham_llvm_cpu.gemm.blocking import Prologue, gemm_numbers
+from gingham_llvm_cpu.gemm.kernel import gemm_source
+from gingham_llvm_cpu.gemm.tiles import Routines
 from gingham_llvm_cpu.memory import address_of
 from gingham_llvm_cpu.scatter import scatter_job
 from gingham_llvm_cpu.system import Machine
@@ -55,9 +57,16 @@ class Invocation:
     needs: tuple[object, ...]  # The code and numbers that must outlive it.
 
 
+class _Callback(NamedTuple):
+    """An epilogue or a prologue: a function that a kernel calls, with numbers of its own."""
+
+    addresses: tuple[int, int]
+    needs: tuple[object, ...]
+
+
 class KernelMaker:
     def __init__(self, machine: Machine, costs: Costs) -> None:
-        self.machine, self.costs, self.threads = machine, costs, costs.threads
+        self.machine, self.costs = machine, costs
         self._instructions = machine.instructions
         self._lanes = lanes_of(machine.instructions)
         self._libraries: LruCache[native.Library] = LruCache(1024)
@@ -82,10 +91,24 @@ class KernelMaker:
         return self._composite(kernel)
 
     def _invoke(self, job: Job, pointers: list[tuple[int, int]], *needs: object) -> Invocation:
-        library, numbers = self._library(job.write, *job.settings), np.array(job.numbers, "int64")
+        library, numbers = self._library(job.write, *job.settings), job.numbers
+        if job.multiplies:
+            gemm, routines = self._routines()
+            numbers, needs = [*routines, *numbers], (gemm, *needs)
+        address = library.address("kernel")
         return Invocation(
-            library.address("kernel"), numbers, job.tasks, pointers, (library, *needs)
+            address, np.array(numbers, "int64"), job.tasks, pointers, (library, *needs)
         )
+
+    def _routines(self) -> tuple[native.Library, Routines]:
+        gemm = self._library(gemm_source, self._instructions, "float32", None)
+        return gemm, Routines(*map(gemm.address, Routines._fields))
+
+    def _callback(
+        self, numbers: Sequence[int], write: Callable[..., str], *settings: Hashable
+    ) -> _Callback:
+        library, array = self._library(write, *settings), np.array(numbers, "int64")
+        return _Callback((library.address("kernel"), address_of(array)), (library, array))
 
     def _composite(self, kernel: CompositeKernel) -> Invocation:
         offsets = [view.offset * dtypes.itemsize(view.dtype) for view in kernel.inputs]
@@ -102,60 +125,40 @@ class KernelMaker:
         return self._invoke(job, binding.pointers)
 
     def _anchored(self, kernel: Anchored) -> Invocation:
-        op, dtype = kernel.op, kernel.input_dtypes[0]
+        op, dtype, instructions = kernel.op, kernel.input_dtypes[0], self._instructions
         form, binding = separate(kernel.epilogue, self._lanes)
-        epilogue = self._library(nests.epilogue_source, form, self._instructions)
-        epilogue_numbers = np.array(binding.numbers, "int64")
-        addresses = epilogue.address("kernel"), address_of(epilogue_numbers)
+        epilogue = self._callback(binding.numbers, nests.epilogue_source, form, instructions)
+        needs: object = None
         if isinstance(op, WeightProduct):
-            return self._weight_product(op, addresses, binding, (epilogue, epilogue_numbers))
-        if isinstance(op, Contract):
-            library = self._library(gemm_source, self._instructions, dtype, None)
-            numbers, tasks = gemm_numbers(op, dtype, self.costs, addresses, binding.streams)
-            offsets = [op.left_offset, op.right_offset]
+            job, needs = self._weight_product(op, epilogue, binding)
+            offsets = [op.offset if index == 1 else 0 for index in range(op.format.operands)]
+        elif isinstance(op, Contract):
+            numbers = gemm_numbers(op, dtype, self.costs, epilogue.addresses, binding.streams)
+            job = Job(gemm_source, (instructions, dtype, None), *numbers)
+            offsets = [n * dtypes.itemsize(dtype) for n in (op.left_offset, op.right_offset)]
         else:
             assert isinstance(op, Winograd)
-            library = self._library(
-                winograd_source, self._instructions, isinstance(op, WinogradGradient)
-            )
-            numbers, tasks = winograd_numbers(op, self._instructions, self.threads, addresses)
-            offsets = [0, op.layout.offset if isinstance(op, WinogradConv) and op.layout else 0]
-        pointers = [*enumerate(n * dtypes.itemsize(dtype) for n in offsets), *binding.pointers]
-        needs = (library, epilogue, epilogue_numbers)
-        return Invocation(
-            library.address("kernel"), np.array(numbers, "int64"), tasks, pointers, needs
-        )
+            needs, routines = self._routines()
+            numbers = winograd_numbers(op, self.costs, (*epilogue.addresses, *routines))
+            job = Job(winograd_source, (instructions, isinstance(op, WinogradGradient)), *numbers)
+            offset = op.layout.offset if isinstance(op, WinogradConv) and op.layout else 0
+            offsets = [0, offset * dtypes.itemsize(dtype)]
+        return self._invoke(job, [*enumerate(offsets), *binding.pointers], epilogue, needs)
 
     def _weight_product(
-        self,
-        op: WeightProduct,
-        epilogue: tuple[int, int],
-        binding: Binding,
-        needs: tuple[object, ...],
-    ) -> Invocation:
-        format, matrix = op.format, op.matrix
+        self, op: WeightProduct, epilogue: _Callback, binding: Binding
+    ) -> tuple[Job, _Callback | None]:
+        """Return a GEMV, or a GEMM and the prologue that decodes its weights."""
+        format, matrix, instructions = op.format, op.matrix, self._instructions
         if op.division:
-            library = self._library(gemv_source, format, self._instructions)
-            numbers = [*epilogue, op.rows, op.row_words, *op.division, *matrix]
+            numbers = [*epilogue.addresses, op.rows, op.row_words, *op.division, *matrix]
             tasks = gemv_tasks(op.division, matrix)
-        else:
-            library = self._library(gemm_source, self._instructions, format.sums, format.dot)
-            filler = self._library(prologue_source, format, self._instructions)
-            filler_numbers = np.array(matrix, "int64")
-            prologue = Prologue(
-                filler.address("kernel"), address_of(filler_numbers), format.operands
-            )
-            rows, columns = Axis(op.rows, op.row_words, 0), Axis(matrix.columns, 0, 1)
-            product = Contract((), (rows,), (columns,), (Axis(op.row_words, 1, matrix.columns),))
-            numbers, tasks = gemm_numbers(
-                product, format.sums, self.costs, epilogue, binding.streams, prologue
-            )
-            needs = (*needs, filler, filler_numbers)
-        inputs = [(index, op.offset if index == 1 else 0) for index in range(format.operands)]
-        return Invocation(
-            library.address("kernel"),
-            np.array(numbers, "int64"),
-            tasks,
-            [*inputs, *binding.pointers],
-            (library, *needs),
+            return Job(gemv_source, (format, instructions), numbers, tasks), None
+        filler = self._callback(matrix, prologue_source, format, instructions)
+        rows, columns = Axis(op.rows, op.row_words, 0), Axis(matrix.columns, 0, 1)
+        product = Contract((), (rows,), (columns,), (Axis(op.row_words, 1, matrix.columns),))
+        prologue = Prologue(*filler.addresses, format.operands)
+        numbers, tasks = gemm_numbers(
+            product, format.sums, self.costs, epilogue.addresses, binding.streams, prologue
         )
+        return Job(gemm_source, (instructions, format.sums, format.dot), numbers, tasks), filler

@@ -14,8 +14,8 @@ from gingham_llvm_cpu.body import load, store
 from gingham_llvm_cpu.costs import Costs
 from gingham_llvm_cpu.functions import FUNCTIONS
 from gingham_llvm_cpu.ir import INDEX, Module, Value
+from gingham_llvm_cpu.system import CACHE_LINE
 from gingham_llvm_cpu.tasks import Job, Task
-from gingham_llvm_cpu.tiles import CACHE_LINE
 
 _LISTED = 2048  # Updates at a time. Their list is half of the first cache.
 _AHEAD = 8  # Updates by which prefetches lead: a fetch from memory, for rows of a few lines.

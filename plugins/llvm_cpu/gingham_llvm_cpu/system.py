@@ -17,6 +17,7 @@ import llvmlite.binding as llvm
 from gingham.plugin import DeviceError
 from gingham.plugin.support import processor_count
 
+CACHE_LINE = 64  # Apple's are twice this, which costs only some repeated prefetches.
 YIELD = "gingham_yield"
 MATH_FUNCTIONS = ("exp", "log", "sin", "cos", "tanh", "erf", "pow", "atan2", "fmod")
 """Generated code calls these of the C library, in float64, as `gingham_<name>`."""

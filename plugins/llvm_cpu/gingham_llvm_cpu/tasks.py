@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
+from gingham_llvm_cpu.gemm.tiles import Tiles
 from gingham_llvm_cpu.ir import INDEX, POINTER, Module, Value, ceil_divide
-from gingham_llvm_cpu.tiles import CACHE_LINE, Tiles
+from gingham_llvm_cpu.system import CACHE_LINE
 
 KERNEL = (POINTER, POINTER, POINTER, INDEX)
 """A kernel takes its pointers, its numbers, the thread's scratch memory, and a task's number."""
@@ -19,6 +20,7 @@ class Job(NamedTuple):
     settings: tuple[Hashable, ...]
     numbers: list[int]
     tasks: int
+    multiplies: bool = False  # If so, the addresses of the GEMM's `Routines` go before the numbers.
 
 
 class Task:

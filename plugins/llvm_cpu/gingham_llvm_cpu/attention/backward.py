@@ -11,9 +11,9 @@ from gingham_llvm_cpu import maths
 from gingham_llvm_cpu.attention.blocks import BlockTask, RowPanel, Span
 from gingham_llvm_cpu.attention.lowering import FLOAT
 from gingham_llvm_cpu.attention.scores import Array, vector_at
+from gingham_llvm_cpu.gemm.tiles import Operand, Panels, Sums, Tiles
 from gingham_llvm_cpu.ir import Module, Value, ceil_divide
 from gingham_llvm_cpu.system import InstructionSet
-from gingham_llvm_cpu.tiles import Operand, Panels, Sums, Tiles
 
 
 def backward_source(instructions: InstructionSet, op: ops.Attention, inputs: int) -> str:

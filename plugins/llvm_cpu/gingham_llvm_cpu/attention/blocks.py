@@ -16,8 +16,9 @@ from gingham.plugin import ops
 from gingham.plugin.nodes import threefry
 from gingham_llvm_cpu.attention.lowering import FLOAT
 from gingham_llvm_cpu.attention.scores import Array, AttentionTask, vector_at
+from gingham_llvm_cpu.gemm.tiles import Operand, Panels, Sums, Tiles
 from gingham_llvm_cpu.ir import INDEX, Value, ceil_divide
-from gingham_llvm_cpu.tiles import CACHE_LINE, Operand, Panels, Sums, Tiles
+from gingham_llvm_cpu.system import CACHE_LINE
 
 _WORD = 4  # Keys whose mask is one lane.
 
@@ -50,6 +51,7 @@ class BlockTask(AttentionTask):
     def __init__(self, tiles: Tiles, op: ops.Attention, inputs: int) -> None:
         super().__init__(tiles.module, op, inputs)
         function, given, width = self.function, self.given, tiles.width
+        tiles.borrow(given.multiply, given.pack_right)
         self.tiles, self.step = tiles, 4 * width
         self.span = min(width, 2 * tiles.lanes)  # Two vectors at once hide the latency of `exp`.
         self.key_stride = given.block_keys * self.step + CACHE_LINE
@@ -125,7 +127,7 @@ class BlockTask(AttentionTask):
         return table
 
     def pack(self, columns: Operand, into: Panels) -> None:
-        self.function.call(self.tiles.pack_right, *columns, into.start, into.stride)
+        self.tiles.pack_right(columns, into.start, into.stride)
 
     @contextlib.contextmanager
     def key_blocks(self) -> Iterator[None]:
@@ -226,7 +228,7 @@ class BlockTask(AttentionTask):
                 self._lines[lane] = bias.offset(self.batch, *place)
             depths = self._stepped(self._depths, panel.keys, bias.strides[3])
             columns = Operand(bias.start, self._lines, panel.rows, depths, panel.keys)
-            function.call(self.tiles.pack_right, *columns, self._bias, 0)
+            self.tiles.pack_right(columns, self._bias, 0)
         with function.loop(0, panel.rows, self.span) as lane:
             row, first_key = panel.first + lane, self.first_key.resized("int32")
             yield Span(

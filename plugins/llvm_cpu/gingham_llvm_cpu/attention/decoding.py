@@ -16,8 +16,8 @@ from gingham_llvm_cpu.attention.scores import Array, AttentionTask, finite_peak,
 from gingham_llvm_cpu.body import lanes_of, load
 from gingham_llvm_cpu.functions import unpack
 from gingham_llvm_cpu.ir import Module, Value
-from gingham_llvm_cpu.system import InstructionSet
-from gingham_llvm_cpu.tiles import CACHE_LINE
+from gingham_llvm_cpu.shuffles import sum_of_each
+from gingham_llvm_cpu.system import CACHE_LINE, InstructionSet
 
 _KEYS_AHEAD = 16  # Their work takes about as long as a fetch from memory.
 
@@ -114,7 +114,7 @@ class _Decoding(AttentionTask):
             factor = vector_at(query, column, lanes)
             for total, key in zip(totals, self._stored(keys, start, column), strict=True):
                 total.set(function.fma(factor, key, total.get()))
-        return _sum_of_each([total.get() for total in totals])
+        return sum_of_each([total.get() for total in totals])
 
     def _attend(self, row: Value, first: Value, is_seen: Value) -> None:
         function, lanes, values = self.function, self.lanes, self.arrays.value
@@ -152,22 +152,3 @@ class _Decoding(AttentionTask):
             with function.loop(0, given.value_depth, lanes) as column:
                 found = vector_at(self.sums, row * given.value_depth + column, lanes)
                 sums.at(index * given.value_depth + column, FLOAT).store(found)
-
-
-def _sum_of_each(vectors: list[Value]) -> Value:
-    """Return a vector whose lanes are the sums of as many vectors.
-
-    Each round adds neighbours and halves the count of vectors: first within groups of four lanes,
-    where shuffles are cheap, and then whole groups.
-    """
-    lanes, size = vectors[0].lanes, 1
-    while len(vectors) > 1:
-        if size < 4:
-            evens = [g + pick for g in range(0, lanes, 4) for pick in (0, 2, lanes, lanes + 2)]
-            odds = [lane + 1 for lane in evens]
-        else:
-            evens = [lane for lane in range(2 * lanes) if lane % 8 < 4]
-            odds = [lane + 4 for lane in evens]
-        pairs = zip(vectors[::2], vectors[1::2], strict=True)
-        vectors, size = [a.shuffled(evens, b) + a.shuffled(odds, b) for a, b in pairs], 2 * size
-    return vectors[0]

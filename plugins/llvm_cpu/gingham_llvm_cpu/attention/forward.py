@@ -9,9 +9,9 @@ from gingham_llvm_cpu import maths
 from gingham_llvm_cpu.attention.blocks import BlockTask, RowPanel, Span
 from gingham_llvm_cpu.attention.lowering import FLOAT
 from gingham_llvm_cpu.attention.scores import finite_peak, vector_at
+from gingham_llvm_cpu.gemm.tiles import Tiles
 from gingham_llvm_cpu.ir import Module, ceil_divide
 from gingham_llvm_cpu.system import InstructionSet
-from gingham_llvm_cpu.tiles import Tiles
 
 
 def forward_source(instructions: InstructionSet, op: ops.Attention, inputs: int) -> str:

@@ -17,9 +17,9 @@ from gingham_llvm_cpu.attention.lowering import (
 )
 from gingham_llvm_cpu.attention.scores import attention_numbers, variant
 from gingham_llvm_cpu.costs import Costs
+from gingham_llvm_cpu.gemm.tiles import Routines, panel_width
 from gingham_llvm_cpu.ir import ceil_divide
 from gingham_llvm_cpu.tasks import Job
-from gingham_llvm_cpu.tiles import panel_width
 
 
 def attention_job(kernel: CompositeKernel, costs: Costs) -> Job:
@@ -29,13 +29,14 @@ def attention_job(kernel: CompositeKernel, costs: Costs) -> Job:
     problems, rows = problem_size(given)
     settings = costs.instructions, variant(flash.attention), len(kernel.inputs)
     if isinstance(flash, FlashDecoding):
-        numbers = attention_numbers(kernel, rows, DECODED_KEYS)
+        numbers = [*Routines(0, 0), *attention_numbers(kernel, rows, DECODED_KEYS)]
         return Job(decoding_source, (*settings, given.key.dtype), numbers, problems * flash.parts)
     block_rows, block_keys = _blocks(flash, given, costs)
     numbers = attention_numbers(kernel, block_rows, block_keys)
     if isinstance(flash, FlashGradient):
-        return Job(backward_source, settings, numbers, problems * flash.parts)
-    return Job(forward_source, settings, numbers, problems * ceil_divide(rows, block_rows))
+        return Job(backward_source, settings, numbers, problems * flash.parts, multiplies=True)
+    tasks = problems * ceil_divide(rows, block_rows)
+    return Job(forward_source, settings, numbers, tasks, multiplies=True)
 
 
 def _blocks(flash: Flash, given: Operands, costs: Costs) -> tuple[int, int]:

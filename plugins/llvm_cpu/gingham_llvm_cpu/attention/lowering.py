@@ -9,8 +9,8 @@ from gingham.plugin import Node, Spec, nodes, ops
 from gingham.plugin.compiler import Dense, source_and_layout
 from gingham.plugin.nodes import Operands, cast, select
 from gingham_llvm_cpu.costs import Costs
+from gingham_llvm_cpu.gemm.tiles import panel_width
 from gingham_llvm_cpu.ir import ceil_divide
-from gingham_llvm_cpu.tiles import panel_width
 
 FLOAT = "float32"
 DECODED_KEYS = 64  # The parts of a split cache take so many keys by turns, so all have filled ones.

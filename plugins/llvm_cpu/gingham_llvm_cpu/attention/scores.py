@@ -21,6 +21,8 @@ _RANK = 4
 class Numbers(NamedTuple):
     """The first numbers of a kernel. Four strides in bytes follow for each input."""
 
+    multiply: Any
+    pack_right: Any
     batches: Any
     queries: Any
     keys: Any
@@ -44,6 +46,7 @@ def variant(op: ops.Attention) -> ops.Attention:
 
 
 def attention_numbers(kernel: CompositeKernel, block_rows: int, block_keys: int) -> list[int]:
+    """Return those that follow the addresses of the GEMM's routines."""
     flash = kernel.op
     assert isinstance(flash, Flash)
     op, (query, _, value, *_) = flash.attention, kernel.inputs

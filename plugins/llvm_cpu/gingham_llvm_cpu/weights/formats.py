@@ -11,8 +11,8 @@ from gingham_llvm_cpu.body import lanes_of
 from gingham_llvm_cpu.functions import cast, compute
 from gingham_llvm_cpu.integer_dots import IntegerDot
 from gingham_llvm_cpu.ir import Value
-from gingham_llvm_cpu.system import InstructionSet
-from gingham_llvm_cpu.tiles import CACHE_LINE, transposed
+from gingham_llvm_cpu.shuffles import transposed
+from gingham_llvm_cpu.system import CACHE_LINE, InstructionSet
 
 TRANSPOSED_BYTES = 16
 """How much of each column is read at a time, where a column's weights are neighbours."""

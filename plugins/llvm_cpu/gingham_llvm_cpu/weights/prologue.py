@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from gingham_llvm_cpu.gemm.tiles import panel_width
 from gingham_llvm_cpu.ir import INDEX, POINTER, Module, Value
 from gingham_llvm_cpu.system import InstructionSet
-from gingham_llvm_cpu.tiles import panel_width
 from gingham_llvm_cpu.weights.formats import Format, Matrix, Reader
 
 _LINES = 16  # Decoded a vector of columns at a time, while as many more are fetched.

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+from gingham_llvm_cpu.costs import Costs
+from gingham_llvm_cpu.gemm.tiles import panel_width
 from gingham_llvm_cpu.ir import ceil_divide
-from gingham_llvm_cpu.system import InstructionSet
-from gingham_llvm_cpu.tiles import panel_width
 from gingham_llvm_cpu.winograd.lowering import (
     FEWEST_CHANNELS,
     MOST_TILES_TOGETHER,
@@ -26,6 +26,8 @@ class Numbers(NamedTuple):
 
     epilogue: Any
     epilogue_numbers: Any
+    multiply: Any
+    pack_right: Any
     height: Any
     width: Any
     channels: Any
@@ -55,10 +57,11 @@ def _even(count: int, most: int, multiple: int = 1) -> int:
 
 
 def winograd_numbers(
-    op: Winograd, instructions: InstructionSet, threads: int, epilogue: tuple[int, int]
+    op: Winograd, costs: Costs, addresses: tuple[int, ...]
 ) -> tuple[list[int], int]:
     """Return the kernel's numbers, and how many tasks it has."""
-    known = (*epilogue, *op.image[1:], *op.result[1:], op.top, op.left, *op.tile_grid, op.tiles)
+    instructions, threads = costs.instructions, costs.threads
+    known = (*addresses, *op.image[1:], *op.result[1:], op.top, op.left, *op.tile_grid, op.tiles)
     divide: Any = _divide_gradient if isinstance(op, WinogradGradient) else _divide_conv
     blocks, tasks = divide(op, panel_width(instructions, FLOAT), instructions.tile_rows, threads)
     return [*Numbers(*known, *blocks)], tasks

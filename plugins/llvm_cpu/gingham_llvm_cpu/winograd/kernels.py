@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from gingham_llvm_cpu.gemm.tiles import Operand, Panels, Sums, Tiles
 from gingham_llvm_cpu.ir import Module, Value, ceil_divide
 from gingham_llvm_cpu.system import InstructionSet
 from gingham_llvm_cpu.tasks import TaskWriter
-from gingham_llvm_cpu.tiles import Operand, Panels, Sums, Tiles
 from gingham_llvm_cpu.winograd import transforms
 from gingham_llvm_cpu.winograd.blocking import Numbers
 from gingham_llvm_cpu.winograd.lowering import MOST_CHANNELS
@@ -48,6 +48,7 @@ class _Winograd(TaskWriter):
     def __init__(self, tiles: Tiles) -> None:
         super().__init__(tiles, Numbers)
         function, given = self.function, self.given
+        tiles.borrow(given.multiply, given.pack_right)
         self.transforms = Transforms(tiles)
         self._inputs_in = self.transforms.pixels_in("inputs_in", transforms.FROM_INPUT)
         self.pixels, self._zeros = self.table(8 * SPAN), self.take(4 * MOST_CHANNELS)
@@ -144,7 +145,7 @@ class _Conv(_Winograd):
             with function.loop(0, TAPS * TAPS) as tap:
                 start = corner.at(tap // TAPS * given.row_stride + tap % TAPS * given.column_stride)
                 columns = Operand(start, lines, wide, depths, deep)
-                function.call(self.tiles.pack_right, *columns, taps.matrix(tap), panel_stride)
+                self.tiles.pack_right(columns, taps.matrix(tap), panel_stride)
             function.call(self.transforms.filters_in(), taps.start, size, *moved)
         width = self.tiles.width
         ready = (

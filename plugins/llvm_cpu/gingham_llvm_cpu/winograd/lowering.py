@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from gingham.plugin import Node, Shape, Spec, nodes, ops, precision
 from gingham.plugin.compiler import Affine, Anchor, Dense, source_and_layout
 from gingham.plugin.nodes import cast, select
-from gingham_llvm_cpu.blocking import in_panels
+from gingham_llvm_cpu.gemm.blocking import in_panels
 from gingham_llvm_cpu.ir import ceil_divide
 from gingham_llvm_cpu.system import InstructionSet
 from gingham_llvm_cpu.winograd.transforms import FLOAT, FROM_FILTER, OUTPUT, POINTS, SPAN, TAPS

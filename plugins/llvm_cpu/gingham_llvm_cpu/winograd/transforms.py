@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gingham_llvm_cpu.gemm.tiles import Tiles
 from gingham_llvm_cpu.ir import INDEX, POINTER, Function, Value
-from gingham_llvm_cpu.tiles import Tiles
 
 OUTPUT, TAPS, SPAN = 4, 3, 6
 POINTS = SPAN * SPAN

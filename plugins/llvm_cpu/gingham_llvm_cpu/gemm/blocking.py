@@ -12,9 +12,10 @@ from gingham.plugin import DType, Node, dtypes, nodes
 from gingham.plugin.compiler import Contract, Dense, strided
 from gingham_llvm_cpu.costs import Costs
 from gingham_llvm_cpu.forms import Stream
+from gingham_llvm_cpu.gemm.packing import describe_axes
+from gingham_llvm_cpu.gemm.tiles import UNROLL, panel_width
 from gingham_llvm_cpu.ir import ceil_divide
-from gingham_llvm_cpu.system import InstructionSet
-from gingham_llvm_cpu.tiles import CACHE_LINE, UNROLL, describe_axes, panel_width
+from gingham_llvm_cpu.system import CACHE_LINE, InstructionSet
 
 # The largest blocks, for which the kernel sets scratch memory aside. Past these sizes, what a block
 # spends on fetching and packing is already under 2% of its work.

@@ -9,20 +9,30 @@ what comes next: the rows below, the following panels, and the epilogue's operan
 from __future__ import annotations
 
 from gingham.plugin import DType
-from gingham_llvm_cpu.blocking import MOST_COLUMNS, MOST_DEPTH, MOST_ROWS, MOST_STREAMS, Numbers
 from gingham_llvm_cpu.forms import Stream
+from gingham_llvm_cpu.gemm.blocking import (
+    MOST_COLUMNS,
+    MOST_DEPTH,
+    MOST_ROWS,
+    MOST_STREAMS,
+    Numbers,
+)
+from gingham_llvm_cpu.gemm.microkernels import write_multiply
+from gingham_llvm_cpu.gemm.packing import write_offsets, write_pack_left, write_pack_right
+from gingham_llvm_cpu.gemm.tiles import UNROLL, Operand, Panels, Prefetches, Routines, Sums, Tiles
 from gingham_llvm_cpu.integer_dots import IntegerDot
 from gingham_llvm_cpu.ir import INDEX, POINTER, Function, Module, Value, ceil_divide
-from gingham_llvm_cpu.system import InstructionSet
+from gingham_llvm_cpu.system import CACHE_LINE, InstructionSet
 from gingham_llvm_cpu.tasks import TaskWriter
-from gingham_llvm_cpu.tiles import CACHE_LINE, UNROLL, Operand, Panels, Prefetches, Sums, Tiles
 
 _ENTRIES = 8  # Addresses that are listed at once: a tile's height or more.
 
 
 def gemm_source(instructions: InstructionSet, dtype: DType, dot: IntegerDot | None = None) -> str:
     module = Module()
-    _Gemm(Tiles(module, instructions, dtype, dot)).write()
+    tiles = Tiles(module, instructions, dtype)
+    tiles.routines = Routines(write_multiply(tiles, dot), write_pack_right(tiles))
+    _Gemm(tiles).write()
     return str(module)
 
 
@@ -59,6 +69,7 @@ class _Runs:
 class _Gemm(TaskWriter):
     def __init__(self, tiles: Tiles) -> None:
         super().__init__(tiles, Numbers)
+        self.find_offsets, self.pack_left = write_offsets(tiles), write_pack_left(tiles)
         function, given, task = self.function, self.given, self.task
         across = ceil_divide(given.columns, given.block_columns)
         down = ceil_divide(given.rows, given.block_rows)
@@ -89,7 +100,7 @@ class _Gemm(TaskWriter):
 
     def _offsets(self, most: int, axes: Value, start: Value, count: Value | int) -> Value:
         table = self.table(most)
-        self.function.call(self.tiles.offsets, self.numbers.at(axes, INDEX), start, count, table)
+        self.function.call(self.find_offsets, self.numbers.at(axes, INDEX), start, count, table)
         return table
 
     def _lay_out_packed_left(self) -> None:
@@ -169,9 +180,9 @@ class _Gemm(TaskWriter):
             )
         with function.when(packs & given.prologue.equals(0)):
             axes = self.numbers.at(given.right_depth, INDEX)
-            function.call(tiles.offsets, axes, first, deep, table)
+            function.call(self.find_offsets, axes, first, deep, table)
             columns = Operand(self.right_start, self.columns, self.wide, table, deep)
-            function.call(tiles.pack_right, *columns, *place)
+            tiles.pack_right(columns, *place)
         start = function.select(packs, self.packed_right, self._prepacked(self.left, first))
         stride = function.select(packs, self.packed_stride, given.depth * self.panel_row_bytes)
         return Panels(start, start, stride, self.wide)
@@ -184,7 +195,7 @@ class _Gemm(TaskWriter):
     def _packed(self, rows: Operand) -> Operand:
         function = self.function
         with function.when(self.packs_left):
-            function.call(self.tiles.pack_left, *rows, self.packed_left, self.left_stride)
+            function.call(self.pack_left, *rows, self.packed_left, self.left_stride)
         packed = rows._replace(
             start=self.packed_left, lines=self.packed_lines, depths=self.packed_depths
         )
@@ -212,9 +223,9 @@ class _Gemm(TaskWriter):
                         runs.add(_address(start.at(offset)), 1)
             with function.when(given.right_is_packed.equals(0)):
                 depth_axes = self.numbers.at(given.right_depth, INDEX)
-                function.call(tiles.offsets, depth_axes, first, deep, depths)
+                function.call(self.find_offsets, depth_axes, first, deep, depths)
                 column_axes = self.numbers.at(given.right_columns, INDEX)
-                function.call(tiles.offsets, column_axes, left, wide, columns)
+                function.call(self.find_offsets, column_axes, left, wide, columns)
                 is_transposed = depth_axes[2].equals(tiles.itemsize)
                 with function.when(is_transposed):
                     block = Operand(self.right_start, columns, wide, depths, deep)

@@ -1,0 +1,86 @@
+"""The micro-kernels: one for each size of tile up to the largest, and the loop that calls them."""
+
+from __future__ import annotations
+
+from itertools import chain
+
+from gingham_llvm_cpu.gemm.tiles import OPERAND, UNROLL, Prefetches, Sums, Tiles
+from gingham_llvm_cpu.integer_dots import IntegerDot
+from gingham_llvm_cpu.ir import INDEX, POINTER, Function, Value, ceil_divide
+from gingham_llvm_cpu.system import CACHE_LINE
+
+
+def write_multiply(tiles: Tiles, dot: IntegerDot | None) -> Function:
+    """`Tiles.multiply`'s routine. With a `dot`, each element is an int32 word of depths."""
+    types = (POINTER, INDEX, INDEX), (POINTER, INDEX, INDEX), (POINTER, POINTER, INDEX)
+    function = tiles.module.function("multiply", *OPERAND, *chain(*types))
+    left, rows, count, depths, length, right, panel_stride, columns = function.arguments[:8]
+    sums, wanted = Sums(*function.arguments[8:11]), Prefetches(*function.arguments[11:])
+    most = tiles.instructions.tile_vectors
+    kernels = [
+        _microkernel(tiles, dot, h + 1, v + 1) for h in range(tiles.height) for v in range(most)
+    ]
+    table = tiles.module.table("tiles", kernels, function).at((count - 1) * most - 1, INDEX)
+    with function.loop(0, ceil_divide(columns, tiles.width)) as panel:
+        column = panel * tiles.width
+        kernel = table.pointer(function.least(ceil_divide(columns - column, tiles.lanes), most))
+        operands = left, rows, depths, length, right.at(panel * panel_stride)
+        ahead = wanted.start.at(panel * wanted.stride), wanted.table
+        function.call(kernel, *operands, *ahead, sums.start.at(column, tiles.dtype), *sums[1:])
+    return function
+
+
+def _microkernel(tiles: Tiles, dot: IntegerDot | None, height: int, vectors: int) -> Function:
+    """Sum one tile of products in registers."""
+    parameters = (POINTER, POINTER, POINTER, INDEX, *[POINTER] * 4, INDEX, INDEX)
+    function = tiles.module.function(f"tile_{height}x{vectors}", *parameters)
+    left, rows, depths, length, right, ahead, wanted, result, stride, adds = function.arguments
+    dtype, lanes = tiles.dtype, tiles.lanes
+    starts = [left.at(rows[row]) for row in range(height)]
+    zero = function.constant(0, dtype, lanes)
+    multiply_add = dot.multiply_add if dot else function.fma
+    totals = [[function.variable(zero) for _ in range(vectors)] for _ in starts]
+
+    def step(table: Value, panel: Value, k: int) -> None:
+        depth = table[k]
+        if steps := tiles.instructions.fetches_ahead:
+            coming = panel.at((k + steps) * tiles.width, dtype)
+            for line in range(0, vectors * lanes * tiles.itemsize, CACHE_LINE):
+                function.prefetch(coming.at(line), 3)
+        factors = [
+            panel.at(k * tiles.width + v * lanes, dtype).load(dtype, lanes) for v in range(vectors)
+        ]
+        for start, row in zip(starts, totals, strict=True):
+            scalar = start.at(depth).load(dtype).spread(lanes)
+            for factor, total in zip(factors, row, strict=True):
+                total.set(multiply_add(scalar, factor, total.get()))
+
+    # Only the tiles that do most of the work are worth the compile time of unrolling.
+    unrolled = height >= tiles.height - 2 and vectors == tiles.instructions.tile_vectors
+    whole = length & -UNROLL if unrolled else 0
+    if unrolled:
+        with function.loop(0, whole, UNROLL) as k:
+            table, panel = depths.at(k, INDEX), right.at(k * tiles.width, dtype)
+            run = ahead.at(wanted.at(k * (8 // UNROLL)).load(INDEX))
+            for line in range(0, tiles.width * tiles.itemsize, CACHE_LINE):
+                function.prefetch(run.at(line), 2)
+            if dot:  # Unrolled, integer sums are regrouped until the registers spill.
+                with function.loop(0, UNROLL) as turn:
+                    step(table.at(turn, INDEX), panel.at(turn * tiles.width, dtype), 0)
+            else:
+                for index in range(UNROLL):
+                    step(table, panel, index)
+    with function.loop(whole, length) as k:
+        step(depths.at(k, INDEX), right.at(k * tiles.width, dtype), 0)
+
+    places = [
+        (result.at(stride * row + vector * lanes, dtype), total)
+        for row, each in enumerate(totals)
+        for vector, total in enumerate(each)
+    ]
+    with function.when(adds.differs(0)):
+        for place, total in places:
+            total.set(total.get() + place.load(dtype, lanes))
+    for place, total in places:
+        place.store(total.get())
+    return function

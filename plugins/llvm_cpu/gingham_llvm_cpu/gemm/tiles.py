@@ -1,0 +1,116 @@
+"""The operands of a micro-kernel, and the loops that sweep them with tiles."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from gingham.plugin import DType, dtypes
+from gingham_llvm_cpu.ir import INDEX, POINTER, Module, Value, ceil_divide
+from gingham_llvm_cpu.system import InstructionSet
+
+UNROLL = 4  # Steps of depth in one turn of the micro-kernel's loop, which makes one prefetch.
+DEEPEST_SWEEP = 4096  # The length of the table with which `sweep` prefetches.
+OPERAND = (POINTER, POINTER, INDEX, POINTER, INDEX)
+
+
+class Operand(NamedTuple):
+    """Element `(line, k)` is at `start + lines[line] + depths[k]`. Lines are rows or columns."""
+
+    start: Value
+    lines: Value
+    extent: Value
+    depths: Value
+    depth: Value
+
+    def part(self, first: Value, count: Value) -> Operand:
+        return self._replace(lines=self.lines.at(first, INDEX), extent=count)
+
+
+class Panels(NamedTuple):
+    """Packed columns, `stride` bytes from panel to panel, and those that will be needed next."""
+
+    start: Value
+    following: Value
+    stride: Value
+    columns: Value
+
+
+class Prefetches(NamedTuple):
+    """What the micro-kernel asks for as it works: in turn `i` on panel `p`, one row of a panel's
+    bytes at `start + table[i] + p * stride`. A wrong address does no harm."""
+
+    start: Value
+    table: Value
+    stride: Value
+
+
+class Sums(NamedTuple):
+    """Rows of results, `stride` elements apart. Unless `adds` is 0, products are added to them."""
+
+    start: Value
+    stride: Value
+    adds: Value
+
+
+def panel_width(instructions: InstructionSet, dtype: DType) -> int:
+    return instructions.tile_vectors * instructions.vector_bytes // dtypes.itemsize(dtype)
+
+
+class Routines(NamedTuple):
+    """The GEMM's functions that other kernels call, by the addresses among their numbers."""
+
+    multiply: Any
+    pack_right: Any
+
+
+class Tiles:
+    routines: Routines
+
+    def __init__(self, module: Module, instructions: InstructionSet, dtype: DType) -> None:
+        self.module, self.instructions, self.dtype = module, instructions, dtype
+        self.itemsize = dtypes.itemsize(dtype)
+        self.lanes = instructions.vector_bytes // self.itemsize
+        self.height, self.width = instructions.tile_rows, panel_width(instructions, dtype)
+
+    def borrow(self, *addresses: Value) -> None:
+        self.routines = Routines(*[each.convert("inttoptr", POINTER) for each in addresses])
+
+    @contextlib.contextmanager
+    def even_runs(self, end: Value, longest: Value | int) -> Iterator[tuple[Value, Value]]:
+        """Loop over the starts and lengths of nearly equal runs: 32 rows are 6, 6, 5, 5, 5, 5."""
+        function = end.function
+        first = function.variable(0)
+        with function.repeat(lambda: first.get() < end):
+            left = end - first.get()
+            count = function.variable(longest)
+            with function.when(left < longest * self.height):
+                count.set(ceil_divide(left, ceil_divide(left, longest)))
+            yield first.get(), count.get()
+            first.set(first.get() + count.get())
+
+    def pack_right(self, columns: Operand, panels: Value, stride: Value | int) -> None:
+        """Copy columns into panels that are `stride` bytes apart."""
+        panels.function.call(self.routines.pack_right, *columns, panels, stride)
+
+    def multiply(self, rows: Operand, panels: Panels, sums: Sums, wanted: Prefetches) -> None:
+        """Multiply up to one tile's rows by all the panels."""
+        right = panels.start, panels.stride, panels.columns
+        rows.start.function.call(self.routines.multiply, *rows, *right, *sums, *wanted)
+
+    def sweep(self, rows: Operand, panels: Panels, sums: Sums) -> None:
+        """Multiply any number of rows. The first few tiles each fetch part of what follows."""
+        function, step = rows.start.function, self.width * self.itemsize
+        table = self.module.numbers(
+            "turns", range(0, DEEPEST_SWEEP // UNROLL * step, step), function
+        )
+        with self.even_runs(rows.extent, self.height) as (row, count):
+            turn = ceil_divide(row, self.height)
+            part = panels.following.at(turn * rows.depth * (step // UNROLL))
+            start = function.select(turn < UNROLL, part, panels.start)
+            wanted = Prefetches(start, table, panels.stride)
+            self.multiply(rows.part(row, count), panels, self.below(sums, row), wanted)
+
+    def below(self, sums: Sums, rows: Value) -> Sums:
+        return sums._replace(start=sums.start.at(rows * sums.stride, self.dtype))
