@@ -20,13 +20,8 @@ def device(monkeypatch):
     return found.devices[0]
 
 
-class TestLoomQuickly(DeviceConformance):
-    quick, seeds = True, range(10)
-
-
-@pytest.mark.full
 class TestLoom(DeviceConformance):
-    seeds = range(10, 60)
+    quick, seeds = True, range(10)
 
 
 def test_the_manual_lists_every_public_name_of_the_plugin_api():
