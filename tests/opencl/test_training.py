@@ -7,7 +7,9 @@ import numpy as np
 import pytest
 from keras import layers
 
+import gingham
 from gingham.devices import using
+from gingham_opencl.building import Builder
 
 NETWORKS = {
     "dense": lambda: [keras.Input((12,)), layers.Dense(16, activation="relu"), layers.Dropout(0.1)],
@@ -50,3 +52,25 @@ def test_a_model_trains_alike_on_both_devices_and_moves_between_them(device, nam
         with using(away):
             after = keras.saving.load_model(tmp_path / "model.keras").predict(x, verbose=0)
         np.testing.assert_allclose(after, before, atol=1e-5)
+
+
+def test_new_lengths_soon_build_no_kernel(device, monkeypatch):
+    monkeypatch.setattr("gingham.gpu.device._MOST_OWN_BUILDS", 0)
+    built, build = [], Builder.build_program
+    monkeypatch.setattr(
+        Builder,
+        "build_program",
+        lambda self, kernels: built.extend(kernels) or build(self, kernels),
+    )
+    layer = layers.Conv1D(8, 3, padding="same")
+    layer.build((None, None, 4))
+    step = gingham.jit(lambda x: gingham.grad(lambda: (layer(x) ** 2).sum(), layer.weights)())
+    for length in (21, 27, 25):
+        x = np.random.default_rng(length).normal(size=(3, length, 4)).astype("float32")
+        built.clear()
+        with using(device):
+            found = step(x)
+        with using("numpy"):
+            for gradient, expected in zip(found, step(x), strict=True):
+                np.testing.assert_allclose(gradient, expected, 1e-4, 1e-4)
+        assert bool(built) == (length == 21)

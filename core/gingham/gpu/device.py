@@ -11,6 +11,9 @@ from gingham.gpu.runtime.driver import Driver
 from gingham.gpu.runtime.replay import GpuExecutable
 from gingham.ops import Graph
 
+# A full and a short batch, or a few sizes, repay kernels of their own. More shapes will not.
+_MOST_OWN_BUILDS = 4
+
 
 @dataclass(eq=False)
 class GpuDevice(Driver):
@@ -20,4 +23,7 @@ class GpuDevice(Driver):
         traits = self.traits
         if precision() == "tf32":
             traits = replace(traits, matrix_units=traits.matrix_units + traits.tf32_units)
+        graphs = roles.notes[self] = roles.notes.get(self, 0) + 1
+        if graphs > _MOST_OWN_BUILDS:
+            traits = replace(traits, shapes_vary=True)
         return GpuExecutable(self, traits, plan(graph, roles, GpuTarget(self, traits)))

@@ -78,7 +78,9 @@ def to_dispatch(launch: Launch, traits: GpuTraits, renderer: Renderer) -> Dispat
     members, changing = list(members_of(launch)), set()
     if isinstance(launch, Looped):
         # One unit runs each kernel, and waits for every instruction of it in every turn.
-        traits = replace(traits, units=1, costs=replace(traits.costs, fixed_size=0))
+        traits = replace(
+            traits, units=1, shapes_vary=False, costs=replace(traits.costs, fixed_size=0)
+        )
         changing = {places[i].buffer for kernel, places in members for i in written_by(kernel)}
     jobs = [
         Job(_routine(kernel, _arrays(kernel, places, changing), tiling, traits), places)

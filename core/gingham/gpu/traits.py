@@ -42,6 +42,8 @@ class GpuTraits(Traits):
     """Those to use in its place, such as tensor cores, each for the dtypes that it takes."""
     tf32_units: tuple[MicroKernel, ...] = ()
     """More of them, which round float32 factors, and so are used only if the user allows it."""
+    shapes_vary: bool = False
+    """Of one program: its function keeps meeting new shapes, so no kernel is built for just one."""
     costs: Costs = Costs()  # noqa: RUF009 - It is frozen.
 
     @property

@@ -39,7 +39,8 @@ def fixes_numbers(kernel: Anchored, traits: GpuTraits) -> bool:
     product = kernel.op
     assert isinstance(product, Contract)
     is_large = math.prod(product.sizes) >= traits.costs.fixed_products
-    return is_large or len(product.depth) > 1 or has_many_numbers(kernel.epilogue)
+    gains = is_large or len(product.depth) > 1
+    return (gains and not traits.shapes_vary) or has_many_numbers(kernel.epilogue)
 
 
 def argument_bytes(kernel: Anchored, traits: GpuTraits) -> int:

@@ -76,7 +76,8 @@ def reduction_parts(nest: Nest, traits: GpuTraits) -> int:
 
 def fixes_numbers(nest: Nest, traits: GpuTraits) -> bool:
     """Whether a nest is built for its own strides. A walk over several axes divides by them."""
-    return nest.size >= traits.costs.fixed_size or has_many_numbers(nest) or sum(nest.reduced) > 1
+    gains = nest.size >= traits.costs.fixed_size or sum(nest.reduced) > 1
+    return (gains and not traits.shapes_vary) or has_many_numbers(nest)
 
 
 def argument_bytes(nest: Nest, traits: GpuTraits) -> int:

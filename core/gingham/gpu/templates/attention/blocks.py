@@ -69,7 +69,8 @@ class Blocks:
         self.heads_per_key = self.heads // key_heads
         rows, columns = (keys, queries) if self._rows_are_keys else (queries, keys)
         is_large = batch * self.heads * queries * keys * depth >= traits.costs.fixed_products // 8
-        options = [b.trimmed(columns) if is_large else b for b in blockings_for(kernel, traits)]
+        trims = is_large and not traits.shapes_vary
+        options = [b.trimmed(columns) if trims else b for b in blockings_for(kernel, traits)]
         allowed = _TOLERATED_PADDING * min(each.padded_scores(rows, columns) for each in options)
         self.blocking = next(b for b in options if b.padded_scores(rows, columns) <= allowed)
         self.tile, self._micro_kernel = self.blocking.tile, self.blocking.micro_kernel
