@@ -88,8 +88,8 @@ class Assemble(Op):
     shape: Shape
     starts: tuple[tuple[int, ...], ...]
 
-    def infer(self, *pieces: Node) -> Spec:
-        return Spec(self.shape, pieces[0].dtype)
+    def infer(self, *regions: Node) -> Spec:
+        return Spec(self.shape, regions[0].dtype)
 
 
 @dataclass(frozen=True)

@@ -273,7 +273,7 @@ class Fuser:
             if size // rows > costs.longest_row:
                 return "a row would not stay in cache"
             if rows < costs.fewest_rows and size > costs.longest_row:
-                return "too few rows to share out"
+                return "too few rows to run in parallel"
         return None
 
     def _take(self, group: Group, statement: Statement, space: Space, after_fold: bool) -> None:

@@ -195,15 +195,15 @@ def _lower_reduce(node: Node) -> Node | None:
 
 def _lower_pad(node: Node) -> Node:
     x, fill = node.inputs
-    pieces, starts = [x], [node.op.starts]
+    regions, starts = [x], [node.op.starts]
     for axis, (low, high) in enumerate(node.op.widths):
         for start, width in ((0, low), (low + x.shape[axis], high)):
             if width:
-                pieces.append(
+                regions.append(
                     views.broadcast(fill, (*x.shape[:axis], width, *node.shape[axis + 1 :]))
                 )
                 starts.append((*node.op.starts[:axis], start, *[0] * (x.rank - axis - 1)))
-    return Assemble(node.shape, tuple(starts))(*pieces) if len(pieces) > 1 else x
+    return Assemble(node.shape, tuple(starts))(*regions) if len(regions) > 1 else x
 
 
 def _shifted(x: Node, shape: ops.Shape, strides: tuple[int, ...], shift: Node) -> Node:

@@ -12,20 +12,20 @@ from gingham.ops.views import row_major
 
 
 def split_reduction(nest: Nest, parts: int) -> list[Nest]:
-    """Return a nest that folds each share, and one that folds the shares and does the rest."""
+    """Return a nest that folds each part, and one that folds the parts and does the rest."""
     kept = [axis for axis, gone in enumerate(nest.reduced) if not gone]
     extents = tuple([nest.extents[axis] for axis in kept])
     dense = dict(zip(kept, row_major(extents), strict=True))
-    share = Affine(0, tuple([dense.get(axis, 0) for axis in range(len(nest.extents))]))
-    shares = Affine(0, (nest.kept_size, *dense.values()))
+    own_part = Affine(0, tuple([dense.get(axis, 0) for axis in range(len(nest.extents))]))
+    all_parts = Affine(0, (nest.kept_size, *dense.values()))
 
     first, second = list(nest.code), []
     numbers: dict[int, int] = {}
     for index, each in enumerate(nest.code):
         if each.function == "fold":
             block = Block(Spec((parts, nest.kept_size), each.dtype).nbytes)
-            first.append(Instruction("store", each.dtype, (index,), share, block))
-            second.append(Instruction("load", each.dtype, (), shares, block))
+            first.append(Instruction("store", each.dtype, (index,), own_part, block))
+            second.append(Instruction("load", each.dtype, (), all_parts, block))
             second.append(each._replace(arguments=(len(second) - 1,)))
         elif not nest.varies[index]:
             at = each.at and Affine(each.at.offset, (0, *[each.at.strides[axis] for axis in kept]))
