@@ -10,7 +10,7 @@ import argparse
 import statistics
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial, reduce
 from typing import Any
 
@@ -24,7 +24,7 @@ from gingham.tensor import as_tensor
 
 gingham.install_backend()
 
-from keras import ops  # noqa: E402
+from keras import Variable, ops  # noqa: E402
 
 DISPARITIES = 48
 
@@ -36,6 +36,7 @@ class Workload:
     extents: dict[str, int] = field(default_factory=dict)
     built_in: Callable[..., Any] | None = None
     in_jax: tuple[Callable[..., Any], ...] = ()
+    is_learnt: bool = False  # Whether `b` is a variable, as Winograd's method requires.
 
 
 def min_plus_broadcast(a: Any, b: Any) -> Any:
@@ -132,9 +133,13 @@ WORKLOADS = {
 }
 
 
-def compiled(library: Any, function: Callable[..., Any], arrays: list, gradients: bool) -> Callable:
+WORKLOADS["conv-layer"] = replace(WORKLOADS["convolution"], is_learnt=True)
+
+
+def compiled(
+    library: Any, function: Callable[..., Any], tensors: list, gradients: bool
+) -> Callable:
     """Return a call that ends with its results on the host."""
-    tensors = list(map(as_tensor if library is gingham else jnp.asarray, arrays))
     if gradients:
         step = library.jit(library.grad(lambda *pair: (function(*pair) ** 2).sum(), (0, 1)))
     else:
@@ -158,9 +163,10 @@ def milliseconds(calls: list[Callable], seconds: float) -> list[float]:
 def measure(work: Workload, gradients: bool, seconds: float) -> str:
     rng, function = np.random.default_rng(0), gingham.formula(work.text)
     arrays = [rng.standard_normal(shape, "float32") for shape in work.shapes]
-    ours = compiled(gingham, lambda a, b: function(a=a, b=b, **work.extents), arrays, gradients)
-    peers = [compiled(jax, each, arrays, gradients) for each in work.in_jax]
-    peers = peers or [compiled(gingham, work.built_in, arrays, gradients)]
+    tensors = [as_tensor(arrays[0]), (Variable if work.is_learnt else as_tensor)(arrays[1])]
+    ours = compiled(gingham, lambda a, b: function(a=a, b=b, **work.extents), tensors, gradients)
+    peers = [compiled(jax, each, [*map(jnp.asarray, arrays)], gradients) for each in work.in_jax]
+    peers = peers or [compiled(gingham, work.built_in, tensors, gradients)]
     for peer in peers:
         for found, wanted in zip(ours(), peer(), strict=True):
             # In the mean, since three equal maxima may share a gradient in other parts.

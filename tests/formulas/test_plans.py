@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import keras
 import numpy as np
 import pytest
 from keras import ops
@@ -52,6 +53,14 @@ def test_products_get_the_kernels_of_the_built_in_ops(text, built_in, shapes, ex
     written = partial(gingham.formula(text), **extents)
     found, wanted = (kernels(planned(with_gradient(f), **shapes)) for f in (written, built_in))
     assert found == wanted
+
+
+def test_only_a_filter_that_is_learnt_takes_winograds_method():
+    function = gingham.formula("y[n, i, j, f] += a[n, i + p, j + q, c] * b[p, q, c, f]")
+    fixed = np.ones((3, 3, 32, 48), "float32")
+    for b in (fixed, keras.Variable(fixed)):
+        found = kernels(planned(lambda given, b=b: function(**given, b=b, i=62, j=62), a=IMAGE))
+        assert any("winograd" in kernel for kernel in found) == (b is not fixed)
 
 
 @pytest.mark.parametrize(

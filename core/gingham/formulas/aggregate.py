@@ -26,6 +26,7 @@ class Aggregate(Composite):
     kept: tuple[str, ...]
     term: Graph
     subscripts: tuple[tuple[Subscript, ...], ...]
+    are_weights: tuple[bool, ...]
     bounds: tuple[Bound, ...] = ()
 
     def infer(self, *inputs: Node) -> Spec:
@@ -35,7 +36,8 @@ class Aggregate(Composite):
         return max(super().work(result), math.prod(extent for _, extent in self.extents))
 
     def _terms(self, inputs: tuple[Node, ...]) -> Terms:
-        reads = dict(zip(self.term.inputs, map(Read, inputs, self.subscripts), strict=True))
+        found = map(Read, inputs, self.subscripts, self.are_weights)
+        reads = dict(zip(self.term.inputs, found, strict=True))
         return Terms(dict(self.extents), self.kept, self.term.outputs[0], reads, self.bounds)
 
     def decompose(self, *inputs: Node) -> Node:
@@ -102,6 +104,7 @@ def _aggregate(kind: Combiner, terms: Terms) -> Node:
         terms.kept,
         Graph(used, [terms.value]),
         tuple([read.subscripts for read in used.values()]),
+        tuple([read.is_weight for read in used.values()]),
         tuple([b for b in terms.active_bounds() if b not in terms.bounds_of(terms.value)]),
     )
     return op(*[read.tensor for read in used.values()])

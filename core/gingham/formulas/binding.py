@@ -17,6 +17,7 @@ from gingham.lru import LruCache
 from gingham.ops import Graph, Spec
 from gingham.ops.reductions import Combiner, accumulator
 from gingham.tensor import Tensor, Trace, apply, as_tensor, scalar, untraced
+from gingham.tensor.windows import is_weight
 
 _KINDS: dict[str, Combiner] = {"+=": "sum", "*=": "prod", "max=": "max", "min=": "min", "=": "sum"}
 _MOST_SIGNATURES = 16  # Of dtypes alone, of which a program uses few.
@@ -62,7 +63,14 @@ class Formula:
         term = self._terms.get(signature, lambda: self._term(*signature))
         subscripts = tuple([subscripts for _, subscripts in self._reads])
         kind = _KINDS[statement.aggregation]
-        op = Aggregate(kind, tuple(extents.items()), statement.kept, term, subscripts)
+        # Asking walks the tensor's history, so ask only of what could be a convolution's filter.
+        are_weights = [
+            kind == "sum" and all(each.lone_index for each in own) and is_weight(given.get(name))
+            for name, own in self._reads
+        ]
+        op = Aggregate(
+            kind, tuple(extents.items()), statement.kept, term, subscripts, (*are_weights,)
+        )
         return apply(op, *operands).astype(dtype)
 
     def _key(self, access: Access) -> _Key:

@@ -204,8 +204,8 @@ def _convolved(terms: Terms, image: Read, kernel: Read) -> Node | None:
         [in_kernel[index] for index in channels],
         [in_kernel[index] for index in groups + filters],
     )
-    spread = (1,) * len(windows)
-    conv = Conv(tuple(strides), tuple(padding), tuple(dilations), spread, terms.size(groups))
+    spread, exact = (1,) * len(windows), not kernel.is_weight
+    conv = Conv(tuple(strides), tuple(padding), tuple(dilations), spread, terms.size(groups), exact)
     space = terms.space(batch + places + groups + filters)
     return _arranged(views.reshape(conv(x, weights), list(space.values())), list(space), terms.kept)
 

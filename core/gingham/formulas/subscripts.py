@@ -102,6 +102,7 @@ def masked(x: Node, bounds: Iterable[Bound], space: Extents, fill: float) -> Nod
 class Read(NamedTuple):
     tensor: Node
     subscripts: tuple[Subscript, ...]
+    is_weight: bool = False  # A filter that is learnt need not be convolved exactly: see `Conv`.
 
     @property
     def bounds(self) -> list[Bound]:

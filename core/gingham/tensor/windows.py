@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 from gingham import ops
+from gingham.ops.graph import ancestors
+from gingham.tensor.state import state_of
 from gingham.tensor.tensor import Tensor, apply, scalar
 
 Padding = tuple[tuple[int, int], ...]
@@ -36,3 +39,12 @@ def windows(
     for number, setting in enumerate(settings):
         x = apply(ops.Windows(axes.start + 2 * number, *setting), x)
     return x
+
+
+def is_weight(kernel: Any) -> bool:
+    """Whether a filter is learnt. Others, such as a box of ones, often look for exact zeros."""
+    if not isinstance(kernel, Tensor):
+        return state_of(kernel) is not None
+    if kernel.is_taped or kernel.traced_by is None:
+        return kernel.is_taped
+    return kernel.traced_by.any_is_read(ancestors([kernel.node]))

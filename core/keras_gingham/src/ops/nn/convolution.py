@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
-from keras.src.backend.common import KerasVariable, backend_utils, standardize_data_format
+from keras.src.backend.common import backend_utils, standardize_data_format
 
 from gingham import ops
 from gingham.errors import ShapeError
-from gingham.ops.graph import ancestors
 from gingham.tensor import Tensor, apply, arithmetic
+from gingham.tensor.windows import is_weight
 from keras_gingham.src.ops.nn.geometry import padding_for, per_axis, spatial_axes
 
 
@@ -22,15 +22,6 @@ def _operands(inputs: Any, kernel: Any, data_format: str | None) -> tuple[Tensor
             f"An input of shape {x.shape} needs a kernel of {x.ndim} axes, not {kernel.shape}."
         )
     return (x if axes.start == 1 else x.transpose(0, *axes, 1)), kernel
-
-
-def _is_weight(kernel: Any) -> bool:
-    """Whether a filter is learnt. Others, such as a box of ones, often look for exact zeros."""
-    if not isinstance(kernel, Tensor):
-        return isinstance(kernel, KerasVariable)
-    if kernel.is_taped or kernel.traced_by is None:
-        return kernel.is_taped
-    return kernel.traced_by.any_is_read(ancestors([kernel.node]))
 
 
 def _in_format(y: Tensor, data_format: str | None) -> Tensor:
@@ -46,7 +37,7 @@ def conv(
     data_format: str | None = None,
     dilation_rate: Any = 1,
 ) -> Tensor:
-    exact = not _is_weight(kernel)
+    exact = not is_weight(kernel)
     x, kernel = _operands(inputs, kernel, data_format)
     rank, channels, per_group = x.ndim - 2, x.shape[-1], kernel.shape[-2]
     if not per_group or channels % per_group:
@@ -105,7 +96,7 @@ def conv_transpose(
     data_format: str | None = None,
     dilation_rate: Any = 1,
 ) -> Tensor:
-    exact = not _is_weight(kernel)
+    exact = not is_weight(kernel)
     x, kernel = _operands(inputs, kernel, data_format)
     backend_utils.check_conv_transpose_input_channels(x, kernel, "channels_last")
     rank = x.ndim - 2
