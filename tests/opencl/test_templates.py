@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from gingham import ops
+from gingham.compiler.kernels import Anchored
 from gingham.errors import DeviceError
 from gingham.gpu.dispatch import to_dispatch
 from gingham.gpu.micro_kernels.base import Tile
@@ -13,6 +14,7 @@ from gingham.gpu.micro_kernels.multiply_add import MULTIPLY_ADD
 from gingham.gpu.passes.launches import Looped, members_of
 from gingham.gpu.tiling import Problem, choose_tilings
 from gingham.ops import views
+from gingham.ops.elementwise import cast
 from gingham.testing import Case
 from gingham_opencl.ptx.warps import TF32_WARPS
 from opencl.graphs import PRODUCT, as_gpu, branches, check, launches_of, recurrence
@@ -50,6 +52,31 @@ def test_every_tile_with_operands_that_lie_either_way(device, micro_kernel, dtyp
         return [vectors, flipped, FLIPPED(*odd)]
 
     check(with_one_tile(device, micro_kernel, tile), products)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_weights_are_unpacked_and_scaled_on_their_way_into_a_tile(device, dtype):
+    def quantized(inputs):
+        codes = inputs.of(np.arange(40 * 24).reshape(40, 24, 1) * 37 % 256, "uint8")
+        nibbles = codes >> inputs.of([0, 4], "uint8") & 15
+        weights = cast(views.reshape(nibbles, (40, 48)), dtype) * inputs.whole((48,), dtype)
+        return [PRODUCT(inputs.whole((21, 40), dtype), weights)]
+
+    (launch,) = launches_of(device, quantized)
+    assert launch.kernel.op.prologue
+    check(as_gpu(device), quantized)
+
+
+def test_a_large_product_is_padded_to_aligned_widths(device):
+    def classifier(inputs):
+        x, weights = inputs.whole((24, 16), "bfloat16"), inputs.whole((16, 67), "bfloat16")
+        return inputs.with_gradients(PRODUCT(x, weights * 2))
+
+    gpu = as_gpu(device, costs=replace(device.traits.costs, fixed_products=2**10))
+    kernels = [kernel for each in launches_of(gpu, classifier) for kernel, _ in members_of(each)]
+    products = [Problem.of(kernel) for kernel in kernels if isinstance(kernel, Anchored)]
+    assert [each.is_aligned for each in products] == [True] * 3
+    check(gpu, classifier)
 
 
 @pytest.mark.parametrize(("columns", "trimmed"), [(100, 104), (118, 120), (200, 104)])

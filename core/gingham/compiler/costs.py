@@ -34,6 +34,8 @@ class CostModel:
     """A last axis shorter than this leaves vector lanes idle."""
     fewest_columns: int = 8
     """A convolution with fewer filters in each group is a nest, not a contraction."""
+    prologue_rows: int = 0
+    """With up to so many rows, a contraction computes a right operand that expands, as it loads."""
     most_scores: int = 2**20
     """Attention that is not claimed goes in blocks of about so many scores, which stay in cache."""
 

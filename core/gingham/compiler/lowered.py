@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from gingham.compiler.affine import Affine, NeedsSplit, coalesce, compose
-from gingham.compiler.kernels import CompositeKernel, View
+from gingham.compiler.kernels import CompositeKernel, Nest, View
 from gingham.dtypes import HALVES, DType
 from gingham.ops import Cast, Fusion, Node, Op, Shape, Spec
 from gingham.ops.node import next_serial
@@ -155,6 +155,9 @@ class Contract(Anchor):
     Each index runs, row-major, through a group of strided axes, which may be empty. That makes one
     kernel serve all matrix products, all convolutions of padded inputs, and their gradients. The
     device cuts `k` into `parts` ranges, any way it likes. Half floats give float32.
+
+    With a `prologue`, the right operand is never in memory. It is what that map would store, in its
+    last instruction, from the inputs after the left. Only a device whose costs ask for it gets one.
     """
 
     batch: tuple[Axis, ...]
@@ -164,6 +167,7 @@ class Contract(Anchor):
     left_offset: int = 0
     right_offset: int = 0
     parts: int = 1
+    prologue: Nest | None = field(default=None, kw_only=True)
 
     @property
     def sizes(self) -> tuple[int, ...]:
@@ -171,7 +175,7 @@ class Contract(Anchor):
         groups = (self.batch, self.rows, self.columns, self.depth)
         return tuple([math.prod(axis.extent for axis in group) for group in groups])
 
-    def infer(self, left: Node, right: Node) -> Spec:
+    def infer(self, left: Node, *right: Node) -> Spec:
         return Spec((self.parts, *self.sizes[:3]), accumulator(left.dtype))
 
 

@@ -25,6 +25,8 @@ class Pace(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Costs(CostModel):
+    prologue_rows: int = 512
+    """Each tile down computes it again. Past a few, writing it out once costs less."""
     most_scores: int = 2**27
     """Far longer work than its launches, in a small part of any GPU's memory."""
     launch_cycles: float = 6000

@@ -91,6 +91,7 @@ class Problem(NamedTuple):
     def of_product(cls, product: Contract, dtype: DType) -> Problem:
         (batch, rows, columns, depth), full = product.sizes, VECTOR_BYTES // dtypes.itemsize(dtype)
         is_aligned = all(Factor.of(product, side).vectors(full)[1] == full for side in range(2))
+        is_aligned = is_aligned and not product.prologue
         return cls(batch, rows, columns, depth, product.parts, dtype, is_aligned)
 
 

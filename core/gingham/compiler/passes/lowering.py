@@ -110,7 +110,7 @@ class _Lowering:
             case ops.Reduce():
                 return _lower_reduce(node)
             case ops.Dot():
-                return lower_dot(node, self._target)
+                return lower_dot(node, self._target, self._invariance.holds_for)
             case ops.Composite():
                 return self._lower_composite(node)
             case ops.Pad():

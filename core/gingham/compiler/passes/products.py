@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
 from gingham import dtypes, ops
 from gingham.compiler.affine import coalesce
 from gingham.compiler.lowered import Axis, Contract, source_and_layout, strided
+from gingham.compiler.passes.prologues import with_prologue
 from gingham.compiler.reuse import decided
 from gingham.compiler.target import Target
 from gingham.ops import Node, views
@@ -36,7 +38,7 @@ def _as_stored(product: Node) -> list[Node]:
     return narrow if halves and product.dtype == "float32" else [*product.inputs]
 
 
-def lower_dot(node: Node, target: Target) -> Node:
+def lower_dot(node: Node, target: Target, is_invariant: Callable[[Node], bool]) -> Node:
     dot = node.op
     extents = dot.extents(*[source.shape for source in node.inputs])
     left, right = map(_Operand, _as_stored(node), (dot.left, dot.right))
@@ -63,9 +65,11 @@ def lower_dot(node: Node, target: Target) -> Node:
         )
 
     product = Contract(*map(axes, (batch, rows, columns, depth)), left.offset, right.offset)  # type: ignore[call-arg, arg-type]
+    fused = not is_invariant(right.source) and with_prologue(product, right.source, target.costs)
+    product, rights = fused or (product, [right.source])
     split_k = partial(target.split_k, dtype=left.node.dtype)
     product = replace(product, parts=decided(split_k, product, math.prod(product.sizes)))
-    result = product(left.source, right.source)
+    result = product(left.source, *rights)
     result = cast(ops.Reduce("sum", (0,))(result) if product.parts > 1 else result, node.dtype)
     order = batch + rows + columns
     strides = dict(zip(order, views.row_major([extents[label] for label in order]), strict=True))

@@ -201,6 +201,14 @@ class MicroKernel(ABC):
     ) -> None:
         """Add the products of a left and a right panel, over the worker's slice of their depth."""
 
+    def product(
+        self, code: Builder, tile: Tile, dtype: DType, worker: Worker, *panels: Panel
+    ) -> Sums:
+        """The same, into new sums."""
+        sums = self.zeros(code, tile, dtype, worker)
+        self.multiply(code, tile, dtype, worker, sums, *panels)
+        return sums
+
     @property
     def multiplies_registers(self) -> bool:
         return False

@@ -124,7 +124,7 @@ def as_one_launch(loop: Loop, traits: GpuTraits, depth: int) -> list[Step] | Non
         if isinstance(launch.kernel, Anchored):
             product, weights = _product(launch.kernel), launch.places[1]
             changes = weights.buffer in written or any(weights.steps[depth:])
-            if changes or product.batch or product.parts > 1:
+            if changes or product.batch or product.parts > 1 or product.prologue:
                 return None
 
     costs = traits.costs

@@ -14,6 +14,7 @@ from gingham.dtypes import DType
 from gingham.gpu import tiling
 from gingham.gpu.passes.merging import merge
 from gingham.gpu.passes.own_kernels import with_own_kernels
+from gingham.gpu.passes.padding import padded_product
 from gingham.gpu.templates.attention.blocking import KeyValueGradient, QueryGradient
 from gingham.gpu.templates.composites import TEMPLATES
 from gingham.gpu.templates.nest import reduction_parts
@@ -30,6 +31,8 @@ class GpuTarget(Target):
         self.allocation_bytes = traits.allocation_bytes
 
     def lower(self, node: Node, is_invariant: Callable[[Node], bool]) -> Node | list[Node] | None:
+        if isinstance(node.op, ops.Dot):
+            return padded_product(node, is_invariant, self._traits.costs)
         if type(node.op) is ops.AttentionGradient and all(x.size for x in node.inputs):
             kinds = QueryGradient, KeyValueGradient
             first, others = (kind(node.op.attention)(*node.inputs) for kind in kinds)

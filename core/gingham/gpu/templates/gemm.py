@@ -35,12 +35,12 @@ _OWN_BYTES = 48  # The template's own arguments, and the end of its groups.
 
 
 def fixes_numbers(kernel: Anchored, traits: GpuTraits) -> bool:
-    """Whether a GEMM is built for its own strides. A convolution divides by them in its loop."""
+    """Whether a GEMM is built for its own strides. Convolutions and prologues divide by them."""
     product = kernel.op
     assert isinstance(product, Contract)
     is_large = math.prod(product.sizes) >= traits.costs.fixed_products
-    gains = is_large or len(product.depth) > 1
-    return (gains and not traits.shapes_vary) or has_many_numbers(kernel.epilogue)
+    gains = (is_large or len(product.depth) > 1) and not traits.shapes_vary
+    return gains or product.prologue is not None or has_many_numbers(kernel.epilogue)
 
 
 def argument_bytes(kernel: Anchored, traits: GpuTraits) -> int:
@@ -48,7 +48,8 @@ def argument_bytes(kernel: Anchored, traits: GpuTraits) -> int:
     assert isinstance(product, Contract)
     axes = len(product.batch + product.rows + product.columns + product.depth)
     factors = 0 if are_fixed else 4 * (3 * axes + 2)  # Extents, two strides each, and starts.
-    return _OWN_BYTES + factors + bytes_for(kernel.epilogue, are_fixed)
+    nests = filter(None, (product.prologue, kernel.epilogue))
+    return _OWN_BYTES + factors + sum(bytes_for(nest, are_fixed) for nest in nests)
 
 
 def write_gemm(
@@ -59,7 +60,10 @@ def write_gemm(
     factors = [Factor.of(product, side) for side in range(2)]
     reach = max(reach_of(kernel.epilogue), *[each.reach for each in factors], *product.sizes)
     numbers = Numbers(Builder(arrays, reach), fixes_numbers(kernel, traits))
-    loaders = [Loader(numbers, tiling, factor, side, None) for side, factor in enumerate(factors)]
+    loaders = [
+        Loader(numbers, tiling, factors[0], 0, None),
+        Loader(numbers, tiling, factors[1], 1, product.prologue),
+    ]
     return _GemmWriter(numbers, tiling, product, loaders).routine(kernel.epilogue)
 
 

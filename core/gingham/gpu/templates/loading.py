@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from gingham import dtypes
-from gingham.compiler.kernels import Nest
+from gingham.compiler.kernels import Nest, carried_as
 from gingham.gpu.micro_kernels.base import Coordinate, Copier
 from gingham.gpu.sizes import power_above
 from gingham.gpu.templates.evaluation import Evaluation
@@ -44,6 +44,8 @@ class Loader:
         )
         self._code = code = numbers.code
         self._array, micro_kernel = code.arrays[side], tiling.micro_kernel
+        if prologue:
+            self._array = Array("computed", carried_as(tiling.dtype), "global")
         extent, depth, size = tiling.tile[side], tiling.tile.depth, dtypes.itemsize(tiling.dtype)
         self._is_ragged = math.prod(factor.depth.extents) % depth != 0
 

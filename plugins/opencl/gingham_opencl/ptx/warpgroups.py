@@ -105,6 +105,7 @@ class Warpgroups(TensorCores):
         sums: Sums,
         lefts: Sequence[Sequence[Value]],
         panels: Sequence[Panel],
+        overwrites: bool = False,
     ) -> None:
         """Start the products of each step's and band's left operand: a descriptor, or registers."""
         type, width, span = PTX_TYPES[dtype], tile.columns // tile.across, tile.depth // tile.slices
@@ -114,7 +115,7 @@ class Warpgroups(TensorCores):
         )
         count, given = width // 2, len(lefts[0])
         operands = [registers(0, count), registers(count, given) if given > 1 else f"%{count}"]
-        operands += [f"%{count + given}", "1", "1", "1"]
+        operands += [f"%{count + given}", "ADDS", "1", "1"]
         if self.chunk == 8:
             operands += [str(int(not panel.along_depth)) for panel in panels]
         name = f"wgmma.mma_async.sync.aligned.m64n{width}k{2 * self.chunk}.f32.{type}.{type}"
@@ -126,16 +127,31 @@ class Warpgroups(TensorCores):
         for number, left in enumerate(lefts):
             step, band = divmod(number, len(sums) // 2)
             totals = [x for block in range(width // 8) for x in block_of(sums, band, block)]
-            emit(code, f"{name} {', '.join(operands)};", *left, rights[step], updated=totals)
+            adds = "0" if overwrites and step == 0 else "1"
+            text = f"{name} {', '.join(operands)};".replace("ADDS", adds)
+            emit(code, text, *left, rights[step], updated=totals)
         emit(code, "wgmma.commit_group.sync.aligned;")
+
+    def _lefts(self, code: Builder, tile: Tile, worker: Worker, left: Panel) -> list[list[Value]]:
+        span, bands = tile.depth // tile.slices, range(0, tile.rows, 64 * tile.down)
+        steps = [(own, depth) for depth in range(0, span, 2 * self.chunk) for own in bands]
+        place = worker.down * 64, worker.slice * span
+        return [[each] for each in self._descriptors(code, left, *place, steps)]
 
     def multiply(
         self, code: Builder, tile: Tile, dtype: str, worker: Worker, sums: Sums, *panels: Panel
     ) -> None:
-        span, bands = tile.depth // tile.slices, range(0, tile.rows, 64 * tile.down)
-        steps = [(own, depth) for depth in range(0, span, 2 * self.chunk) for own in bands]
-        lefts = self._descriptors(code, panels[0], worker.down * 64, worker.slice * span, steps)
-        self._start(code, tile, dtype, worker, sums, [[left] for left in lefts], panels)
+        lefts = self._lefts(code, tile, worker, panels[0])
+        self._start(code, tile, dtype, worker, sums, lefts, panels)
+
+    def product(
+        self, code: Builder, tile: Tile, dtype: str, worker: Worker, *panels: Panel
+    ) -> Sums:
+        columns = range(2 * len(self.columns(tile, worker)))
+        sums = [[code.variable("float32", None) for _ in columns] for _ in self.rows(tile, worker)]
+        lefts = self._lefts(code, tile, worker, panels[0])
+        self._start(code, tile, dtype, worker, sums, lefts, panels, overwrites=True)
+        return sums
 
     def multiply_registers(
         self,

@@ -24,7 +24,7 @@ def _statistics(blocks: Blocks, head: Value, query: Value) -> _Statistics:
 
 def _weights_and_gradients(
     blocks: Blocks,
-    products: tuple[Sums, Sums],
+    products: Sequence[Sums],
     statistics: Sequence[Sequence[_Statistics]],
     head: Value,
     first: Value,
@@ -58,10 +58,7 @@ def write_query_gradient(
 
     with blocks.stream(blocks.visible_blocks(), blocks.keys_and_values) as (turn, keys, values):
         first = blocks.code.position(turn * blocking.tile.columns)
-        products = (
-            blocks.products(queries, keys, blocking.depth),
-            blocks.products(upstream, values, blocking.value_depth),
-        )
+        products = blocks.products([queries, upstream], [keys, values])
         blocks.wait(*products)
         _, to_products = _weights_and_gradients(blocks, products, statistics, head, first)
         blocks.add_weighted(to_queries, to_products, keys, blocking.depth)
@@ -113,10 +110,7 @@ def write_key_value_gradient(
     share(code.position(0), fetch(code.position(0)))
     with blocks.stream(per_head * blocks.heads_per_key, source) as (turn, queries, upstream):
         following = fetch(turn + 1)
-        products = (
-            blocks.products(keys, queries, blocking.depth),
-            blocks.products(values, upstream, blocking.value_depth),
-        )
+        products = blocks.products([keys, values], [queries, upstream])
         statistics = [list(zip(*map(blocks.of_columns, shared(turn)), strict=True))] * len(to_keys)
         blocks.wait(*products)
         weights, to_products = _weights_and_gradients(

@@ -210,13 +210,15 @@ class Blocks:
     def zeros(self, columns: int) -> Sums:
         return self._micro_kernel.zeros(self.code, self._tile(columns, 0), "float32", self._worker)
 
-    def products(self, own: Panel, streamed: Panel, depth: int) -> Sums:
+    def products(self, own: Sequence[Panel], streamed: Sequence[Panel]) -> list[Sums]:
         """Start to multiply each of the group's rows with each row of a block. Then `wait`."""
-        sums, tile = self.zeros(self.tile.columns), self._tile(self.tile.columns, depth)
-        self._micro_kernel.multiply(
-            self.code, tile, self.blocking.dtype, self._worker, sums, own, streamed
-        )
-        return sums
+        depths, dtype = (self.blocking.depth, self.blocking.value_depth), self.blocking.dtype
+        return [
+            self._micro_kernel.product(
+                self.code, self._tile(self.tile.columns, depth), dtype, self._worker, *panels
+            )
+            for depth, *panels in zip(depths, own, streamed, strict=False)
+        ]
 
     def add_weighted(self, sums: Sums, weights: Grid, streamed: Panel, depth: int) -> None:
         """Start to add the rows of a block to each of the group's, with these weights."""

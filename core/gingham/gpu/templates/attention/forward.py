@@ -31,7 +31,7 @@ def write_attention(kernel: CompositeKernel, arrays: Sequence[Array], traits: Gp
 
     with blocks.stream(blocks.visible_blocks(), blocks.keys_and_values) as (turn, keys, values):
         first = code.position(turn * blocking.tile.columns)
-        scores = blocks.products(queries, keys, blocking.depth)
+        (scores,) = blocks.products([queries], [keys])
         blocks.wait(scores)
         blocks.to_scores(scores, head, first)
         weights = []

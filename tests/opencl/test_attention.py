@@ -1,0 +1,66 @@
+"""Flash attention, with every micro-kernel and block."""
+
+from dataclasses import replace
+
+import pytest
+
+from gingham import ops
+from gingham.compiler.kernels import CompositeKernel
+from gingham.testing import Case
+from gingham.testing.cases.composites import attention_operands
+from opencl.graphs import as_gpu, check, launches_of, with_traits
+from opencl.micro_kernels import MICRO_KERNELS, require
+
+BLOCKS = [
+    pytest.param(micro_kernel, dtype, tile, id=f"{name}-{dtype}-{tile.rows}x{tile.columns}")
+    for name, micro_kernel, dtype in MICRO_KERNELS
+    for tile in micro_kernel.attention_tiles
+]
+EVERYTHING = ops.Attention(0.3, causal=True, biased=True, masked=True, has_offset=True, dropout=0.2)
+
+
+def training(op, sizes, dtype="float32"):
+    def attention(inputs):
+        output, *statistics = op(*attention_operands(op, sizes, dtype, inputs).present()).results()
+        return [*inputs.with_gradients(output), *statistics]
+
+    return attention
+
+
+def claimed(device, build):
+    kernels = [launch.kernel for launch in launches_of(device, build)]
+    return sorted(each.op.name for each in kernels if isinstance(each, CompositeKernel))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("micro_kernel", "dtype", "tile"), BLOCKS)
+def test_every_block_over_ragged_lengths(device, micro_kernel, dtype, tile):
+    require(device, micro_kernel)
+    units = (replace(micro_kernel, attention_tiles=(tile,)),)
+    gpu = as_gpu(device, matrix_units=units, accumulators=128)
+    queries, keys = tile.rows + 9, 2 * tile.columns + 5
+    # Aligned heads, under a causal mask alone. Then odd ones, with all that attention can take.
+    for op, depths in [(ops.Attention(0.2, causal=True), (24, 16)), (EVERYTHING, (7, 18))]:
+        build = training(op, (2, queries, keys, 4, 2, *depths), dtype)
+        assert len(claimed(gpu, build)) == 3
+        check(gpu, build)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", pytest.param("float32", marks=pytest.mark.full)])
+def test_a_large_problem_has_fixed_sizes_and_trimmed_blocks(device, dtype):
+    gpu = with_traits(device, costs=replace(device.traits.costs, fixed_products=1))
+    check(gpu, training(ops.Attention(0.125), (1, 70, 70, 2, 2, 64, 64), dtype))
+
+
+def test_memory_is_linear_in_the_length(device):
+    def needed(length):
+        trial = Case(
+            "long", training(ops.Attention(0.2), (1, length, length, 1, 1, 32, 32))
+        ).trial()
+        return device.compile(trial.graph, trial.roles).memory_bytes
+
+    assert needed(1024) <= 4.1 * needed(256)
+
+
+def test_a_head_that_does_not_fit_is_decomposed(device):
+    assert not claimed(device, training(ops.Attention(0.1), (1, 9, 9, 1, 1, 300, 8)))
