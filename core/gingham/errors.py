@@ -1,4 +1,9 @@
-"""The errors that gingham raises on purpose."""
+"""The errors that gingham raises on purpose, and its warnings."""
+
+import sys
+import warnings
+
+OWN_PACKAGES = ("gingham", "keras", "keras_gingham")
 
 
 class GinghamError(Exception):
@@ -62,3 +67,15 @@ class OutOfMemoryError(GinghamError, MemoryError):
             f"Out of memory on {device}: could not allocate {size / 2**20:,.0f} MB. "
             "Try a smaller batch_size, smaller inputs, or a mixed-precision dtype policy."
         )
+
+
+class NarrowingWarning(RuntimeWarning):
+    """A value of 64 bits is given 32, and is or may be changed by that."""
+
+
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
+    """Warn, naming the first line on the way here that is neither gingham's nor Keras's."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and str(frame.f_globals.get("__name__")).partition(".")[0] in OWN_PACKAGES:
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, category, stacklevel=level)

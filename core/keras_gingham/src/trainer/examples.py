@@ -14,6 +14,7 @@ from keras.src.trainers.data_adapters.data_adapter_utils import (
 
 from gingham import dtypes, feeds
 from gingham.feeds import Checked, FeedError, Source
+from keras_gingham.src.trainer.class_weights import ClassWeights
 from keras_gingham.src.trainer.columns import FittedColumns
 
 _PART_NAMES = ("x", "y", "sample_weight")
@@ -62,7 +63,7 @@ class Examples:
     def warn_if_not_finite(self) -> bool:
         return any(leaf.warn_if_not_finite() for leaf in self.leaves)
 
-    def weighted(self, class_weight: Mapping[Any, float] | None) -> "Examples":
+    def weighted(self, class_weight: ClassWeights | None) -> "Examples":
         """Return these examples with each one weighted by its class."""
         if class_weight is None:
             return self
@@ -71,7 +72,8 @@ class Examples:
             raise ValueError("Pass `class_weight` or `sample_weight`, but not both at once.")
         if not isinstance(y, Checked):
             raise ValueError("`class_weight` is only supported for Models with a single output.")
-        weights = _class_weights(y.take(...), class_weight)
+        targets, weights = class_weight.apply(y.take(...))
+        y = y if targets.shape == y.array.shape else replace(y, array=targets)
         return Examples((x, y, feeds.check(weights, Source("class_weight"))))
 
 
@@ -224,18 +226,3 @@ def _is_nest(items: Sequence[Any], declared: Any, rows: int | None) -> bool:
     if spec is None or depth + len(shape) != len(spec.shape):
         return True
     return len(items) == 1 and not _fits(shape, spec.shape[depth:])
-
-
-def _class_weights(y: np.ndarray, class_weight: Mapping[Any, float]) -> np.ndarray:
-    try:
-        by_class = {int(label): weight for label, weight in class_weight.items()}
-    except (AttributeError, TypeError, ValueError):
-        raise ValueError(
-            "`class_weight` must be a dictionary with integer keys, from class indices to weights, "
-            f"but is {class_weight!r}."
-        ) from None
-    if y.ndim > 1:
-        y = y[..., 0] if y.shape[-1] == 1 else y.argmax(axis=-1)
-    classes, positions = np.unique(np.round(y.astype("float64")), return_inverse=True)
-    weights = [by_class.get(label, 1.0) for label in classes.tolist()]
-    return feeds.to_array(weights, dtypes.default_float(), "class_weight")[positions]

@@ -11,6 +11,7 @@ from keras.src.utils.python_utils import pythonify_logs
 from keras.src.utils.traceback_utils import filter_traceback
 
 from keras_gingham.src.trainer.batches import search_for_nan
+from keras_gingham.src.trainer.class_weights import ClassWeights
 from keras_gingham.src.trainer.functions import Functions
 from keras_gingham.src.trainer.outputs import Outputs, to_numpy
 from keras_gingham.src.trainer.phases import Logs, Phase
@@ -46,16 +47,17 @@ class Trainer(Functions):
             epochs = limit
         validation_batches = (validation_batch_size or batch_size, validation_steps)
         data, training, validation = (x, y, sample_weight), self._gingham_phase("train"), None
+        by_class = ClassWeights.of(self, class_weight)
         if validation_split and validation_data is None:
             examples, rows, held_out = training.split(data, validation_split)
-            weighted = examples.weighted(class_weight)
+            weighted = examples.weighted(by_class)
             training.take_rows(weighted, rows, batch_size, steps_per_epoch, shuffle)
             validation = self._gingham_phase("test").take_rows(
                 examples, held_out, *validation_batches
             )
             validation_data = examples.views(slice(held_out.start, None))
         else:
-            training.take(data, batch_size, steps_per_epoch, shuffle, class_weight)
+            training.take(data, batch_size, steps_per_epoch, shuffle, by_class)
         val_x, val_y, val_weight = held_out_data = unpack_x_y_sample_weight(validation_data)
         if validation is None and val_x is not None:
             validation = self._gingham_phase("test")
@@ -148,7 +150,8 @@ class Trainer(Functions):
     ) -> Any:
         self._assert_compile_called("train_on_batch")
         training = self._gingham_phase("train")
-        examples = training.reader.arguments(x, y, sample_weight).weighted(class_weight)
+        examples = training.reader.arguments(x, y, sample_weight)
+        examples = examples.weighted(ClassWeights.of(self, class_weight))
         logs = pythonify_logs(training.run_batch(examples))
         search_for_nan(examples, logs)
         return logs if return_dict else self._flatten_metrics_in_order(logs)

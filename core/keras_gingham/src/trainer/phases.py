@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 from keras.src.callbacks import CallbackList, History, ProgbarLogger
@@ -11,6 +11,7 @@ from keras.src.utils.python_utils import pythonify_logs
 from gingham.feeds import FeedError, Source
 from keras_gingham.src.distribution_lib import require_no_sharding
 from keras_gingham.src.trainer.batches import Cut, Feed, Rows
+from keras_gingham.src.trainer.class_weights import ClassWeights
 from keras_gingham.src.trainer.examples import Examples
 from keras_gingham.src.trainer.hooks import BatchHooks
 from keras_gingham.src.trainer.programs import Step
@@ -44,7 +45,7 @@ class Phase:
         batch_size: int | None,
         steps: int | None,
         shuffle: bool | str = False,
-        class_weight: Mapping[Any, float] | None = None,
+        class_weight: ClassWeights | None = None,
         prefix: str = "",
     ) -> "Phase":
         """Take arrays or a stream. `prefix` goes before their names in errors."""

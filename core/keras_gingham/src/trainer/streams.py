@@ -5,7 +5,7 @@ import contextvars
 import itertools
 import queue
 import threading
-from collections.abc import Generator, Iterable, Iterator, Mapping
+from collections.abc import Generator, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from keras.src.trainers.data_adapters.py_dataset_adapter import PyDataset
 
 from gingham.feeds import FeedError, Source
 from keras_gingham.src.trainer.batches import Feed, Group
+from keras_gingham.src.trainer.class_weights import ClassWeights
 from keras_gingham.src.trainer.examples import Examples, Reader
 
 _READ_AHEAD = 2  # Enough to hide an uneven loader, and few enough to hold little memory.
@@ -62,7 +63,7 @@ class Stream(Feed):
         reader: Reader,
         prefix: str,
         shuffle: bool | str,
-        class_weight: Mapping[Any, float] | None,
+        class_weight: ClassWeights | None,
         is_training: bool,
     ) -> None:
         self._stream, self._reader, self._prefix = stream, reader, prefix
