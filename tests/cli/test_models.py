@@ -84,6 +84,17 @@ def test_inputs_may_be_several_ids_or_of_open_length(command, tmp_path):
     assert "each of: extra, ids" in command(*arguments, *files[:2], status=1)
 
 
+def test_input_with_nothing_to_compare_does_not_pass(command, tmp_path):
+    keras.Sequential([keras.Input((2,)), layers.Dense(1)]).save(path := tmp_path / "m.keras")
+    for values, fault in (
+        (np.ones((0, 2)), "An input has no rows"),
+        ([[np.nan, np.inf]], "An input has no finite value"),
+        ([[np.nan, 1]], "output has no finite value"),
+    ):
+        np.save(file := tmp_path / "x.npy", values)
+        assert fault in command("check", path, "--device", "numpy", "--input", file, status=1)
+
+
 def test_bad_files_are_named(command, model_path, tmp_path):
     (cut := tmp_path / "cut.keras").write_bytes(model_path.read_bytes()[:500])
     assert f"{cut} is not a Keras model" in command("explain", cut, "--json", status=1)["error"]

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from gingham import dtypes
-from gingham.cli.models import Computation
+from gingham.cli.models import Computation, ModelError
 from gingham.devices import Device
 from gingham.ops import Graph, Node
 
@@ -54,11 +54,25 @@ def _layer_results(graph: Graph) -> list[Node]:
     ]
 
 
+def _require_numbers(computation: Computation, outputs: Sequence[np.ndarray]) -> None:
+    """Refuse a comparison that any device would pass."""
+    arguments = computation.roles.split(computation.arrays)[0]
+    for what, arrays in (("An input", arguments), ("The reference's output", outputs)):
+        empty = any(array.shape[:1] == (0,) for array in arrays)
+        lacking = [x.size and not np.isfinite(np.asarray(x, "float64")).any() for x in arrays]
+        if empty or any(lacking):
+            raise ModelError(
+                f"{what} has no {'rows' if empty else 'finite value'}, so there is nothing to "
+                "compare. Give --input some ordinary samples, and check the weights for NaN."
+            )
+
+
 def compare(computation: Computation, device: Device, tolerance: float) -> Comparison:
     graph = computation.graph
     results = _layer_results(graph)
     values = Graph(graph.inputs, results).evaluate(computation.arrays)
     expected = dict(zip(results, values, strict=True))
+    _require_numbers(computation, [expected[node] for node in results if node in graph.outputs])
 
     def differences(nodes: Sequence[Node]) -> dict[Node, float]:
         found = computation.values_of(nodes, device)
