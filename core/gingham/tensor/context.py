@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, MutableMapping
 from typing import Any, Protocol
 
 
@@ -43,6 +43,7 @@ class Context(threading.local):
         self.trace: Tracer | None = None
         self.tape: Tape | None = None
         self.pending: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self.pending_inputs: MutableMapping[int, object] = weakref.WeakValueDictionary()
         self.pending_ops = 0
         self.pending_bytes = 0
         self.is_exporting = False

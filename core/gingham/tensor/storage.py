@@ -14,7 +14,7 @@ from gingham.ops import Op, Spec
 class Storage:
     """Values that never change. It owns its memory: nobody else may write to it."""
 
-    __slots__ = ("host", "resident", "spec")
+    __slots__ = ("__weakref__", "host", "resident", "spec")
 
     def __init__(self, spec: Spec, host: np.ndarray | None = None) -> None:
         self.spec = spec

@@ -23,7 +23,7 @@ from gingham.tensor.storage import Storage, Stored
 
 # Put-off work is run at these sizes, so that a Python loop cannot pile it up without bound.
 _MOST_PENDING_OPS = 2048
-_MOST_PENDING_BYTES = 2**30
+_MOST_PENDING_BYTES = 2**28  # Of the inputs that it keeps alive.
 # Eager scalars stay out of the graph, or each new value would compile it again. These few go in,
 # since they simplify it.
 _ROUND_NUMBERS = (0, 1, -1, 2, 3, 0.5)
@@ -84,6 +84,8 @@ class Tensor(Foreign):
                 f"This tensor, {self.spec}, was made inside a compiled function, loop or branch "
                 "and is used after it. Return it from there, or assign it to a variable."
             )
+        if self.storage is not None and self.spec.shape:
+            _hold(self.storage)
         if (node := self._node) is not None:
             return node
         assert self.storage is not None
@@ -275,6 +277,15 @@ def _host_arrays(operands: Sequence[Tensor]) -> list[np.ndarray] | None:
     return values
 
 
+def _hold(storage: Storage) -> None:
+    """Count memory that work may now keep alive. A slice on the host holds its whole array."""
+    base = getattr(storage.host, "base", None)
+    whole = base if isinstance(base, np.ndarray) else storage
+    if context.pending_inputs.get(id(whole)) is not whole:
+        context.pending_inputs[id(whole)] = whole
+        context.pending_bytes += storage.spec.nbytes if whole is storage else whole.nbytes
+
+
 def _record(nodes: Sequence[Node], operands: Sequence[Tensor]) -> list[Tensor]:
     trace, tape = None, None
     for operand in operands:
@@ -284,8 +295,6 @@ def _record(nodes: Sequence[Node], operands: Sequence[Tensor]) -> list[Tensor]:
             trace = operand.traced_by
         if operand.is_taped:
             tape = operand.tape
-        elif operand.storage is not None and context.trace is None:
-            context.pending_bytes += operand.spec.nbytes
     return adopt(nodes, trace, tape)
 
 
@@ -310,6 +319,7 @@ def flush(*needed: Tensor) -> None:
     """
     others = list(context.pending.values())
     context.pending.clear()
+    context.pending_inputs.clear()
     context.pending_ops = context.pending_bytes = 0
     try:
         _compute([*others, *needed])
