@@ -1,10 +1,15 @@
 """Any change to a model is seen by the next call, and nothing else compiles it again."""
 
+import dataclasses
+from functools import partial
+from types import SimpleNamespace
+
 import keras
 import numpy as np
 import pytest
 from keras import layers
 
+import gingham
 from trainer.models import KERNEL, RATE, X, Y, assert_close, descended, fit, linear
 
 
@@ -78,3 +83,104 @@ def test_a_new_schedule_an_optimizer_setting_and_a_new_loss():
     model.evaluate(X, Y, verbose=0)
     model.compile("sgd", "mae")
     assert_close(model.evaluate(X, Y, verbose=0), np.mean(abs(X @ descended(4) - Y)))
+
+
+ONES = np.ones((4, 1), "float32")
+
+
+def unit(**options):
+    dense = layers.Dense(1, use_bias=False, kernel_initializer="ones", **options)
+    return keras.Sequential([keras.Input((1,)), dense])
+
+
+class Weighted(keras.losses.Loss):
+    """Its value is what `read` makes of its attributes."""
+
+    def __init__(self, read, **attributes):
+        super().__init__()
+        vars(self).update(attributes, read=read, traces=0)
+
+    def call(self, truth, guess):
+        self.traces += 1
+        return guess * self.read(self)
+
+
+class Annealer(keras.callbacks.Callback):
+    beta, batches = 1.0, 0
+
+    def on_test_batch_begin(self, batch, logs=None):
+        self.batches += 1
+
+
+@dataclasses.dataclass(slots=True)
+class Options:
+    scales: dict
+
+
+def first_scale(scales):
+    return lambda _: scales[0]
+
+
+@pytest.mark.parametrize(
+    ("held", "read", "change"),
+    [
+        (np.float32(1), lambda s: s.held, lambda s: setattr(s, "held", np.float32(3))),
+        (1, lambda s: s.held, lambda s: setattr(s, "held", np.full(1, 3.0))),
+        ([[0, 1.0]], lambda s: s.held[0][1], lambda s: s.held[0].__setitem__(1, 3.0)),
+        ([1.0], lambda s: sum(s.held), lambda s: s.held.append(2.0)),
+        (np.ones(1), lambda s: s.held, lambda s: s.held.fill(3)),
+        (None, lambda s: getattr(s, "later", 1), lambda s: setattr(s, "later", 3)),
+        (SimpleNamespace(a=1), lambda s: s.held.a, lambda s: setattr(s.held, "a", 3)),
+        (Options({0: 1}), lambda s: s.held.scales[0], lambda s: s.held.scales.update({0: 3})),
+        (Annealer(), lambda s: s.held.beta, lambda s: setattr(s.held, "beta", 3)),
+        (partial(int, "1"), lambda s: s.held(), lambda s: setattr(s, "held", partial(int, "3"))),
+        (scales := [1], first_scale(scales), lambda s: s.held.insert(0, 3)),
+    ],
+)
+def test_a_setting_is_seen_however_it_is_held(held, read, change):
+    (model := unit()).compile("sgd", loss := Weighted(read, held=held))
+    assert model.test_on_batch(ONES, ONES) == 1
+    change(loss)
+    assert model.test_on_batch(ONES, ONES) == 3
+
+
+def test_what_no_step_reads_and_equal_values_compile_nothing():
+    loss = Weighted(lambda s: s.annealer.beta * s.scales[0], annealer=Annealer(), scales=[1.0])
+    (model := unit()).compile("sgd", loss)
+    model.evaluate(ONES, ONES, batch_size=1, verbose=0, callbacks=[loss.annealer])
+    traces, loss.scales, loss.note = loss.traces, [np.float64(1)], "unread"
+    model.evaluate(ONES, ONES, batch_size=1, verbose=0, callbacks=[loss.annealer])
+    assert loss.traces == traces
+    assert "__getattribute__" not in vars(Annealer) | vars(keras.losses.Loss)
+
+
+def test_metrics_regularizers_constraints_and_wrapped_optimizers():
+    schedule = keras.optimizers.schedules.PiecewiseConstantDecay([100], [0.0, 0.0])
+    limit, metric = keras.constraints.MaxNorm(9), keras.metrics.Recall(thresholds=[0.5])
+    model = unit(kernel_regularizer=keras.regularizers.L2(1.0), kernel_constraint=limit)
+    optimizer = keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(schedule))
+    model.compile(optimizer, "mse", metrics=[metric])
+    assert_close(model.train_on_batch(ONES, ONES), [1, 1])
+    model.weights[0].regularizer.l2, metric.thresholds[0], schedule.values[0] = 2.0, 1.0, 0.1
+    assert_close(model.train_on_batch(ONES, ONES), [2, 0])
+    assert_close(model.weights[0], [[0.6]])
+    model.weights[0].regularizer, limit.max_value = None, 0.25
+    assert_close(model.train_on_batch(ONES, ONES)[0], 0.16)
+    assert_close(model.weights[0], [[0.25]])
+
+
+def test_a_setting_is_seen_by_the_next_step_and_named_if_it_keeps_changing():
+    (model := unit()).compile(keras.optimizers.SGD(0.0), loss := Weighted(lambda s: s.by, by=0))
+    raising = keras.callbacks.LambdaCallback(on_batch_begin=lambda n, logs: setattr(loss, "by", n))
+    with pytest.warns(UserWarning, match=r"keeps happening to Weighted\.by"):
+        history = model.fit(np.ones((9, 1)), np.ones(9), 1, verbose=0, callbacks=[raising]).history
+    assert history["loss"] == [4]
+
+
+def test_a_step_of_ones_own_sees_its_optimizer_change():
+    weight, optimizer = keras.Variable(1.0), keras.optimizers.SGD(1.0, clipvalue=0.5)
+    step = gingham.jit(lambda: optimizer.apply([keras.ops.ones(())], [weight]))
+    step()
+    optimizer.clipvalue = 0.25
+    step()
+    assert weight.numpy() == 0.25

@@ -17,11 +17,15 @@ from gingham.dtypes.catalog import (
     numpy_dtype,
 )
 from gingham.dtypes.promotion import (
+    NARROWER,
     Kind,
     default_float,
     follow_default_float,
+    follow_wide_results,
     keeping_64_bits,
+    keeping_operands_wide,
     narrow,
+    narrows,
     promote,
 )
 
@@ -31,6 +35,7 @@ __all__ = [
     "FLOATS",
     "HALVES",
     "INTEGERS",
+    "NARROWER",
     "SIGNED",
     "UNSIGNED",
     "DType",
@@ -38,14 +43,17 @@ __all__ = [
     "convert",
     "default_float",
     "follow_default_float",
+    "follow_wide_results",
     "highest",
     "is_float",
     "is_integer",
     "itemsize",
     "keeping_64_bits",
+    "keeping_operands_wide",
     "lowest",
     "name_of",
     "narrow",
+    "narrows",
     "numpy_dtype",
     "promote",
 ]

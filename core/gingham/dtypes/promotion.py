@@ -1,7 +1,7 @@
 """Which dtype mixed operands give: Keras's lattice, in which Python scalars are weak."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from functools import cache
 
@@ -28,10 +28,12 @@ _STEPS_UP: dict[Kind, tuple[Kind, ...]] = {
     "float32": ("float64",),
     "float64": (),
 }
-_NARROWER: dict[Kind, DType] = {"int64": "int32", "uint64": "uint32", "float64": "float32"}
+NARROWER: dict[Kind, DType] = {"int64": "int32", "uint64": "uint32", "float64": "float32"}
 
 _default_float: Callable[[], DType] = lambda: "float32"  # noqa: E731
+_always_wide: Callable[[], bool] = lambda: False  # noqa: E731
 _keeps_64_bits = ContextVar("gingham_keeps_64_bits", default=False)
+_operands_stay_wide = ContextVar("gingham_operands_stay_wide", default=False)
 
 
 def default_float() -> DType:
@@ -39,14 +41,34 @@ def default_float() -> DType:
     return "float64" if _keeps_64_bits.get() else _default_float()
 
 
+def narrows() -> bool:
+    """Whether operands of 64 bits give results of 32."""
+    return not (_operands_stay_wide.get() or _always_wide() or default_float() == "float64")
+
+
 @contextmanager
-def keeping_64_bits() -> Iterator[None]:
-    """Narrow nothing inside the block, as a front end must whose every dtype is declared."""
-    token = _keeps_64_bits.set(True)
+def _switched_on(switch: ContextVar[bool]) -> Iterator[None]:
+    token = switch.set(True)
     try:
         yield
     finally:
-        _keeps_64_bits.reset(token)
+        switch.reset(token)
+
+
+def keeping_64_bits() -> AbstractContextManager[None]:
+    """Narrow nothing inside the block, as a front end must whose every dtype is declared."""
+    return _switched_on(_keeps_64_bits)
+
+
+def keeping_operands_wide() -> AbstractContextManager[None]:
+    """As `keeping_64_bits`, for the inside of one op: a Python float keeps its usual dtype."""
+    return _switched_on(_operands_stay_wide)
+
+
+def follow_wide_results(source: Callable[[], bool]) -> None:
+    """Ask `source` from now on whether operands of 64 bits give results of 64."""
+    global _always_wide
+    _always_wide = source
 
 
 def follow_default_float(source: Callable[[], DType]) -> None:
@@ -57,12 +79,14 @@ def follow_default_float(source: Callable[[], DType]) -> None:
 
 def narrow(dtype: DType) -> DType:
     """Return the dtype that data of `dtype` gets when no dtype is asked for."""
-    return dtype if default_float() == "float64" else _NARROWER.get(dtype, dtype)
+    is_kept = dtype not in NARROWER or _operands_stay_wide.get() or default_float() == "float64"
+    return dtype if is_kept else NARROWER[dtype]
 
 
 def promote(*kinds: Kind) -> DType:
     """Return the dtype in which operands of these kinds are combined."""
-    return _promote(kinds, default_float())
+    wide = not NARROWER.keys().isdisjoint(kinds) and not narrows()
+    return _promote(kinds, default_float(), wide)
 
 
 @cache
@@ -73,13 +97,14 @@ def _reachable(kind: Kind) -> frozenset[Kind]:
 
 
 @cache
-def _promote(kinds: tuple[Kind, ...], python_float: DType) -> DType:
-    wide = python_float == "float64" and any(kind in _NARROWER for kind in kinds)
+def _promote(kinds: tuple[Kind, ...], python_float: DType, wide: bool) -> DType:
     operands = ["bool" if kind is bool else kind for kind in kinds]
     if not wide:
-        operands = [_NARROWER.get(kind, kind) for kind in operands]
+        operands = [NARROWER.get(kind, kind) for kind in operands]
     bounds = frozenset.intersection(*map(_reachable, operands))
     least = next(kind for kind in bounds if _reachable(kind) == bounds)
     if isinstance(least, str):
-        return least if wide else _NARROWER.get(least, least)
+        return least if wide else NARROWER.get(least, least)
+    if least is float and float not in kinds and python_float != "float64":
+        return "int64"  # For uint64 beside a signed integer.
     return python_float if least is float else "int32"

@@ -67,6 +67,8 @@ def require_fit(array: np.ndarray, dtype: DType, source: Source, *, exact: bool)
         low, high = int(dtypes.lowest(dtype)), int(dtypes.highest(dtype))
         expected = f"a whole number from {low} to {high}"
         fix = "If these are quantities rather than ids, pass floats to an input of a float dtype."
+        if dtype in ("int32", "uint32") and array.dtype.kind in "iu":
+            fix += '\nTo keep them whole, give the input or the tensor dtype="int64".'
     raise source.fault(index, quote(array[index]), f"{expected}, to fit {dtype}", fix)
 
 

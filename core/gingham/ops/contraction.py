@@ -19,6 +19,7 @@ from gingham.ops.node import Batch, Node, Op, Shape, Spec, parameter, register_o
 from gingham.ops.views import reshape, transpose
 
 PRODUCTS_PER_UNIT = 32  # A BLAS multiplies and adds about this much faster than a NumPy ufunc.
+_LONGEST_SUM = 2048  # A BLAS adds terms one after another, and past this may lose over 1e-6.
 
 
 @register_op
@@ -60,6 +61,8 @@ class Dot(Op):
             left, right = left.astype("float32"), right.astype("float32")
         extents = self.extents(left.shape, right.shape)
         batch, rows, columns, depth = self.groups()
+        if left.dtype == "float32" and math.prod(map(extents.__getitem__, depth)) > _LONGEST_SUM:
+            left, right = left.astype("float64"), right.astype("float64")
 
         def as_matrices(array: np.ndarray, labels: str, *groups: str) -> np.ndarray:
             moved = array.transpose([labels.index(label) for label in "".join(groups)])

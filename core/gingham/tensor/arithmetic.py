@@ -13,6 +13,7 @@ from gingham.dtypes import DType, Kind
 from gingham.errors import DTypeError, ShapeError
 from gingham.ops.elementwise import broadcast_shapes
 from gingham.tensor.tensor import Tensor, apply, as_tensor, scalar
+from gingham.tensor.widths import converted, in_operands_width, is_wide
 
 _PYTHON_SCALARS = (bool, int, float)
 _LARGEST_MULTIPLIED_POWER = 64
@@ -35,30 +36,55 @@ def unify(*values: Any, floating: bool = False) -> list[Tensor]:
 
 def _as_dtype(operand: Any, dtype: DType) -> Tensor:
     if isinstance(operand, Tensor):
-        return operand if operand.dtype == dtype else apply(ops.Cast(dtype), operand)
+        return operand if operand.dtype == dtype else converted(operand, dtype)
     if dtypes.is_integer(dtype) and not dtypes.lowest(dtype) <= operand <= dtypes.highest(dtype):
-        raise DTypeError(f"{operand} does not fit in {dtype}. Cast the tensor to a wider dtype.")
+        wider = "a float dtype" if dtypes.itemsize(dtype) == 8 else "a wider dtype, such as int64"
+        raise DTypeError(f"{operand} does not fit in {dtype}. Cast the tensor to {wider}.")
     return scalar(float(operand) if dtypes.is_float(dtype) else operand, dtype)
 
 
+def _whole_part(integers: Any, number: Any) -> int | None:
+    """Return the whole part of a Python float that meets int64s, which floats would blur."""
+    meet = type(number) is float and is_wide(integers) and integers.dtype == "int64"
+    return int(number) if meet and abs(number) < 2**62 else None
+
+
+def _from_common_origin(left: Any, right: Any, sign: int = 1) -> tuple[Any, Any]:
+    """Return operands with the same difference, or with `sign=-1` the same sum, but near zero."""
+    if whole := _whole_part(left, right):
+        return as_tensor(left) - sign * whole, right - whole
+    if whole := _whole_part(right, left):
+        return left - whole, as_tensor(right) - sign * whole
+    return left, right
+
+
 def _binary(op: ops.Op, on_bool: ops.Op | None = None) -> Callable[[Any, Any], Tensor]:
+    sign = {"add": -1, "subtract": 1}.get(op.name)
+
+    @in_operands_width
     def function(left: Any, right: Any) -> Tensor:
-        left, right = unify(left, right)
+        left, right = unify(*_from_common_origin(left, right, sign)) if sign else unify(left, right)
         return apply(on_bool if on_bool and left.dtype == "bool" else op, left, right)
 
     return function
 
 
 def _comparison(op: ops.Op, exact: Callable[[float, float], bool]) -> Callable[[Any, Any], Tensor]:
+    @in_operands_width
     def function(left: Any, right: Any) -> Tensor:
-        operands = [_operand(left), _operand(right)]
-        dtype = dtypes.promote(*map(_kind, operands))
+        operands = list(map(_operand, _from_common_origin(left, right)))
+        kinds = list(map(_kind, operands))
+        dtype = dtypes.promote(*kinds)
         numbers = [operand if type(operand) is int else 0 for operand in operands]
         if dtypes.is_integer(dtype) and not all(
             dtypes.lowest(dtype) <= number <= dtypes.highest(dtype) for number in numbers
         ):  # A number beyond the dtype compares with all of its values as it does with zero.
             shapes = [getattr(operand, "shape", ()) for operand in operands]
             return broadcast_to(scalar(exact(*numbers), "bool"), max(shapes, key=len))
+        if dtype in ("int32", "int64") and f"u{dtype}" in kinds:  # No dtype in use holds both.
+            signed = 1 - kinds.index(f"u{dtype}")
+            as_unsigned = apply(op, *[operand.astype(f"u{dtype}") for operand in operands])
+            return where(operands[signed] < 0, exact(signed, 1 - signed), as_unsigned)
         return apply(op, *[_as_dtype(operand, dtype) for operand in operands])
 
     return function
@@ -74,10 +100,12 @@ equal, not_equal = _comparison(ops.Equal(), operator.eq), _comparison(ops.NotEqu
 less, less_equal = _comparison(ops.Less(), operator.lt), _comparison(ops.LessEqual(), operator.le)
 
 
+@in_operands_width
 def divide(left: Any, right: Any) -> Tensor:
     return apply(ops.Divide(), *unify(left, right, floating=True))
 
 
+@in_operands_width
 def where(condition: Any, chosen: Any, otherwise: Any) -> Tensor:
     return apply(ops.Select(), as_tensor(condition).astype("bool"), *unify(chosen, otherwise))
 
@@ -92,13 +120,19 @@ def _truncated(left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
     return remainder, (remainder != 0) & ((remainder < 0) != (right < 0))
 
 
+@in_operands_width
 def mod(left: Any, right: Any) -> Tensor:
+    if (whole := _whole_part(left, right)) and whole == right:
+        return mod(left, whole).astype(float)
     left, right = _numbers(left, right)
     remainder, differs = _truncated(left, right)
     return where(differs, remainder + right, remainder)
 
 
+@in_operands_width
 def floor_divide(left: Any, right: Any) -> Tensor:
+    if (whole := _whole_part(left, right)) and whole == right:
+        return floor_divide(left, whole).astype(float)
     left, right = _numbers(left, right)
     remainder, differs = _truncated(left, right)
     if dtypes.is_integer(left.dtype):
@@ -107,6 +141,7 @@ def floor_divide(left: Any, right: Any) -> Tensor:
     return apply(ops.Round(), quotient - differs.astype(left.dtype))
 
 
+@in_operands_width
 def power(base: Any, exponent: Any) -> Tensor:
     whole = type(exponent) in (int, float) and 0 < exponent <= _LARGEST_MULTIPLIED_POWER
     base, exponents = _numbers(base, exponent)
@@ -127,6 +162,7 @@ def power(base: Any, exponent: Any) -> Tensor:
     return where(negative & (abs(base) != 1), 0, result)
 
 
+@in_operands_width
 def matmul(left: Any, right: Any) -> Tensor:
     left, right = unify(left, right)
     if not left.ndim or not right.ndim or left.shape[-1] != right.shape[-min(right.ndim, 2)]:
@@ -181,13 +217,18 @@ def broadcast_to(x: Tensor, shape: Sequence[int]) -> Tensor:
     return x if x.shape == shape else apply(ops.Broadcast(shape), x)
 
 
+@in_operands_width
+def _mean(x: Tensor, axes: tuple[int, ...], keepdims: bool) -> Tensor:
+    dtype = dtypes.promote(x.dtype, float)
+    total = reduce("sum", x.astype(dtypes.promote(dtype, "float32")), axes, keepdims)
+    return (total / math.prod(x.shape[each] for each in axes)).astype(dtype)
+
+
 def reduce(kind: str, x: Tensor, axis: Any = None, keepdims: bool = False) -> Tensor:
     """`kind` is sum, prod, mean, max, min, any or all. Small integers are summed in 32 bits."""
     axes = normalize_axes(axis, x.ndim)
     if kind == "mean":
-        dtype = dtypes.promote(x.dtype, float)
-        total = reduce("sum", x.astype(dtypes.promote(dtype, "float32")), axes, keepdims)
-        return (total / math.prod(x.shape[each] for each in axes)).astype(dtype)
+        return _mean(x, axes, keepdims)
     if kind in ("any", "all"):
         x, kind = x.astype("bool"), "max" if kind == "any" else "min"
     elif kind in ("sum", "prod") and not dtypes.is_float(x.dtype) and dtypes.itemsize(x.dtype) < 4:

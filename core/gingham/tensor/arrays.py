@@ -23,9 +23,10 @@ from gingham.tensor.arguments import (
     widened,
 )
 from gingham.tensor.arithmetic import normalize_axes, normalize_axis
-from gingham.tensor.statistics import length_of, scaled_variance
+from gingham.tensor.statistics import from_least, length_of, scaled_variance
 from gingham.tensor.subscripts import wrap_index
 from gingham.tensor.tensor import Tensor, apply, as_tensor, scalar
+from gingham.tensor.widths import in_operands_width
 
 
 def squeeze(x: Tensor, axis: Any = None) -> Tensor:
@@ -180,12 +181,10 @@ def argmin(x: Tensor, axis: int | None = None, keepdims: bool = False) -> Tensor
     return _position_of("min", x, axis, keepdims)
 
 
+@in_operands_width
 def _spread(x: Tensor, axis: Any, keepdims: bool, ddof: float, root: bool) -> Tensor:
     axes = _axes(axis, x.ndim)
-    if dtypes.is_integer(x.dtype) and x.size:  # As floats, large integers would lose their gaps.
-        gaps = apply(ops.Subtract(), x, x.min(axes, keepdims=True))
-        x = gaps.astype(f"uint{8 * dtypes.itemsize(x.dtype)}")
-    (x,) = arithmetic.unify(x, floating=True)
+    (x,) = arithmetic.unify(from_least(x, axes), floating=True)
     variance, unit = scaled_variance(widened(x), axes)
     if ddof:
         count = math.prod(x.shape[each] for each in axes)
@@ -222,6 +221,7 @@ def cumprod(x: Tensor, axis: int | None = None, dtype: Any = None) -> Tensor:
     return product.astype(x.dtype)
 
 
+@in_operands_width
 def clip(x: Tensor, low: Any = None, high: Any = None) -> Tensor:
     (x,) = arithmetic.unify(_counted(x))
     for limit, bound in ((arithmetic.maximum, low), (arithmetic.minimum, high)):
@@ -242,6 +242,7 @@ def round(x: Tensor, decimals: int = 0) -> Tensor:
     return (apply(ops.Round(), widened(x) / factor) * factor).astype(x.dtype)
 
 
+@in_operands_width
 def _nearest_multiple(x: Tensor, unit: int) -> Tensor:
     if unit > dtypes.highest(x.dtype):
         return x * False
@@ -250,6 +251,7 @@ def _nearest_multiple(x: Tensor, unit: int) -> Tensor:
     return (count + rounds_up) * unit
 
 
+@in_operands_width
 def dot(left: Any, right: Any) -> Tensor:
     """Sum over the last axis of `left`, and the last but one, or the only one, of `right`."""
     left, right = arithmetic.unify(left, right)

@@ -17,12 +17,14 @@ from gingham.ops import Graph, Node, Spec, control
 from gingham.ops.graph import ancestors
 from gingham.ops.node import Parameter, next_serial, parameter
 from gingham.tensor import arithmetic, trees
+from gingham.tensor.arrays import clip
 from gingham.tensor.context import context
 from gingham.tensor.nans import debugging_nans
 from gingham.tensor.state import State
 from gingham.tensor.storage import Stored
 from gingham.tensor.tensor import Tensor, adopt, as_tensor
 from gingham.tensor.tracing import Trace
+from gingham.tensor.widths import converted
 
 _PYTHON_SCALARS = (bool, int, float)
 
@@ -79,6 +81,13 @@ def _finish(nodes: Sequence[Node], written: Any, start: int) -> list[Tensor]:
     return tensors[:start] + tensors[start + len(written) :]
 
 
+def _as_carried(value: Any, first: Tensor, dtype: dtypes.DType) -> Tensor:
+    """Give a loop's first value the dtype of the later ones, if that is what promotion does."""
+    if type(value) in _PYTHON_SCALARS:
+        return as_tensor(value, dtype)
+    return converted(first, dtype) if dtypes.NARROWER.get(first.dtype) == dtype else first
+
+
 def _trace_loop(
     step: Callable[..., list[Any]], first: list[Any], others: Sequence[Spec]
 ) -> tuple[_Body, list[Node]]:
@@ -94,7 +103,7 @@ def _trace_loop(
 
     body = _Body.trace(typed_step, [*[carry.spec for carry in carries], *others])
     adopted = [
-        as_tensor(value, output.dtype) if type(value) in _PYTHON_SCALARS else carry
+        _as_carried(value, carry, output.dtype)
         for value, carry, output in zip(first, carries, body.outputs, strict=False)
     ]
     if [carry.dtype for carry in adopted] != [carry.dtype for carry in carries]:
@@ -166,7 +175,9 @@ def while_loop(condition: Callable[[Any], Any], function: Callable[[Any], Any], 
 
 def switch(index: Any, branches: Sequence[Callable[[], Any]]) -> Any:
     """Call the branch that `index` picks, or the nearest. If its value is known, only that one."""
-    chooser = arithmetic.reshape(as_tensor(index).astype("int32"), ())
+    chooser = as_tensor(index)
+    chooser = clip(chooser, 0, len(branches)) if chooser.dtype in dtypes.NARROWER else chooser
+    chooser = arithmetic.reshape(chooser.astype("int32"), ())
     if chooser.traced_by is None:
         return branches[min(max(int(chooser), 0), len(branches) - 1)]()
     return _apply_case(chooser.node, branches)
@@ -257,7 +268,8 @@ def _apply_case(index: Node, functions: Sequence[Callable[[], Any]]) -> Any:
 
 def _common_dtype(nodes: Sequence[Node]) -> dtypes.DType:
     typed = [node.dtype for node in nodes if not isinstance(node.op, ops.Constant)]
-    return dtypes.promote(*(typed or [node.dtype for node in nodes]))
+    with dtypes.keeping_operands_wide():
+        return dtypes.promote(*(typed or [node.dtype for node in nodes]))
 
 
 def custom_gradient(function: Callable[..., tuple[Any, Callable[..., Any]]]) -> Callable[..., Any]:

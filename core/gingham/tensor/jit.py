@@ -13,11 +13,12 @@ import numpy as np
 from gingham import dtypes
 from gingham.collector import collector_paused
 from gingham.devices import Buffer, Device, Executable, Roles, Run, compile_on, current_device
-from gingham.errors import TracingError
+from gingham.errors import TracingError, warn
 from gingham.feeds import to_array
 from gingham.ops import Graph, Spec
 from gingham.ops.node import next_serial
 from gingham.tensor import trees
+from gingham.tensor.attributes import Readings
 from gingham.tensor.context import context
 from gingham.tensor.evaluation import close_over
 from gingham.tensor.interrupts import Uninterrupted
@@ -30,6 +31,9 @@ from gingham.tensor.tensor import Tensor, as_tensor, flush
 from gingham.tensor.tracing import Trace
 
 _NODE_BYTES = 600  # Measured: a node, with its share of the plan and of the device's commands.
+Notes = dict[Any, Any]
+
+_CHANGES_BEFORE_WARNING = 8
 _ARRAYS = (Tensor, np.ndarray, np.generic)
 
 
@@ -52,9 +56,7 @@ class Traced:
 class Compiled:
     """A traced function on one device, bound to its variables."""
 
-    def __init__(
-        self, traced: Traced, device: Device, notes: dict[Any, Any], keeps_graph: bool
-    ) -> None:
+    def __init__(self, traced: Traced, device: Device, notes: Notes, keeps_graph: bool) -> None:
         self.traced, self.device, self._notes = traced, device, notes
         self._keeps_graph = keeps_graph
         self._executable: Executable | None = None
@@ -132,6 +134,15 @@ class Compiled:
         return self._run
 
 
+class _Version:
+    """What has been compiled of a function while the settings that it reads had certain values."""
+
+    def __init__(self, name: str) -> None:
+        self.readings = Readings()
+        self.compiled: Signatures[Compiled] = Signatures(name)
+        self.notes: Notes = {}
+
+
 class Jitted:
     """What `jit` returns."""
 
@@ -139,10 +150,9 @@ class Jitted:
         functools.update_wrapper(self, function, updated=())
         self._function = function if static is None else static.call
         self._static = static
-        self._compiled: Signatures[Compiled] = Signatures(
-            getattr(function, "__qualname__", "A function")
-        )
-        self._notes: dict[Any, Any] = {}
+        self._name = getattr(function, "__qualname__", "A function")
+        self._versions = [_Version(self._name)]
+        self._changes = 0
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
@@ -167,26 +177,49 @@ class Jitted:
         return arrays, structure
 
     def _find(self, leaves: list[Any], structure: trees.Structure) -> Compiled:
-        device = current_device()
-        key = (device, dtypes.default_float(), structure, *map(_signature, leaves))
-        return self._compiled.get(key, lambda: self._make(leaves, structure, device))
+        device, rules = current_device(), (dtypes.default_float(), dtypes.narrows())
+        key = (device, rules, structure, *map(_signature, leaves))
+        version = self._current_version()
+        return version.compiled.get(key, lambda: self._make(leaves, structure, device, version))
 
-    def _make(self, leaves: list[Any], structure: trees.Structure, device: Device) -> Compiled:
+    def _make(
+        self, leaves: list[Any], structure: trees.Structure, device: Device, version: _Version
+    ) -> Compiled:
         # Tools look at a function's first graph. A thousand would slow Python's collector down.
-        is_first = not self._compiled.values()
-        return Compiled(self._trace(leaves, structure), device, self._notes, keeps_graph=is_first)
+        is_first = not version.compiled.values()
+        with version.readings.recording():
+            traced = self._trace(leaves, structure, version.notes)
+        return Compiled(traced, device, version.notes, keeps_graph=is_first)
+
+    def _current_version(self) -> _Version:
+        versions = self._versions
+        if versions[0].readings.still_hold():
+            return versions[0]
+        version = next((each for each in versions[1:] if each.readings.still_hold()), None)
+        self._changes += version is None
+        if version is None and self._changes == _CHANGES_BEFORE_WARNING:
+            names = ", ".join(versions[0].readings.changes())
+            warn(
+                f"{self._name} is compiled again whenever a setting that it reads changes, which "
+                f"is slow, and this keeps happening to {names}. Keep a changing number in a "
+                "keras.Variable."
+            )
+        self._versions = [version or _Version(self._name), versions[0]]  # Switching back is free.
+        return self._versions[0]
 
     @collector_paused()
-    def _trace(self, leaves: list[Any], structure: trees.Structure) -> Traced:
+    def _trace(self, leaves: list[Any], structure: trees.Structure, notes: Notes) -> Traced:
         flush()
-        traced, first = self._trace_once(leaves, structure)
+        traced, first = self._trace_once(leaves, structure, notes)
         if first.created:  # Variables that the first call made are state from now on.
-            traced, _ = self._trace_once(leaves, structure)
+            traced, _ = self._trace_once(leaves, structure, notes)
             first.rewind(traced.writes)
         return traced
 
-    def _trace_once(self, leaves: list[Any], structure: trees.Structure) -> tuple[Traced, Trace]:
-        with Trace(self._notes).running() as trace:
+    def _trace_once(
+        self, leaves: list[Any], structure: trees.Structure, notes: Notes
+    ) -> tuple[Traced, Trace]:
+        with Trace(notes).running() as trace:
             given = [trace.placeholder(_spec(x)) if isinstance(x, _ARRAYS) else x for x in leaves]
             inputs = [leaf.node for leaf in given if isinstance(leaf, Tensor)]
             args, kwargs = trees.unflatten(structure, given)

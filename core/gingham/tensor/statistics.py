@@ -29,15 +29,31 @@ def _sample(x: Tensor, axes: Axes) -> Tensor:
     return x[(*[slice(None)] * longest, slice(None, None, _SAMPLE_STEP))]
 
 
-def _origin(x: Tensor, axes: Axes) -> Tensor:
-    mean = _detached(x).mean(axes, keepdims=True)
-    return where(abs(mean) < math.inf, mean, 0)
+def from_least(x: Tensor, axes: Axes) -> Tensor:
+    """Measure integers from the least of them. As floats, large ones would lose their gaps."""
+    if not (dtypes.is_integer(x.dtype) and x.size):
+        return x
+    gaps = apply(ops.Subtract(), x, x.min(axes, keepdims=True))
+    return gaps.astype(f"uint{8 * dtypes.itemsize(x.dtype)}")
 
 
-def _about_zero(offsets: Tensor, axes: Axes) -> tuple[Tensor, Tensor]:
-    drift = offsets.mean(axes, keepdims=True)
-    squares = (offsets * offsets).mean(axes, keepdims=True)
-    return drift, apply(ops.Relu(), squares - drift * drift)
+def mean(x: Tensor, axes: Axes, counted: Tensor | None = None) -> Tensor:
+    """Return the mean of wide floats, or of the `counted` ones, with `axes` kept."""
+    if counted is None:
+        return x.mean(axes, keepdims=True)
+    return where(counted, x, 0).sum(axes, keepdims=True) / counted.sum(axes, keepdims=True)
+
+
+def _origin(x: Tensor, axes: Axes, counted: Tensor | None = None) -> Tensor:
+    middle = mean(_detached(x), axes, counted)
+    return where(abs(middle) < math.inf, middle, 0)
+
+
+def _about_zero(
+    offsets: Tensor, axes: Axes, counted: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    drift = mean(offsets, axes, counted)
+    return drift, apply(ops.Relu(), mean(offsets * offsets, axes, counted) - drift * drift)
 
 
 def moments(x: Tensor, axes: Axes) -> tuple[Tensor, Tensor]:
@@ -55,10 +71,11 @@ def _unit(x: Tensor, axes: Axes) -> Tensor:
     return where(largest > step**5, large, where(largest < step**-3, small, one))
 
 
-def scaled_variance(x: Tensor, axes: Axes) -> tuple[Tensor, Tensor]:
+def scaled_variance(x: Tensor, axes: Axes, counted: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """Return `variance / unit ** 2` and `unit`, with `axes` kept."""
+    x = x if counted is None else where(counted, x, 0)
     unit = _unit(x, axes)
-    return _about_zero((x - _origin(x, axes)) * (1 / unit), axes)[1], unit
+    return _about_zero((x - _origin(x, axes, counted)) * (1 / unit), axes, counted)[1], unit
 
 
 def length_of(squares: Tensor) -> Tensor:

@@ -87,6 +87,10 @@ X64_MODE = Patch(
     'Keras holds outside backends to "off", which makes floatx="float64" compute in float32.',
     ("keras.src.backend.config:x64_mode",),
 )
+X64_BACKENDS = Patch(
+    "`set_x64_mode` knows its backends by name, and it is the remedy for a narrowed int64.",
+    ("keras.src.backend.config:_X64_BACKENDS",),
+)
 IS_TRACING = Patch(
     "AugMix asks before it reads a value, and Keras knows only JAX's tracers.",
     ("keras.src.utils.jax_utils:is_in_jax_tracing_scope",),
@@ -125,7 +129,9 @@ def _is_traced(original: Any, x: Any = None) -> bool:
 
 
 def apply_to_keras() -> None:
-    X64_MODE.wrap(lambda original: "explicit_x64" if config.floatx() == "float64" else "off")
+    X64_MODE.wrap(lambda original: "explicit_x64" if config.floatx() == "float64" else original())
+    X64_BACKENDS.replace(lambda names: names | {"gingham"})
+    dtypes.follow_wide_results(lambda: config.x64_mode() != "off")
     IS_TRACING.wrap(_is_traced)
     TENSORFLOW.replace(lambda original: _IfImported("tensorflow"))
     dtypes.follow_default_float(config.floatx)

@@ -4,8 +4,15 @@ import warnings
 from collections.abc import Callable, Hashable
 from typing import Any, Generic, TypeVar
 
-from keras.src import tree
+from keras.src.constraints import Constraint
+from keras.src.layers.layer import Layer
+from keras.src.losses import Loss
+from keras.src.metrics import Metric
+from keras.src.optimizers.base_optimizer import BaseOptimizer
+from keras.src.optimizers.schedules.learning_rate_schedule import LearningRateSchedule
+from keras.src.regularizers import Regularizer
 
+from gingham.tensor import attributes
 from keras_gingham.src.layer import PLAIN_TYPES, Edits
 
 Product = TypeVar("Product")
@@ -14,6 +21,11 @@ Settings = dict[tuple[Hashable, str], Hashable]
 
 _KEPT = 2  # Training loops switch `trainable` back and forth.
 _REBUILDS_BEFORE_WARNING = 8
+
+# Layers report their own edits, and keep notes that no step should be compiled again for.
+attributes.watch(
+    BaseOptimizer, LearningRateSchedule, Loss, Metric, Regularizer, Constraint, apart_from=(Layer,)
+)
 
 
 def no_settings(model: Any) -> Settings:
@@ -70,19 +82,17 @@ class PerRevision(Generic[Product]):
 
 
 def loss_settings(model: Any) -> Settings:
-    return plain_attributes(*tree.flatten(model.loss))
+    """A compiled step watches what regularizers and constraints hold, but not which are in use."""
+    layers = model._flatten_layers()
+    variables = [each for layer in layers for each in layer._trainable_variables]
+    return {
+        (None, "regularizer"): tuple([each._regularizer for each in variables]),
+        (None, "constraint"): tuple([each._constraint for each in variables]),
+    }
 
 
 def training_settings(model: Any) -> Settings:
-    optimizer = getattr(model.optimizer, "inner_optimizer", model.optimizer)
-    rate = getattr(optimizer, "_learning_rate", None)
-    schedule = rate if callable(rate) else None
-    return {
-        **loss_settings(model),
-        **plain_attributes(optimizer, schedule),
-        (None, "learning_rate"): schedule,
-        (None, "trainable"): tuple(map(id, _switched_variables(model))),
-    }
+    return {**loss_settings(model), (None, "trainable"): tuple(map(id, _switched_variables(model)))}
 
 
 def _switched_variables(model: Any) -> list[Any]:

@@ -9,11 +9,13 @@ from gingham.errors import ShapeError
 from gingham.tensor import Tensor
 from gingham.tensor.arithmetic import where
 from gingham.tensor.statistics import length
+from gingham.tensor.widths import in_operands_width
 from keras_gingham.src.ops.linalg.decompositions import svd
 from keras_gingham.src.ops.numpy.operands import floats, ordered_axes, widened
 from keras_gingham.src.ops.numpy.shapes import expand_dims, moveaxis
 
 
+@in_operands_width
 def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Tensor:
     (x,) = floats(x)
     wide, axes = widened(x), list(range(x.ndim)) if axis is None else ordered_axes(axis, x.ndim)

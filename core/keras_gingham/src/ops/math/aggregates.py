@@ -13,6 +13,7 @@ from gingham.ops.reductions import Combiner, identity
 from gingham.tensor import Tensor, apply, scalar
 from gingham.tensor.arithmetic import where
 from gingham.tensor.statistics import length_of
+from gingham.tensor.widths import in_operands_width
 from keras_gingham.src.ops.core import convert_to_tensor
 from keras_gingham.src.ops.numpy import reductions
 from keras_gingham.src.ops.numpy.creation import full
@@ -53,6 +54,7 @@ segment_sum, segment_prod = _by_segment("sum"), _by_segment("prod")
 segment_max, segment_min = _by_segment("max"), _by_segment("min")
 
 
+@in_operands_width
 def logsumexp(x: Any, axis: Any = None, keepdims: bool = False) -> Tensor:
     (x,) = floats(x)
     wide, axes = widened(x), reductions.reduced_axes(axis, x.ndim)
@@ -66,6 +68,7 @@ def logdet(x: Any) -> Tensor:
     return slogdet(x)[1]
 
 
+@in_operands_width
 def cdist(x: Any, y: Any) -> Tensor:
     x, y = floats(x, y)
     if min(x.ndim, y.ndim) < 2:

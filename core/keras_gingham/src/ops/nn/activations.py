@@ -13,6 +13,7 @@ from keras_gingham.src.ops.core import convert_to_tensor, stop_gradient
 from keras_gingham.src.ops.nn.precision import floating, in_full_precision
 
 _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805  # Klambauer et al., 2017.
+_SQUAREPLUS_FAR = 2.0**60  # Its square fits in float32, and leaves no trace of an ordinary `b`.
 
 gelu = in_full_precision(functions.gelu)
 softplus = in_full_precision(functions.softplus)
@@ -96,7 +97,12 @@ def sparse_plus(x: Tensor) -> Tensor:
 
 @in_full_precision
 def squareplus(x: Tensor, b: Any = 4) -> Tensor:
-    return (x + numpy.sqrt(x * x + b)) * 0.5
+    # The hyperbola's height above relu, which neither cancels nor overflows far from zero.
+    size = where(x > 0, x, -x)
+    is_far = size > _SQUAREPLUS_FAR
+    near = where(is_far, 0, size)
+    reach = size + where(is_far, size, numpy.sqrt(near * near + b))
+    return where(x > 0, x, 0) + b * 0.5 / where(reach == 0, 1, reach)
 
 
 @in_full_precision

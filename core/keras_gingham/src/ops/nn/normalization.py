@@ -9,11 +9,13 @@ import ml_dtypes
 
 from gingham import dtypes, ops
 from gingham.tensor import Tensor, apply, arithmetic, statistics
+from gingham.tensor.widths import in_operands_width
 from keras_gingham.src.ops import numpy
 from keras_gingham.src.ops.core import convert_to_tensor
 from keras_gingham.src.ops.nn.precision import floating, in_full_precision, widened
 
 
+@in_operands_width
 def moments(
     x: Any, axes: Any, keepdims: bool = False, synchronized: bool = False
 ) -> tuple[Tensor, Tensor]:

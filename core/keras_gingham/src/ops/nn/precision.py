@@ -9,12 +9,13 @@ from typing import Any
 from gingham import dtypes
 from gingham.ops.reductions import accumulator
 from gingham.tensor import Tensor
+from gingham.tensor.widths import converted, in_operands_width
 from keras_gingham.src.ops.core import convert_to_tensor
 
 
 def floating(x: Any) -> Tensor:
     tensor = convert_to_tensor(x)
-    return tensor.astype(dtypes.promote(tensor.dtype, float))
+    return converted(tensor, dtypes.promote(tensor.dtype, float))
 
 
 def widened(x: Tensor) -> Tensor:
@@ -24,6 +25,7 @@ def widened(x: Tensor) -> Tensor:
 def in_full_precision(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """Give `function` its first argument as a float of 32 bits or more, and round its result."""
 
+    @in_operands_width
     @functools.wraps(function)
     def rounded_once(x: Any, *args: Any, **kwargs: Any) -> Tensor:
         x = floating(x)

@@ -103,6 +103,7 @@ from keras_gingham.src.ops.numpy.joining import (
     append,
     column_stack,
     concatenate,
+    dstack,
     hstack,
     pad,
     roll,
@@ -200,4 +201,14 @@ from keras_gingham.src.ops.numpy.sorting import (
     searchsorted,
     sort,
     unique,
+)
+from keras_gingham.src.ops.numpy.statistics import (
+    corrcoef,
+    cov,
+    histogram,
+    nanargmax,
+    nanargmin,
+    nanmean,
+    nanstd,
+    nanvar,
 )

@@ -9,6 +9,7 @@ from gingham import dtypes, ops
 from gingham.errors import DTypeError
 from gingham.tensor import Tensor, apply, arithmetic, arrays, scalar, while_loop
 from gingham.tensor.arithmetic import where
+from gingham.tensor.widths import in_operands_width
 from keras_gingham.src.ops.core import convert_to_tensor
 from keras_gingham.src.ops.numpy.operands import (
     converting,
@@ -23,11 +24,11 @@ from keras_gingham.src.ops.numpy.operands import (
 
 
 def binary(function: Callable[[Any, Any], Tensor]) -> Callable[[Any, Any], Tensor]:
-    return lambda x1, x2: function(operand(x1), operand(x2))
+    return in_operands_width(lambda x1, x2: function(operand(x1), operand(x2)))
 
 
 def unary(op: ops.Op) -> Callable[[Any], Tensor]:
-    return lambda x: apply(op, *floats(x))
+    return in_operands_width(lambda x: apply(op, *floats(x)))
 
 
 add, subtract = binary(arithmetic.add), binary(arithmetic.subtract)
@@ -38,12 +39,14 @@ maximum, minimum = binary(arithmetic.maximum), binary(arithmetic.minimum)
 floor, ceil, sqrt = unary(ops.Floor()), unary(ops.Ceil()), unary(ops.Sqrt())
 
 
+@in_operands_width
 def divide_no_nan(x1: Any, x2: Any) -> Tensor:
     x1, x2 = floats(x1, x2)
     is_zero = x2 == 0
     return where(is_zero, 0, x1 / where(is_zero, 1, x2))
 
 
+@in_operands_width
 def fmod(x1: Any, x2: Any) -> Tensor:
     return apply(ops.Remainder(), *numbers(x1, x2))
 
@@ -63,16 +66,18 @@ def absolute(x: Any) -> Tensor:
 abs = absolute
 
 
+@in_operands_width
 def square(x: Any) -> Tensor:
     (x,) = numbers(x)
     return x * x
 
 
+@in_operands_width
 def sign(x: Any) -> Tensor:
     x = convert_to_tensor(x)
     if x.dtype == "bool" or x.dtype in dtypes.UNSIGNED:
         return (x != 0).astype(x.dtype)
-    return where(x > 0, 1, where(x < 0, -1, detached(x)))
+    return where(x > 0, 1, where(x < 0, -1, detached(x) if dtypes.is_float(x.dtype) else x * 0))
 
 
 def _bits(x: Tensor) -> Tensor:
@@ -84,11 +89,13 @@ def signbit(x: Any) -> Tensor:
     return (_bits(x) if dtypes.is_float(x.dtype) else x) < 0
 
 
+@in_operands_width
 def copysign(x1: Any, x2: Any) -> Tensor:
     x1, x2 = floats(x1, x2)
     return where(signbit(x1) == signbit(x2), x1, -x1)
 
 
+@in_operands_width
 def heaviside(x1: Any, x2: Any) -> Tensor:
     x1, x2 = floats(x1, x2)
     return where(x1 == 0, x2, maximum(sign(x1), 0))
@@ -99,6 +106,7 @@ def clip(x: Any, x_min: Any, x_max: Any) -> Tensor:
     return arrays.clip(convert_to_tensor(x), *bounds)
 
 
+@in_operands_width
 def trunc(x: Any) -> Tensor:
     x = convert_to_tensor(x)
     return where(x < 0, ceil(x), floor(x)) if dtypes.is_float(x.dtype) else x
@@ -107,6 +115,7 @@ def trunc(x: Any) -> Tensor:
 round = converting(arrays.round)
 
 
+@in_operands_width
 def nan_to_num(x: Any, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Tensor:
     x = convert_to_tensor(x)
     if not dtypes.is_float(x.dtype):
@@ -131,11 +140,13 @@ def nextafter(x1: Any, x2: Any) -> Tensor:
     return where(x1 != x1, x1, where((x1 == x2) | (x2 != x2), x2, moved))
 
 
+@in_operands_width
 def ldexp(x1: Any, x2: Any) -> Tensor:
     (x1,), x2 = floats(x1), convert_to_tensor(x2)
     if not dtypes.is_integer(x2.dtype):
         raise TypeError(f"ldexp exponent must be an integer type. Received: x2 dtype={x2.dtype}")
     result = widened(x1)
+    x2 = clip(x2, -(2**15), 2**15)  # Past the range of every float, and within that of int32.
     info, exponent = float_info(result), x2.astype(f"int{8 * dtypes.itemsize(result.dtype)}")
     for _ in range(3):  # Three finite powers of two reach from the smallest float to the largest.
         part = clip(exponent, info.minexp, info.maxexp - 1)
@@ -152,6 +163,7 @@ def _whole_numbers(name: str, x1: Any, x2: Any) -> list[Tensor]:
     return [arithmetic.broadcast_to(absolute(each), shape) for each in operands]
 
 
+@in_operands_width
 def gcd(x1: Any, x2: Any) -> Tensor:
     def euclid(pair: list[Tensor]) -> list[Tensor]:
         larger, smaller = pair
@@ -160,6 +172,7 @@ def gcd(x1: Any, x2: Any) -> Tensor:
     return while_loop(lambda pair: pair[1].any(), euclid, _whole_numbers("gcd", x1, x2))[0]
 
 
+@in_operands_width
 def lcm(x1: Any, x2: Any) -> Tensor:
     x1, x2 = _whole_numbers("lcm", x1, x2)
     return x1 * apply(ops.Quotient(), x2, gcd(x1, x2))

@@ -55,6 +55,10 @@ def _with_rank(xs: Iterable[Any], rank: int) -> list[Tensor]:
     return [part.reshape((1,) * (rank - part.ndim) + part.shape) for part in _parts(xs)]
 
 
+def dstack(xs: Iterable[Any]) -> Tensor:
+    return concatenate([x[..., None] if x.ndim == 2 else x for x in _with_rank(xs, 2)], 2)
+
+
 def hstack(xs: Iterable[Any]) -> Tensor:
     parts = _with_rank(xs, 1)
     return concatenate(parts, int(parts[0].ndim > 1))

@@ -8,6 +8,7 @@ from typing import Any
 
 from gingham import dtypes
 from gingham.tensor import Tensor, arithmetic
+from gingham.tensor.widths import in_operands_width
 from keras_gingham.src.ops.core import convert_to_tensor
 from keras_gingham.src.ops.numpy.algebra import binary
 from keras_gingham.src.ops.numpy.operands import floats, operand, widened
@@ -81,6 +82,7 @@ def isreal(x: Any) -> Tensor:
     return arithmetic.broadcast_to(_truth(True), convert_to_tensor(x).shape)
 
 
+@in_operands_width
 def isclose(
     x1: Any, x2: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False
 ) -> Tensor:

@@ -20,6 +20,7 @@ from gingham.tensor.arguments import positions as positions
 from gingham.tensor.arguments import require_rank as require_rank
 from gingham.tensor.arguments import sliced as sliced
 from gingham.tensor.arguments import widened as widened
+from gingham.tensor.widths import in_operands_width
 from keras_gingham.src.ops.core import convert_to_tensor
 
 Result = TypeVar("Result")
@@ -51,6 +52,7 @@ def numbers(*values: Any) -> list[Tensor]:
 def float_formula(formula: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """Give `formula` its operands as wide floats, and its result their common float dtype."""
 
+    @in_operands_width
     @functools.wraps(formula)
     def function(*values: Any) -> Tensor:
         operands = floats(*values)

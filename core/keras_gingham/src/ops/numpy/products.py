@@ -8,6 +8,7 @@ from typing import Any
 from gingham.errors import ShapeError
 from gingham.tensor import Tensor, arithmetic, arrays
 from gingham.tensor.einsum import einsum as contract
+from gingham.tensor.widths import in_operands_width
 from keras_gingham.src.ops.core import convert_to_tensor
 from keras_gingham.src.ops.numpy.joining import pad, stack
 from keras_gingham.src.ops.numpy.operands import numbers, ordered_axes, positions, unified
@@ -23,6 +24,7 @@ def widen_int8(*values: Any) -> list[Tensor]:
     return tensors
 
 
+@in_operands_width
 def einsum(subscripts: str, *operands: Any, **hints: Any) -> Tensor:
     """Other backends' hints, such as `optimize` and `precision`, change nothing here."""
     return contract(subscripts, *widen_int8(*operands))
@@ -32,6 +34,7 @@ def matmul(x1: Any, x2: Any) -> Tensor:
     return arithmetic.matmul(*widen_int8(x1, x2))
 
 
+@in_operands_width
 def tensordot(x1: Any, x2: Any, axes: Any = 2) -> Tensor:
     x1, x2 = unified(x1, x2)
     if isinstance(axes, int):
@@ -54,20 +57,24 @@ def dot(x1: Any, x2: Any) -> Tensor:
     return arrays.dot(*unified(x1, x2))
 
 
+@in_operands_width
 def inner(x1: Any, x2: Any) -> Tensor:
     x1, x2 = unified(x1, x2)
     return tensordot(x1, x2, (-1, -1)) if x1.ndim and x2.ndim else x1 * x2
 
 
+@in_operands_width
 def vdot(x1: Any, x2: Any) -> Tensor:
     return dot(*[each.flatten() for each in unified(x1, x2)])
 
 
+@in_operands_width
 def outer(x1: Any, x2: Any) -> Tensor:
     x1, x2 = unified(x1, x2)
     return x1.reshape(x1.size, 1) * x2.flatten()
 
 
+@in_operands_width
 def kron(x1: Any, x2: Any) -> Tensor:
     x1, x2 = unified(x1, x2)
     rank = max(x1.ndim, x2.ndim)
@@ -77,6 +84,7 @@ def kron(x1: Any, x2: Any) -> Tensor:
     return (blocks * block).reshape([a * b for a, b in zip(left, right, strict=True)])
 
 
+@in_operands_width
 def cross(
     x1: Any, x2: Any, axisa: int = -1, axisb: int = -1, axisc: int = -1, axis: int | None = None
 ) -> Tensor:

@@ -11,6 +11,7 @@ from gingham import dtypes
 from gingham.errors import ShapeError
 from gingham.tensor import Tensor, arithmetic, arrays
 from gingham.tensor.arithmetic import normalize_axes, normalize_axis
+from gingham.tensor.widths import in_operands_width
 from keras_gingham.src.ops.core import convert_to_tensor
 from keras_gingham.src.ops.numpy.algebra import maximum, minimum
 from keras_gingham.src.ops.numpy.operands import (
@@ -80,6 +81,7 @@ var = converting(arrays.var)
 std = converting(arrays.std)
 
 
+@in_operands_width
 def average(x: Any, axis: Any = None, weights: Any = None) -> Tensor:
     if weights is None:
         return mean(x, axis)
@@ -107,6 +109,7 @@ def cumprod(x: Any, axis: int | None = None, dtype: Any = None) -> Tensor:
     return arrays.cumprod(convert_to_tensor(x), axis, dtype and standardize_dtype(dtype))
 
 
+@in_operands_width
 def diff(a: Any, n: int = 1, axis: int = -1) -> Tensor:
     x = convert_to_tensor(a)
     if n < 0:
@@ -117,6 +120,7 @@ def diff(a: Any, n: int = 1, axis: int = -1) -> Tensor:
     return x
 
 
+@in_operands_width
 def trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1) -> Tensor:
     (y,) = floats(y)
     heights = moveaxis(widened(y), axis, -1)

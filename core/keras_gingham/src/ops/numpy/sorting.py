@@ -8,6 +8,7 @@ from gingham import dtypes, ops
 from gingham.errors import ShapeError
 from gingham.tensor import Tensor, apply, arrays, scalar
 from gingham.tensor.arithmetic import where
+from gingham.tensor.widths import in_operands_width
 from keras_gingham.src.ops.core import convert_to_tensor
 from keras_gingham.src.ops.numpy import algebra, reductions
 from keras_gingham.src.ops.numpy.creation import full, ones_like, zeros
@@ -36,6 +37,7 @@ argsort = converting(arrays.argsort)
 sort = converting(arrays.sort)
 
 
+@in_operands_width
 def quantile(
     x: Any, q: Any, axis: Any = None, method: str = "linear", keepdims: bool = False
 ) -> Tensor:
@@ -72,6 +74,7 @@ def median(x: Any, axis: Any = None, keepdims: bool = False) -> Tensor:
     return quantile(x, scalar(0.5, "float32"), axis, "midpoint", keepdims)
 
 
+@in_operands_width
 def searchsorted(sorted_sequence: Any, values: Any, side: str = "left") -> Tensor:
     require_choice("side", side, ("left", "right"))
     sequence, values = unified(sorted_sequence, values)
@@ -97,6 +100,7 @@ def searchsorted(sorted_sequence: Any, values: Any, side: str = "left") -> Tenso
     return count
 
 
+@in_operands_width
 def digitize(x: Any, bins: Any) -> Tensor:
     bins = convert_to_tensor(bins)
     if bins.size < 2:
@@ -106,6 +110,7 @@ def digitize(x: Any, bins: Any) -> Tensor:
     return where(falls, len(bins) - count, count)
 
 
+@in_operands_width
 def isin(x1: Any, x2: Any, assume_unique: bool = False, invert: bool = False) -> Tensor:
     values, members = unified(x1, x2)
     if members.size <= _MOST_COMPARED:
