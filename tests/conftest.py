@@ -2,9 +2,13 @@
 
 import atexit
 import os
+import re
 import shutil
 import tempfile
+from importlib import metadata
 from pathlib import Path
+
+import pytest
 
 _HOME = Path(tempfile.mkdtemp(prefix="gingham-tests-"))
 atexit.register(shutil.rmtree, _HOME, ignore_errors=True)
@@ -15,3 +19,17 @@ os.environ.update(
     KERAS_HOME=str(_HOME / "keras"),
     GINGHAM_CONFIG=str(_HOME / "settings.toml"),
 )
+
+_POCL = "pocl-binary-distribution"
+_NO_DRIVER = re.compile(r"asks for the device '(opencl|webgpu)[:'].*\n\1 was left out: (.*)")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    """Skip a test that asks for a GPU with no driver. Where PoCL is installed, none is excused."""
+    report = yield
+    found = report.failed and _NO_DRIVER.search(str(call.excinfo and call.excinfo.value))
+    if found and not (found[1] == "opencl" and [*metadata.distributions(name=_POCL)]):
+        report.outcome = "skipped"
+        report.longrepr = str(item.path), item.location[1], f"No {found[1]} device: {found[2]}"
+    return report

@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 
 from distributed import failing, scenarios
+from gingham.devices import find_device
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="MPICH has no wheel for Windows")
 
@@ -106,6 +107,7 @@ class TestThreeRanks:
 
 @pytest.mark.full
 def test_ranks_on_different_devices_reach_the_weights_of_one_process(tmp_path):
+    find_device("opencl")  # Without a driver, this skips the test.
     names, devices = ["shuffled_arrays", "convolutions"], ["llvm_cpu", "opencl:0"]
     job = finished(tmp_path, devices, "scenarios.py", "surroundings", *names)
     assert [results["surroundings"]["mine"] for results in job.results] == devices

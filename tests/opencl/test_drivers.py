@@ -93,6 +93,35 @@ def test_a_card_is_listed_once_but_its_twin_is_kept(offered):
     assert "'Mesa' lists Radeon a second time" in note
 
 
+def test_mesa_is_asked_for_an_amd_card_and_comes_after_its_makers_driver(monkeypatch, tmp_path):
+    def platforms():
+        cards = [card(driver_version="25")] if os.environ["RUSTICL_ENABLE"] == "radeonsi" else []
+        return [platform("rusticl", *cards), platform("ROCm", card())]
+
+    monkeypatch.delenv("RUSTICL_ENABLE", raising=False)
+    monkeypatch.setattr("gingham_opencl.drivers._AMD_KERNEL_DRIVER", tmp_path)
+    monkeypatch.setattr(cl, "get_platforms", platforms)
+    gingham_opencl.register_devices(register := DeviceRegistrar())
+    assert [device.description for device in register.devices] == ["Radeon (driver 1.0)"]
+    assert "'rusticl' lists Radeon a second time" in register.left_out[0].reason
+    assert "RUSTICL_ENABLE" not in os.environ
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="pip has PoCL for Linux only")
+@pytest.mark.parametrize("has_linker", [True, False])
+def test_pocl_is_shown_a_linker_or_left_out(offered, monkeypatch, tmp_path, has_linker):
+    (tmp_path / "ld").touch(0o755 if has_linker else 0o644)
+    monkeypatch.setattr(os, "defpath", str(tmp_path))
+    monkeypatch.setenv("PATH", "/nowhere")
+    pocl = platform("Portable Computing Language", card())
+    pocl.version = "OpenCL 3.0 PoCL 3.0-rc2"
+    devices, notes = offered(pocl)
+    if has_linker:
+        assert devices and os.environ["PATH"] == f"/nowhere:{tmp_path}"
+    else:
+        assert not devices and "needs `ld`. Install binutils" in notes[0]
+
+
 def test_a_card_under_two_names_is_known_by_its_slot(offered, monkeypatch):
     monkeypatch.setattr("gingham_opencl.drivers.bus_address", lambda handle: (0, 3, 0, 0))
     devices, _ = offered(platform("ROCm", card("gfx1100")), platform("Mesa", card()))
@@ -205,7 +234,7 @@ def test_16_kb_of_local_memory(device, dispatched):
     assert 0 < max(16 * int(size or 0) for size in sizes) <= 16384
 
 
-def test_cooperative_kernels_survive_the_drivers_optimiser():
+def test_cooperative_kernels_survive_the_drivers_optimiser(device):
     account = isolated(check_cooperative, environment={"POCL_EXTRA_BUILD_FLAGS": ""})
     assert (account.failure, len(account.items)) == (None, len(COOPERATIVE))
 

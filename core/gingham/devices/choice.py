@@ -88,6 +88,9 @@ def _first_choice() -> Device:
         listings = [survey.Listing.of(device, plugins()) for device in devices]
         name, failures = verdicts.fastest_passing(listings, discovery.unsafe)
         causes += [f"{each} failed its self-check: {cause}" for each, cause in failures.items()]
+    if name == REFERENCE:
+        absent = [item for item in plugins().left_out() if item.name not in discovery.unsafe]
+        causes += [f"{item.name} was left out: {item.reason.rstrip('.')}" for item in absent]
     if causes or name == REFERENCE:
         logging.getLogger("gingham").warning(
             "gingham runs on %s, since %s. Run `gingham setup` to check again and choose.",

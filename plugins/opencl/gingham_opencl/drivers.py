@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
 import re
+import shutil
 import sys
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
+from pathlib import Path
 
 import pyopencl as cl
 
@@ -28,12 +32,43 @@ _INSTALL = (
     if sys.platform == "linux"
     else "Install the latest graphics driver from your GPU's maker."
 )
+_ENABLE = "Name your GPU's Mesa driver, as in RUSTICL_ENABLE=radeonsi for AMD or iris for Intel."
+_AMD_KERNEL_DRIVER = Path("/sys/module/amdgpu")
+
+
+@contextlib.contextmanager
+def _rusticl_enabled() -> Iterator[None]:
+    """Mesa lists no AMD card unless this is set, or the distribution has opted in."""
+    if "RUSTICL_ENABLE" in os.environ or not _AMD_KERNEL_DRIVER.exists():
+        yield
+        return
+    os.environ["RUSTICL_ENABLE"] = "radeonsi"
+    try:
+        yield
+    finally:
+        del os.environ["RUSTICL_ENABLE"]
+
+
+def _is_mesa(platform: cl.Platform) -> bool:
+    with contextlib.suppress(cl.Error):  # A driver that fails is reported later.
+        return platform.name in ("rusticl", "Clover")
+    return False
+
+
+def _lacks_linker(platform: cl.Platform) -> bool:
+    """pip's PoCL aborts if `ld` is not on PATH, which some editors leave nearly empty."""
+    if platform.name != "Portable Computing Language" or "PoCL 3." not in platform.version:
+        return False
+    if not shutil.which("ld") and shutil.which("ld", path=os.defpath):
+        os.environ["PATH"] = os.pathsep.join(filter(None, [os.environ.get("PATH"), os.defpath]))
+    return not shutil.which("ld")
 
 
 def offer_devices(register: DeviceRegistrar) -> None:
     try:
-        with nvidia.driver_registered():
-            platforms = cl.get_platforms()
+        with nvidia.driver_registered(), _rusticl_enabled():
+            # A card is listed under its first driver, and its maker's is the better tried.
+            platforms = sorted(cl.get_platforms(), key=_is_mesa)
     except cl.Error:  # This is how the loader says that there are none.
         platforms = []
     if not platforms:
@@ -47,7 +82,8 @@ def offer_devices(register: DeviceRegistrar) -> None:
             driver = f"the driver {platform.name.strip()!r}"
             handles = platform.get_devices()
             if not handles:
-                register.unavailable("opencl", f"{driver} finds no device", _INSTALL)
+                fix = _ENABLE if platform.name == "rusticl" else _INSTALL
+                register.unavailable("opencl", f"{driver} finds no device", fix)
             twins: Counter[str] = Counter()
             for handle in handles:
                 name = handle.name.strip()
@@ -57,6 +93,8 @@ def offer_devices(register: DeviceRegistrar) -> None:
                     register.unavailable("opencl", f"{driver} lists {name} a second time")
                 elif lack := _lack(handle):
                     register.unavailable("opencl", f"{name} {lack}", "Update its driver.")
+                elif _lacks_linker(platform):
+                    register.unavailable("opencl", f"{driver} needs `ld`", "Install binutils.")
                 else:
                     usable[identity] = handle, traits_of(handle)
         except cl.Error as error:

@@ -2,11 +2,21 @@
 
 import ctypes
 import sys
+from pathlib import Path
 
 import pyopencl as cl
 
+
+def _library() -> str:
+    """Windows finds no function through a module's imports, and there the wheel has its own."""
+    if sys.platform != "win32":
+        return cl._cl.__file__
+    bundled = Path(cl.__file__).parents[1].glob("pyopencl.libs/opencl*.dll")
+    return str(next(bundled, "OpenCL.dll"))
+
+
 # A PyDLL keeps the GIL, which another thread would otherwise take for milliseconds at each call.
-loader = ctypes.PyDLL("OpenCL.dll" if sys.platform == "win32" else cl._cl.__file__)
+loader = ctypes.PyDLL(_library())
 
 _PCI_BUS_INFO = 0x410F
 
