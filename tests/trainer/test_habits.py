@@ -40,6 +40,7 @@ def test_columns_are_matched_by_name(fitted, tmp_path):
         for found in (
             fitted.predict(table[SHUFFLED], verbose=0),
             fitted(table[SHUFFLED]),
+            fitted(table[SHUFFLED].rename(columns=lambda name: f" {name.title()}")),
             fitted.predict(iter([(table[SHUFFLED],)]), verbose=0),
             fitted.predict_on_batch(pl.DataFrame(table[SHUFFLED].to_dict("list"))),
             fitted.predict_on_batch(pd.DataFrame(table.to_numpy())),
@@ -95,6 +96,8 @@ def test_other_text_is_not_taken_for_a_header(fitted, first):
 def test_empty_rows_and_columns_are_pointed_out_in_predict(fitted):
     with pytest.warns(FeedWarning, match="row 3: the whole row is empty.*1 more"):
         fitted.predict(read(HEADER + ROWS + ",,\n,,\n"), verbose=0)
+    with pytest.warns(FeedWarning, match="(?s)'children': the whole column.*index_col=False"):
+        fitted.predict(read(HEADER + ROWS.replace("\n", ",\n")), verbose=0)
     with pytest.raises(gingham.FeedError, match="whole row is empty"):
         fitted.predict(pl.read_csv(io.StringIO(HEADER + ROWS + ",,\n")), verbose=0)
     with pytest.warns(FeedWarning, match="'Unnamed: 3': the whole column is empty"):

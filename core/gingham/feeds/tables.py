@@ -2,7 +2,6 @@
 
 import re
 import warnings
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,6 +12,10 @@ from gingham.feeds.faults import UNNAMED_FIX, FeedError, FeedWarning, Source, is
 
 _MOST_TITLE_ROWS = 20
 _EMPTY_ROWS_FIX = 'A line of nothing but separators is read so. Drop it with dropna(how="all").'
+_EMPTY_COLUMN_FIX = (
+    "Fill it in or drop it. If each row but the header ends in a separator, pandas has moved the "
+    "values one column to the left: read the file with index_col=False."
+)
 
 
 def explained(error: FeedError, table: Any, source: Source) -> FeedError:
@@ -95,14 +98,15 @@ def _is_word(cell: Any) -> bool:
 
 
 def warn_if_empty(array: Any, source: Source) -> None:
-    """Point out a table's unnamed empty column, and its first wholly empty row."""
+    """Point out a table's first wholly empty column, and its first wholly empty row."""
     if len(source.columns) < 2 or array.ndim != 2 or array.dtype.kind != "f" or not len(array):
         return
-    names: Sequence[Any] = () if source.batch else source.columns  # Once for a stream.
-    for position, name in enumerate(names):
-        if is_unnamed(name) and np.isnan(array[:, position]).all():
+    for position in [] if source.batch else np.flatnonzero(np.isnan(array[0])):  # Once a stream.
+        name = source.columns[position]
+        if (is_unnamed(name) or len(array) > 1) and np.isnan(array[:, position]).all():
             place = replace(source, columns=[name]).locate(())
-            _warn(f"In {place}: the whole column is empty (NaN).\n{UNNAMED_FIX}")
+            fix = UNNAMED_FIX if is_unnamed(name) else _EMPTY_COLUMN_FIX
+            _warn(f"In {place}: the whole column is empty (NaN).\n{fix}")
             break
     suspects = np.flatnonzero(np.isnan(array[:, 0]))
     if len(rows := suspects[np.isnan(array[suspects]).all(axis=1)]):

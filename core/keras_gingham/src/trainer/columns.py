@@ -26,6 +26,7 @@ class FittedColumns:
         given = [str(name) for name in source.columns]
         fitted = self._names.get(argument, given)
         if given != fitted:
+            given = _as_fitted(given, fitted)
             order = _order(given, fitted)
             if order != sorted(order):
                 columns = [source.columns[position] for position in order]
@@ -46,6 +47,13 @@ class FittedColumns:
     def load(self, directory: str | None) -> None:
         if directory is not None and (path := Path(directory, _FILE)).exists():
             self._names = json.loads(path.read_text("utf-8"))
+
+
+def _as_fitted(given: list[str], fitted: list[str]) -> list[str]:
+    """Respell the names that differ from a missing one only in case or in spaces around them."""
+    known, present = set(fitted), set(given)
+    missing = {name.strip().casefold(): name for name in fitted if name not in present}
+    return [name if name in known else missing.pop(name.strip().casefold(), name) for name in given]
 
 
 def _order(given: Sequence[str], fitted: Sequence[str]) -> list[int]:
