@@ -23,7 +23,7 @@ from gingham.tensor.context import context
 from gingham.tensor.evaluation import close_over
 from gingham.tensor.interrupts import Uninterrupted
 from gingham.tensor.nans import watched
-from gingham.tensor.signatures import Signatures
+from gingham.tensor.signatures import Shared, Signatures
 from gingham.tensor.state import State, ledger, state_of
 from gingham.tensor.static import StaticArguments
 from gingham.tensor.storage import Storage
@@ -66,8 +66,10 @@ class Compiled:
         self._updated: list[Buffer] = []
         self._run: Run | None = None
         self._changes_seen = -1
-        constants = sum(storage.spec.nbytes for storage in traced.constants)
+        self._shared: Shared = notes.setdefault(Shared, Shared())
+        constants = self._shared.new_bytes(traced.constants)
         self.held_bytes = _NODE_BYTES * len(traced.graph.nodes) + constants
+        self._saved_bytes = 0
 
     @property
     def executable(self) -> Executable:
@@ -124,7 +126,9 @@ class Compiled:
             self._run, self._prepared, self._versions = None, (), None  # Free them first.
             fixed = [storage.on(device) for storage in traced.constants]
             fixed += [state.buffer_to_read(device) for state in traced.reads]
-            self._prepared, self._versions = executable.prepare(fixed), versions
+            prepared, saved = self._shared.merged(executable.prepare(fixed), fixed)
+            self.held_bytes -= saved - self._saved_bytes
+            self._prepared, self._versions, self._saved_bytes = prepared, versions, saved
         updated = [state.buffer_to_update(device) for state in traced.writes]
         if self._run is None or any(
             a is not b for a, b in zip(updated, self._updated, strict=True)

@@ -4,12 +4,20 @@ from __future__ import annotations
 
 import random
 import warnings
+import weakref
+from collections.abc import Sequence
 from typing import Protocol, TypeVar
 
+import numpy as np
+
+from gingham.devices import Buffer
 from gingham.lru import LruCache
+from gingham.tensor.storage import Storage
 
 MOST_BYTES = 2**30
 _FEWEST = 8  # Kept whatever they hold: a full and a short batch must never take turns compiling.
+_LEAST_SHARED_BYTES = 2**16  # Smaller buffers weigh less than a signature's schedule does.
+_SAMPLES = 64  # Bytes that tell buffers apart, before they are compared whole.
 
 
 class Weighed(Protocol):
@@ -48,3 +56,37 @@ class Signatures(LruCache[Value]):
                     "pass changing numbers as arrays.",
                     stacklevel=2,
                 )
+
+
+class Shared:
+    """What a function's signatures have in common: constants, and weights packed for the device."""
+
+    def __init__(self) -> None:
+        self._constants: weakref.WeakSet[Storage] = weakref.WeakSet()
+        self._buffers: weakref.WeakValueDictionary[object, np.ndarray] = (
+            weakref.WeakValueDictionary()
+        )
+
+    def new_bytes(self, constants: Sequence[Storage]) -> int:
+        """Return the size of those that no other signature holds."""
+        new = [storage for storage in constants if storage not in self._constants]
+        self._constants.update(new)
+        return sum(storage.spec.nbytes for storage in new)
+
+    def merged(
+        self, prepared: Sequence[Buffer], fixed: Sequence[Buffer]
+    ) -> tuple[list[Buffer], int]:
+        """Replace each buffer made from `fixed` by an equal one held already, and count the bytes.
+
+        Only those in the host's memory can be compared at little cost.
+        """
+        given, buffers, saved = set(map(id, fixed)), list(prepared), 0
+        for position, buffer in enumerate(buffers):
+            is_large = isinstance(buffer, np.ndarray) and buffer.nbytes >= _LEAST_SHARED_BYTES
+            if is_large and id(buffer) not in given:
+                bits = buffer.reshape(-1).view("uint8")
+                sample = bits[:: len(bits) // _SAMPLES | 1].tobytes()
+                held = self._buffers.setdefault((buffer.shape, buffer.dtype, sample), buffer)
+                if held is not buffer and np.array_equal(held.reshape(-1).view("uint8"), bits):
+                    buffers[position], saved = held, saved + buffer.nbytes
+        return buffers, saved
