@@ -12,8 +12,8 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 
-from gingham.cli import models, networks, output
-from gingham.cli.models import BatchSizeOption
+from gingham.cli import models, networks, onnx_files, output
+from gingham.cli.models import BatchSizeOption, InputOption
 from gingham.cli.networks import Job
 from gingham.cli.output import DeviceOption, JsonOption
 from gingham.devices.discovery import REFERENCE
@@ -37,11 +37,15 @@ class Peer(enum.StrEnum):
     JAX = "jax"
     TENSORFLOW = "tensorflow"
     TORCH = "torch"
+    ONNXRUNTIME = onnx_files.RUNTIME
 
 
 def bench(
     network: Annotated[
-        str, typer.Argument(metavar="NETWORK", help=f"One of {', '.join(networks.NETWORKS)}.")
+        str,
+        typer.Argument(
+            metavar="NETWORK", help=f"An .onnx file, or one of {', '.join(networks.NETWORKS)}."
+        ),
     ],
     train: Annotated[bool, typer.Option("--train", help="Time training steps.")] = False,
     batch_size: BatchSizeOption = 1,
@@ -51,22 +55,36 @@ def bench(
     ] = None,
     fp16: Annotated[bool, typer.Option("--fp16", help="Use the mixed_float16 policy.")] = False,
     against: Annotated[
-        list[Peer] | None, typer.Option(help="Time this Keras backend too. May be repeated.")
+        list[Peer] | None,
+        typer.Option(
+            help="Time this Keras backend too, or for a file, onnxruntime. May be repeated."
+        ),
     ] = None,
     check: Annotated[bool, typer.Option(help="Compare the answers with the reference.")] = True,
+    inputs: InputOption = None,
     device: DeviceOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Time a well-known network, and check its answer."""
-    if network.lower() not in networks.NETWORKS:
-        known = ", ".join(networks.NETWORKS)
-        raise typer.BadParameter(f"{network!r} is not one of {known}.", param_hint="NETWORK")
+    """Time a well-known network or an ONNX file, and check its answer."""
+    is_file, files = onnx_files.is_onnx(network), tuple(map(str, inputs or []))
+    if not is_file and network.lower() not in networks.NETWORKS:
+        message = f"{network!r} is not one of {', '.join(networks.NETWORKS)}, nor an .onnx file."
+        raise typer.BadParameter(message, param_hint="NETWORK")
+    if (train or fp16) if is_file else files:
+        raise typer.BadParameter("--train and --fp16 go with a network, and --input with a file.")
     for peer in against or []:
+        if is_file != (peer is Peer.ONNXRUNTIME):
+            message = (
+                "An .onnx file is timed against onnxruntime, and a network against the others."
+            )
+            raise typer.BadParameter(message, param_hint="--against")
         if importlib.util.find_spec(peer) is None:
             message = f"{peer} is not installed. Run `pip install {peer}`."
             raise typer.BadParameter(message, param_hint="--against")
+    if is_file:
+        batch_size = onnx_files.rows_of(network, files, batch_size)
     batches = _DEFAULT_BATCHES if examples is None else math.ceil(examples / batch_size)
-    job = Job(network.lower(), train, batch_size, batches, fp16)
+    job = Job(network if is_file else network.lower(), train, batch_size, batches, fp16, files)
     name = models.chosen_device(device).name
 
     accounts = {f"gingham {name}": _on_gingham(job, name)}
@@ -87,6 +105,8 @@ def bench(
 
 def _run(job: Job, label: str, environment: dict[str, str]) -> Account:
     with output.working(f"Running {job.network} on {label}"):
+        if onnx_files.is_onnx(job.network):
+            return isolated(onnx_files.measure, asdict(job), label, environment=environment)
         return isolated(networks.measure, asdict(job), environment=environment)
 
 
@@ -97,7 +117,8 @@ def _on_gingham(job: Job, device: str) -> Account:
 
 
 def _reference_answer(job: Job) -> dict[str, list[float]]:
-    rows = job.batch_size if job.train else min(job.batch_size, networks.CHECKED_ROWS)
+    is_whole = job.train or onnx_files.is_onnx(job.network)  # Whose rows may not be independent.
+    rows = job.batch_size if is_whole else min(job.batch_size, networks.CHECKED_ROWS)
     account = _on_gingham(replace(job, batch_size=rows, batches=0), REFERENCE)
     if account.failure is not None:
         raise DeviceError(f"The reference did not run: {account.failure} --no-check goes without.")
@@ -116,10 +137,7 @@ def _result(
     (found,) = account.items
     latency = found["latency_seconds"]
     errors = {
-        part: float(
-            np.linalg.norm(np.subtract(found["answer"][part], values)) / np.linalg.norm(values)
-        )
-        for part, values in (expected or {}).items()
+        part: _error(found["answer"][part], values) for part, values in (expected or {}).items()
     }
     within = [error <= _TOLERANCES[part][job.fp16] for part, error in errors.items()]
     return {
@@ -133,9 +151,17 @@ def _result(
     }
 
 
+def _error(found: list[float], expected: list[float]) -> float:
+    if len(found) != len(expected):
+        return math.nan
+    gap = np.linalg.norm(np.subtract(found, expected))
+    return float(gap and gap / np.linalg.norm(expected))
+
+
 def _show(job: Job, results: list[dict[str, Any]]) -> None:
     phase, dtype = "training" if job.train else "inference", "float16" if job.fp16 else "float32"
-    output.say(f"{job.network}, {phase} in {dtype}: {job.batches} batches of {job.batch_size}\n")
+    phase = phase if onnx_files.is_onnx(job.network) else f"{phase} in {dtype}"
+    output.say(f"{job.network}, {phase}: {job.batches} batches of {job.batch_size}\n")
     rows = [
         (
             result["backend"],

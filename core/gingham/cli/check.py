@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from gingham.cli import comparison, models, output, trials
+from gingham.cli import comparison, models, onnx_files, output, trials
 from gingham.cli.models import BatchSizeOption, ImportOption, InputOption
 from gingham.cli.output import DeviceOption, JsonOption
 from gingham.cli.trials import Choice, Trials
@@ -24,7 +24,10 @@ def check(
     model: Annotated[
         Path | None,
         typer.Argument(
-            exists=True, dir_okay=False, metavar="[MODEL.keras]", help="A model to compare."
+            exists=True,
+            dir_okay=False,
+            metavar="[MODEL]",
+            help="A .keras or .onnx file to compare.",
         ),
     ] = None,
     device: DeviceOption = None,
@@ -128,14 +131,20 @@ def _compare_file(
     """Yield what is about to be done, and at the end the report."""
     device = trials.opened(choice)
     yield f"Loading {path} on {device.name}"
-    model = models.load(Path(path), modules)
-    x = models.inputs_for(model, [*map(Path, inputs)], batch_size)
+    if onnx_files.is_onnx(path):
+        model, computation = onnx_files.load(Path(path), inputs, batch_size)
+    else:
+        model = models.load(Path(path), modules)
+        computation = models.forward(
+            model, models.inputs_for(model, [*map(Path, inputs)], batch_size)
+        )
     yield f"Comparing {model.name} on {device.name}"
-    yield _compare(model, x, device, tolerance)
+    yield _compare(model, computation, device, tolerance)
 
 
-def _compare(model: Any, x: Any, device: Device, tolerance: float | None) -> dict[str, Any]:
-    computation = models.forward(model, x)
+def _compare(
+    model: Any, computation: models.Computation, device: Device, tolerance: float | None
+) -> dict[str, Any]:
     if tolerance is None:
         tolerance = comparison.tolerance_for(computation.graph)
     found = comparison.compare(computation, device, tolerance)

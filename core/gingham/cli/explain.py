@@ -12,7 +12,7 @@ from typing import Annotated, Any
 
 import typer
 
-from gingham.cli import arithmetic, models, output, training
+from gingham.cli import arithmetic, models, onnx_files, output, training
 from gingham.cli.models import BatchSizeOption, Computation, ImportOption, InputOption
 from gingham.cli.output import DeviceOption, JsonOption
 from gingham.devices import Device, compile_on
@@ -29,7 +29,10 @@ Report = dict[str, Any]
 
 def explain(
     model: Annotated[
-        Path, typer.Argument(exists=True, dir_okay=False, metavar="MODEL.keras", help="The model.")
+        Path,
+        typer.Argument(
+            exists=True, dir_okay=False, metavar="MODEL", help="A .keras or .onnx file."
+        ),
     ],
     device: DeviceOption = None,
     train: Annotated[bool, typer.Option("--train", help="Time a training step.")] = False,
@@ -51,14 +54,19 @@ def explain(
     """Show a model's kernels, its memory, and its time per layer."""
     if trace is not None and trace.suffix != ".json":  # A slip must not overwrite the model.
         raise typer.BadParameter("The file's name must end in .json.", param_hint="--trace")
+    if train and onnx_files.is_onnx(model):
+        raise typer.BadParameter("An ONNX file has no training step.", param_hint="--train")
     chosen = models.chosen_device(device)
     with output.working(f"Compiling and timing {model.name} on {chosen.name}"):
-        loaded = models.load(model, modules or [])
-        x = models.inputs_for(loaded, inputs or [], batch_size)
-        if train:
-            loaded, computation, step = training.step(model, loaded, x)
+        if onnx_files.is_onnx(model):
+            (loaded, computation), step = onnx_files.load(model, inputs or [], batch_size), ""
         else:
-            computation, step = models.forward(loaded, x), ""
+            loaded = models.load(model, modules or [])
+            x = models.inputs_for(loaded, inputs or [], batch_size)
+            if train:
+                loaded, computation, step = training.step(model, loaded, x)
+            else:
+                computation, step = models.forward(loaded, x), ""
         report = {**_measure(loaded, computation, chosen), "training": step}
     if trace is not None:
         replace_text(trace, json.dumps(_chrome_trace(report)))

@@ -25,7 +25,7 @@ from gingham.ops import Graph, Node, Spec
 from gingham.ops.pruning import prune
 from gingham.tensor.jit import Traced
 
-_OPEN_EXTENT = 64  # For an axis of any length. It survives the five halvings of an image network.
+OPEN_EXTENT = 64  # For an axis of any length. It survives the five halvings of an image network.
 
 InputOption = Annotated[
     list[Path] | None,
@@ -124,7 +124,7 @@ def inputs_for(model: Any, files: Sequence[Path], batch_size: int) -> Any:
     if declared is None:
         if not files:
             raise ModelError(f"The model {model.name!r} states no inputs. Give them with --input.")
-        arrays = [_read(file, None) for file in files]
+        arrays = [read_array(file, None) for file in files]
         return arrays[0] if len(arrays) == 1 else arrays
     leaves = keras.tree.flatten(declared)
     if not files:
@@ -135,7 +135,7 @@ def inputs_for(model: Any, files: Sequence[Path], batch_size: int) -> Any:
     elif len(files) == len(leaves):
         is_typed = hasattr(model, "inputs")  # A subclassed model saves its shapes alone.
         dtypes_ = [leaf.dtype if is_typed else None for leaf in leaves]
-        arrays = list(map(_read, files, dtypes_))
+        arrays = list(map(read_array, files, dtypes_))
     else:
         names = ", ".join(leaf.name for leaf in leaves)
         raise ModelError(f"Give one --input for each of: {names}. There are {len(files)}.")
@@ -153,14 +153,14 @@ def _declared_inputs(model: Any) -> Any:
 def _invented(leaf: Any, batch_size: int, vocabulary: int, random: np.random.Generator) -> Any:
     if leaf.dtype == "string":
         raise ModelError(f"The input {leaf.name!r} is text. Save the model without its lookups.")
-    shape = (batch_size, *[_OPEN_EXTENT if n is None else n for n in leaf.shape[1:]])
+    shape = (batch_size, *[OPEN_EXTENT if n is None else n for n in leaf.shape[1:]])
     # Keras takes ids as floats too. Values below 1 are a valid id, and a sane pixel.
     is_float = dtypes.is_float(leaf.dtype)
     values = random.random(shape) if is_float else random.integers(0, vocabulary or 2, shape)
     return values.astype(dtypes.numpy_dtype(leaf.dtype))
 
 
-def _read(path: Path, dtype: str | None) -> np.ndarray:
+def read_array(path: Path, dtype: str | None) -> np.ndarray:
     try:
         with path.open("rb") as file:
             array = np.lib.format.read_array(file)

@@ -22,6 +22,7 @@ from gingham.onnx.structure import Declared, Value
 from gingham.onnx.support import require_support
 from gingham.tensor import Tensor, as_tensor, trees
 from gingham.tensor.context import context
+from gingham.tensor.jit import Traced
 
 
 def load(source: str | os.PathLike[str] | bytes | onnx.ModelProto) -> Model:
@@ -83,6 +84,13 @@ class Model:
             return results
         leaves, structure = trees.flatten(results)
         return trees.unflatten(structure, map(Tensor.numpy, leaves))
+
+    def traces(self, feed: Mapping[str, Any]) -> list[tuple[Traced, list[np.ndarray]]]:
+        """Run, and return each stage's graph with its arguments. It is for gingham's commands."""
+        given = _Feed(self._accepted, feed, lends=False)
+        found: list[tuple[Traced, list[np.ndarray]]] = []
+        self._stages.run(given.values, given.check_ids, found)
+        return found
 
     def _require_names(self, feed: Any) -> None:
         if not isinstance(feed, Mapping):

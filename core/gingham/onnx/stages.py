@@ -12,6 +12,8 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from gingham import dtypes, ops
 from gingham.errors import TracingError
 from gingham.feeds import IdRange
@@ -26,6 +28,7 @@ from gingham.ops.graph import ancestors
 from gingham.ops.node import next_serial
 from gingham.tensor import Tensor, jit, trees
 from gingham.tensor.context import context
+from gingham.tensor.jit import Traced
 from gingham.tensor.storage import Stored
 
 Values = dict[str, Value]
@@ -70,10 +73,19 @@ class Stages:
         trace.__qualname__ = "An ONNX model"  # type: ignore[attr-defined]  # For the warnings of jit.
         self._compiled = jit(trace)
 
-    def run(self, values: Values, check_ids: Callable[[str, IdRange], None]) -> list[Value]:
+    def run(
+        self,
+        values: Values,
+        check_ids: Callable[[str, IdRange], None],
+        traces: list[tuple[Traced, list[np.ndarray]]] | None = None,
+    ) -> list[Value]:
+        """Each stage's graph and arguments are added to `traces`, if that is given."""
         stage, values = self._start, dict(values)
         while stage is self._start or stage.stop < len(self._body.calls):
             fixed = _Contents({name: values.pop(name) for name in stage.wanted})
+            if traces is not None:  # Traced apart, since `jit` keeps only its first graph.
+                traced = jit(partial(_trace, self._body)).compiled_for(stage, fixed, values).traced
+                traces.append((traced, [leaf.numpy() for leaf in trees.flatten(values)[0]]))
             stage, made = self._compiled(stage, fixed, values)
             for name, ids in stage.limits:
                 check_ids(name, ids)

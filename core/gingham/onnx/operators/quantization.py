@@ -24,8 +24,10 @@ def _spread(x: Tensor, setting: Tensor, axis: int, block_size: int = 0) -> Tenso
     )
 
 
-def _centred(x: Tensor, zero: Tensor | None, axis: int, block_size: int = 0) -> Tensor:
-    wide = x.astype("float32" if dtypes.is_float(x.dtype) else "int32")
+def _centred(
+    x: Tensor, zero: Tensor | None, axis: int, block_size: int = 0, dtype: str = "int32"
+) -> Tensor:
+    wide = x.astype(dtype)
     return wide if zero is None else wide - _spread(x, zero, axis, block_size).astype(wide.dtype)
 
 
@@ -59,8 +61,7 @@ def dequantize(
     block_size: int = 0,
     output_dtype: int = 0,
 ) -> Tensor:
-    centred = _centred(x, zero, axis, block_size).astype("float32")
-    y = centred * _spread(x, scale, axis, block_size)
+    y = _centred(x, zero, axis, block_size, "float32") * _spread(x, scale, axis, block_size)
     return y.astype(DTYPES.get(output_dtype, scale.dtype))
 
 
@@ -68,7 +69,17 @@ def dequantize(
 def matmul_integer(
     a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None
 ) -> Tensor:
-    return arithmetic.matmul(_centred(a, a_zero, -2), _centred(b, b_zero, -1))
+    """The product is of the bytes as they are, which devices do fastest, and is then corrected."""
+    if min(a.ndim, b.ndim) < 2:
+        return arithmetic.matmul(_centred(a, a_zero, -2), _centred(b, b_zero, -1))
+    shift = 128 if a.dtype == "uint8" else 0  # `ops.QuantizedDot` takes a signed left operand.
+    left, right = (a.astype("int32") - shift).astype("int8").astype("int32"), b.astype("int32")
+    left_zero = (0 if a_zero is None else _spread(a, a_zero, -2).astype("int32")) - shift
+    sums = arithmetic.matmul(left, right) - left_zero * right.sum(-2, keepdims=True)
+    if b_zero is None:
+        return sums
+    row_sums = left.sum(-1, keepdims=True) - left_zero * a.shape[-1]
+    return sums - row_sums * _spread(b, b_zero, -1).astype("int32")
 
 
 @operator("ConvInteger", like=conv)
