@@ -114,9 +114,8 @@ def main() -> None:
                 command = [sys.executable, "-c", EXPORT, name, path]
                 subprocess.run(command, cwd=Path(__file__).parent, check=True)
             ratios.append(compare(path, given, Path(folder)))
-    print(
-        f"Geometric mean: {statistics.geometric_mean(ratios):.2f}x ONNX Runtime {onnxruntime.__version__}"
-    )
+    mean = statistics.geometric_mean(ratios)
+    print(f"Geometric mean: {mean:.2f}x ONNX Runtime {onnxruntime.__version__}")
 
 
 if __name__ == "__main__":
