@@ -146,6 +146,12 @@ def test_windows_on_rows_of_several_vectors(aggregation):
     check(Problem("ijc", aggregation, term, tensors, extents), gingham.jit, 2e-5)
 
 
+@pytest.mark.parametrize("term", ["a[i + k - 1] * b[k] + c[k]", "c[k] + a[i] * b[k] ** 2"])
+def test_the_gradient_finds_the_extreme_however_products_are_rounded(term):
+    tensors = {name: RNG.normal(size=n) for name, n in {"a": 40, "b": 3, "c": 3}.items()}
+    check(Problem("i", "max=", term, tensors, {"i": 40, "k": 3}), gingham.jit, 2e-5)
+
+
 def test_a_term_that_is_left_out_hides_its_other_factors():
     convolve = gingham.formula("y[i] += x[i + k - 1] * w[k]")
     assert convolve(x=[1, 2.0], w=[np.inf, 1, 1], i=2).tolist() == [3, np.inf]

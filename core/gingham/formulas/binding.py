@@ -10,7 +10,7 @@ from gingham import dtypes, ops
 from gingham.dtypes import DType
 from gingham.errors import FormulaError
 from gingham.formulas.aggregate import Aggregate
-from gingham.formulas.functions import PRODUCTS, Function
+from gingham.formulas.functions import PRODUCTS, SUMS, UNFUSED_SUM, Function
 from gingham.formulas.parsing import LARGEST_INTEGER, Access, mistake, parse
 from gingham.formulas.subscripts import Subscript
 from gingham.lru import LruCache
@@ -155,6 +155,9 @@ class Formula:
             for step in steps
         )
         dtype = dtype if is_product else accumulator(dtype)
+        if _KINDS[self._statement.aggregation] != "sum":
+            # The gradient computes the terms again to find the extremes, and needs the same bits.
+            steps = tuple([UNFUSED_SUM if step is SUMS["+"] else step for step in steps])
         with untraced(), Trace().running() as trace:
             inputs = [trace.placeholder(Spec((), each)) for each in read_dtypes]
             reads = {key: x.astype(dtype) for key, x in zip(self._reads, inputs, strict=True)}

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from gingham import ops
+from gingham import dtypes, ops
 from gingham.tensor import Tensor, apply, arithmetic
 
 
@@ -27,6 +27,14 @@ def _comparison(compare: Callable[[Tensor, Tensor], Tensor]) -> Function:
     return Function(lambda left, right: compare(left, right).astype(left.dtype), 2)
 
 
+def _unfused_sum(left: Tensor, right: Tensor) -> Tensor:
+    """Add by subtracting, if either may be a product: the compiler then fuses no multiply-add."""
+    for computed, other in ((left, right), (right, left)):
+        if dtypes.is_float(left.dtype) and isinstance(computed.node.op, ops.elementwise.Binary):
+            return other - (-computed)
+    return left + right
+
+
 def whole_power(exponent: int) -> Function:
     return Function(lambda base: base**exponent, 1)
 
@@ -41,6 +49,7 @@ COMPARISONS = {
     "!=": _comparison(operator.ne),
 }
 SUMS = {"+": Function(operator.add, 2), "-": Function(operator.sub, 2)}
+UNFUSED_SUM = Function(_unfused_sum, 2)
 PRODUCTS = {
     "*": Function(operator.mul, 2),
     "/": _of_floats(ops.Divide()),
