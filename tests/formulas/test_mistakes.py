@@ -1,5 +1,6 @@
 """A mistake is shown with a caret and its cause."""
 
+import keras
 import numpy as np
 import pytest
 
@@ -57,6 +58,7 @@ def test_mistakes_in_the_text(text, cause, rest):
     ("given", "cause", "rest"),
     [
         ({"x": X, "i": 2}, "w is missing", "w[k]"),
+        ({"x": X, "w": keras.Input(()), "i": 2}, "a layer of your own", "w[k]"),
         ({"x": X, "w": X, "i": 2}, "its shape is (2, 3)", "w[k]"),
         ({"x": X, "w": X[0]}, "pass it as i=", "i] += x[i + 1, k] * w[k]"),
         ({"x": X, "w": X[0], "i": 1.5}, "but got 1.5", "i] += x[i + 1, k] * w[k]"),

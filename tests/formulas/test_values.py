@@ -193,6 +193,12 @@ def test_dtypes(text, dtype, wanted, wanted_dtype):
     assert (found.item(), found.dtype) == (wanted, wanted_dtype)
 
 
+def test_64_bit_operands_are_narrowed_only_at_the_end():
+    times = keras.ops.convert_to_tensor([2**40, 2**40 + 7], "int64")
+    assert gingham.formula("y[i] = t[i + 1] % 1000 - t[i] % 1000")(t=times, i=1).tolist() == [7]
+    assert gingham.formula("y[i] = t[i] // 1000000")(t=times).tolist() == [1099511] * 2
+
+
 def test_a_python_number_takes_the_dtype_of_the_tensors():
     found = gingham.formula("y[i] = x[i] * s")(x=np.float16([1, 2]), s=1.5)
     assert (found.tolist(), found.dtype) == ([1.5, 3], "float16")

@@ -17,6 +17,7 @@ from gingham.lru import LruCache
 from gingham.ops import Graph, Spec
 from gingham.ops.reductions import Combiner, accumulator
 from gingham.tensor import Tensor, Trace, apply, as_tensor, scalar, untraced
+from gingham.tensor.widths import in_operands_width
 from gingham.tensor.windows import is_weight
 
 _KINDS: dict[str, Combiner] = {"+=": "sum", "*=": "prod", "max=": "max", "min=": "min", "=": "sum"}
@@ -45,6 +46,7 @@ class Formula:
     def __reduce__(self) -> tuple[Any, ...]:
         return formula, (self.text,)
 
+    @in_operands_width
     def __call__(self, /, *unnamed: Any, **given: Any) -> Tensor:
         statement = self._statement
         self._check_names(unnamed, given)
@@ -93,6 +95,9 @@ class Formula:
     def _value(self, access: Access, given: dict[str, Any]) -> Any:
         """Return a tensor, or a Python number, which takes the dtype of the others."""
         name, rank = access.name.text, len(access.subscripts)
+        if type(given.get(name)).__name__ == "KerasTensor":
+            cause = f"{name} is symbolic. Call the formula in the `call` of a layer of your own."
+            raise mistake(self.text, access.name.at, cause)
         if given.get(name) is None:
             raise mistake(self.text, access.name.at, f"{name} is missing: pass it as {name}=...")
         value = given[name] if type(given[name]) in (int, float) else as_tensor(given[name])
