@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from keras import ops
+from keras import layers, ops
 
 import gingham
 from gingham.compiler import Target, plan
@@ -72,11 +72,24 @@ def test_a_recurrence_keeps_only_its_recurrent_products_in_the_loops():
 
         return ops.scan(cell, ops.zeros((8, 32)), xs)[0].sum()
 
-    main = planned(gingham.grad(loss, (0, 1)), (20, 32), (32, 32), (1000, 8, 20)).main
+    main = planned(gingham.grad(loss, (0, 1, 2)), (20, 32), (32, 32), (1000, 8, 20)).main
     loops = [step for step in main.steps if isinstance(step, Loop)]
     products = [[k for k in kernels(loop.body) if isinstance(k, Anchored)] for loop in loops]
     assert [len(each) for each in products] == [1, 1]
     assert len(kernels(main.steps)) < 15
+
+
+@pytest.mark.parametrize("kind", [layers.LSTM, layers.GRU])
+@pytest.mark.parametrize("return_sequences", [False, True])
+def test_a_recurrent_layer_keeps_one_product_and_little_else_in_each_loop(kind, return_sequences):
+    layer = kind(32, return_sequences=return_sequences)
+    layer.build((8, 20, 16))
+    step = gingham.grad(lambda x, *weights: layer(x) ** 2, (0, 1, 2, 3))
+    main = planned(lambda x: step(x, *layer.trainable_weights), (8, 20, 16)).main
+    for loop in [step for step in main.steps if isinstance(step, Loop)]:
+        large = [k for k in kernels(loop.body) if isinstance(k, Anchored) or k.size > 1]
+        assert sum(isinstance(k, Anchored) for k in large) == 1
+        assert len(large) <= (3 if return_sequences else 2)
 
 
 def test_a_loop_updates_a_slice_of_its_carry_without_copying_it():

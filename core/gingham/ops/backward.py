@@ -196,7 +196,10 @@ class BackwardLoop:
         operands = core.inputs
         if isinstance(core.op, Select) and not operands[0].rank and _is_masked_product(core):
             when, core, _ = operands
-            operands = tuple([select(when, factor, 0) for factor in core.inputs])
+            # The older factor is the forward value, which may be infinite. The upstream is left as
+            # it is, so that its other products can share its stack.
+            forward = min(core.inputs, key=lambda factor: factor.serial)
+            operands = tuple([select(when, x, 0) if x is forward else x for x in core.inputs])
         op = core.op
         if isinstance(op, Dot):
             time = op.unused_labels()[0]
