@@ -68,12 +68,6 @@ def test_files_move_to_jax_and_back(tmp_path):
     read(tmp_path)
 
 
-@pytest.mark.full
-def test_export_says_how_to_get_a_saved_model(tmp_path):
-    with pytest.raises(NotImplementedError, match="KERAS_BACKEND=tensorflow"):
-        network().export(tmp_path / "exported")
-
-
 if __name__ == "__main__":
     read(Path(sys.argv[1]))
     write(Path(sys.argv[1]))

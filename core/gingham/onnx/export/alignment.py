@@ -8,6 +8,7 @@ from typing import NamedTuple
 from gingham import ops
 from gingham.errors import OnnxError
 from gingham.onnx.export.lowering import refusal
+from gingham.onnx.export.sampling import REMEDY
 from gingham.ops import Graph, Node
 from gingham.ops.node import Parameter, constant
 
@@ -29,8 +30,7 @@ class Aligned(NamedTuple):
 def size_dependent(node: Node, what: str) -> OnnxError:
     return refusal(
         node,
-        f"{what} with the size of an open axis, in a way that the file could not follow. Give that "
-        "axis a fixed size, in the model's Input or with input_signature.",
+        f"{what} with the size of an open axis, in a way that the file could not follow. {REMEDY}",
     )
 
 
@@ -40,19 +40,19 @@ def rows_of(nodes: Sequence[Sequence[Node]]) -> list[Row]:
 
 def align(graphs: Sequence[Graph]) -> list[Aligned]:
     """Return every row that the outputs need, in the order in which the first trace made them."""
-    finished = set(rows_of([graph.inputs for graph in graphs]))
+    finished = dict.fromkeys(rows_of([graph.inputs for graph in graphs]), 0)  # With their turns.
     pending: list[Row | Aligned] = [*rows_of([graph.outputs for graph in graphs])]
     order = []
     while pending:
         item = pending.pop()
         if isinstance(item, Aligned):
-            finished.add(item.row)
+            finished[item.row] = max([item.row[0].serial, *map(finished.__getitem__, item.inputs)])
             order.append(item)
         elif item not in finished:
             nodes = _with_one_op(item)
             inputs = rows_of([node.inputs for node in nodes])
             pending += [Aligned(item, nodes, inputs), *inputs]
-    return sorted(order, key=lambda item: item.row[0].serial)
+    return sorted(order, key=lambda item: finished[item.row])
 
 
 def _with_one_op(row: Row) -> Row:

@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from gingham import ops
-from gingham.errors import OnnxError
+from gingham.errors import OnnxError, TracingError
 from gingham.onnx.structure import Declared
 from gingham.ops import Graph, Spec
 from gingham.ops.graph import ancestors, substitute
@@ -26,6 +26,7 @@ Sizes = dict[Axis, int]
 # The first of these at which the function runs is its usual size. The larger leave more than one
 # pixel after an image network's five halvings, and the smaller suit a short table of positions.
 _USUAL_SIZES = (128, 96, 224, 256, 64, 32, 16, 8, 4)
+_LARGER_SIZES = (256, 512)  # One of these takes over, if it leaves fewer axes with one element.
 # Each range gives every open axis one more size. There are multiples of 32, for networks that take
 # no others; one more than those, which is odd after every halving; and both far ends, so that a
 # choice made by comparing a size shows.
@@ -44,6 +45,11 @@ _BATCH_RANGES = (range(2, 3), range(3, 8), range(9, 64, 2), range(96, 321, 32), 
 _FEWEST_SIZES = 4  # A formula has up to two free numbers, and as many sizes again confirm it.
 _MOST_SPLITS = 64  # Tries at parting one group of axes. All the subsets of six fit.
 
+REMEDY = (
+    "Give the axis a fixed size: in the model's Input, or as in "
+    "input_signature=[keras.InputSpec(shape=(None, 64, 64, 3), dtype='float32')]."
+)
+
 
 class Sampler:
     def __init__(
@@ -61,6 +67,11 @@ class Sampler:
         self._usual, self._graph = self._find_usual(axes)
         firsts, others = [a for a in axes if not a[1]], [a for a in axes if a[1]]
         self._groups = [*self._parted(firsts), *self._parted(others)]
+        self._passed_over: list[Graph] = []
+        for size in _LARGER_SIZES if others else ():
+            sizes, graph = self._nearest([size if g[0][1] else 8 for g in self._groups])
+            if sum(_unit_axes(graph)) < sum(_unit_axes(self._graph)):
+                self._usual, self._graph = sizes, graph
 
     @property
     def inputs(self) -> list[Declared]:
@@ -73,13 +84,9 @@ class Sampler:
 
     def samples(self) -> Iterator[Graph]:
         """Yield traces in none of which an open axis has shrunk to one element."""
-        draw = random.Random(0)
         seen = [self._usual]
         yield self._graph
-        has_lengths = any(axis for _, axis in self._usual)
-        for turn in range(len(_RANGES if has_lengths else _BATCH_RANGES)):
-            choices = [_RANGES if group[0][1] else _BATCH_RANGES for group in self._groups]
-            wanted = [draw.choice(each[turn % len(each)]) for each in choices]
+        for wanted in self._wanted_sizes():
             sizes, graph = self._nearest(wanted, self._is_like_usual)
             if sizes not in seen:
                 seen.append(sizes)
@@ -88,22 +95,28 @@ class Sampler:
             if len(found := {sizes[group[0]] for sizes in seen}) < _FEWEST_SIZES:
                 raise OnnxError(
                     f"Of the sizes tried for {self._describe(group[0])}, the model runs only at "
-                    f"{sorted(found)}, so that axis cannot be left open. {self.remedy} The last "
+                    f"{sorted(found)}, so that axis cannot be left open. {REMEDY} The last "
                     f"failure was: {self._error}"
                 )
 
-    def smallest(self) -> Graph:
-        """Return the trace with one element along each open axis that allows it."""
+    def small_traces(self) -> list[Graph]:
+        """Return what `samples` leaves out: one element on each open axis, or near to that."""
         has_empty = _has_empty(self._graph)
-        return self._nearest([1] * len(self._groups), lambda g: has_empty or not _has_empty(g))[1]
-
-    @property
-    def remedy(self) -> str:
-        return (
-            "Give it a fixed size, as in "
-            "model.export(path, format='onnx', input_signature=[keras.InputSpec(shape=..., "
-            "dtype=...)])."
+        sizes, ones = self._nearest(
+            [1] * len(self._groups), lambda g: has_empty or not _has_empty(g)
         )
+        cheap = [g for g in self._passed_over if g.work <= self._graph.work and not _has_empty(g)]
+        is_enough = max(sizes.values(), default=1) == 1 or not cheap
+        return [ones] if is_enough else [ones, min(cheap, key=lambda graph: graph.work)]
+
+    def _wanted_sizes(self) -> Iterator[list[int]]:
+        draw = random.Random(0)
+        choices = [_RANGES if group[0][1] else _BATCH_RANGES for group in self._groups]
+        for turn in range(max(map(len, choices), default=0)):
+            yield [draw.choice(each[turn % len(each)]) for each in choices]
+        if _RANGES in choices:  # For a model that takes only multiples of some odd size.
+            for turn in range(_FEWEST_SIZES - 1):
+                yield [self._usual[g[0]] * (2 + (turn + i) % 4) for i, g in enumerate(self._groups)]
 
     def _name(self, group: list[Axis]) -> str:
         position, axis = group[0]
@@ -121,12 +134,12 @@ class Sampler:
                 return sizes, graph
             errors.append(self._error)
         assert errors[0] is not None
-        if not axes or isinstance(errors[0], OnnxError):
+        if not axes or isinstance(errors[0], OnnxError | TracingError):
             raise errors[0]
         listed = ", ".join(map(self._describe, axes))
         raise OnnxError(
             f"The model runs at none of the sizes tried for {listed}. "
-            f"If an axis has only one size: {self.remedy} The failure was: {errors[0]}"
+            f"{REMEDY} The failure was: {errors[0]}"
         ) from errors[0]
 
     def _parted(self, axes: list[Axis]) -> list[list[Axis]]:
@@ -134,11 +147,16 @@ class Sampler:
         subsets = (c for n in range(1, len(axes) // 2 + 1) for c in itertools.combinations(axes, n))
         for subset in itertools.islice(subsets, _MOST_SPLITS):
             usual = self._usual[subset[0]]
-            if self._try(self._usual | dict.fromkeys(subset, usual * 3 // 4)) is not None:
+            if any(
+                self._try(self._usual | dict.fromkeys(subset, n))
+                for n in (usual * 3 // 4, usual * 2)
+            ):
                 return [list(subset), *self._parted([a for a in axes if a not in subset])]
         return [axes] if axes else []
 
-    def _nearest(self, wanted: list[int], accepts: Callable[[Graph], bool]) -> tuple[Sizes, Graph]:
+    def _nearest(
+        self, wanted: list[int], accepts: Callable[[Graph], bool] = bool
+    ) -> tuple[Sizes, Graph]:
         """Give each group its wanted size, or its usual one where the function fails at that."""
         changes = [dict.fromkeys(group, n) for group, n in zip(self._groups, wanted, strict=True)]
         everything = {axis: n for change in changes for axis, n in change.items()}
@@ -151,7 +169,10 @@ class Sampler:
     def _is_like_usual(self, graph: Graph) -> bool:
         """An axis of one element can be dropped or broadcast, which changes a graph's form."""
         ours, usual = _unit_axes(graph), _unit_axes(self._graph)
-        return len(ours) != len(usual) or ours == usual
+        if len(ours) != len(usual) or sum(ours) <= sum(usual):
+            return True
+        self._passed_over.append(graph)
+        return False
 
     def _try(self, sizes: Sizes) -> Graph | None:
         context.is_exporting = True
@@ -195,8 +216,8 @@ def _has_empty(graph: Graph) -> bool:
     return not all(node.size for node in graph.nodes)
 
 
-def _unit_axes(graph: Graph) -> list[list[bool]]:
-    """Return which axes have at most one element, around the ops that no size makes needless."""
+def _unit_axes(graph: Graph) -> list[int]:
+    """Count the axes of at most one element, around each op that no size makes needless."""
     lasting = ops.Conv | ops.Dot | ops.Reduce | ops.Windows | ops.Scan | ops.Composite
     nodes = [node for node in graph.nodes if isinstance(node.op, lasting)]
-    return [[n < 2 for each in (node, *node.inputs) for n in each.shape] for node in nodes]
+    return [sum(n < 2 for each in (node, *node.inputs) for n in each.shape) for node in nodes]

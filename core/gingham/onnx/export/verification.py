@@ -1,4 +1,4 @@
-"""Run what is about to be saved, at the one size that no trace it was made from had."""
+"""Run what is about to be saved, at small sizes, which no trace that it was made from had."""
 
 from __future__ import annotations
 
@@ -10,9 +10,9 @@ import onnx
 from gingham import dtypes
 from gingham.errors import GinghamError, OnnxError
 from gingham.onnx.export.builder import stored_dtype
-from gingham.onnx.export.sampling import Sampler
+from gingham.onnx.export.sampling import REMEDY, Sampler
 from gingham.onnx.model import Model
-from gingham.ops import Node, Spec
+from gingham.ops import Graph, Node, Spec
 from gingham.ops.pruning import prune
 from gingham.tensor import Trace
 from gingham.tensor.evaluation import close_over
@@ -25,7 +25,13 @@ _TOLERANCE = 2e-3
 
 def verify(proto: onnx.ModelProto, arrays: dict[str, np.ndarray], sampler: Sampler) -> None:
     """Axes of one element take paths of their own through Python, so compare values there."""
-    graph, random = sampler.smallest(), np.random.default_rng(0)
+    model = Model(proto, None, arrays)
+    for graph in sampler.small_traces():
+        _compare(model, graph)
+
+
+def _compare(model: Model, graph: Graph) -> None:
+    random = np.random.default_rng(0)
     # Ones are valid ids and masks, and these floats valid pixels.
     given = [
         dtypes.convert(
@@ -35,24 +41,24 @@ def verify(proto: onnx.ModelProto, arrays: dict[str, np.ndarray], sampler: Sampl
     ]
     shapes = ", ".join(str(node.spec) for node in graph.inputs)
     try:
-        found = _run(Model(proto, None, arrays), given)
+        found = _run(model, given)
     except GinghamError as error:
-        raise _mismatch(f"the file would fail on {shapes} ({error})") from error
+        raise _mismatch(f"it would fail on {shapes} ({error})") from error
     used = {node.dtype for node in graph.nodes}
     tolerance = max(_TOLERANCES.get(dtype, _TOLERANCE) for dtype in used or [""])
     expected = _evaluate(graph.inputs, graph.outputs, given)
-    for name, ours, theirs in zip(sampler.output_names, found, expected, strict=True):
+    for output, ours, theirs in zip(model.outputs, found, expected, strict=True):
         ours, theirs = (np.squeeze(each).astype("float64") for each in (ours, theirs))
         largest = np.abs(theirs[np.isfinite(theirs)]).max(initial=0)
         allowed = tolerance * largest + 1e-6  # An output of zeros may hold rounding errors.
         if ours.shape != theirs.shape or not np.allclose(ours, theirs, 0, allowed, equal_nan=True):
-            raise _mismatch(f"for {shapes}, the file's output {name!r} would not be the model's")
+            raise _mismatch(f"for {shapes}, its output {output.name!r} would not be the model's")
 
 
 def _mismatch(reason: str) -> OnnxError:
     return OnnxError(
-        f"Cannot export the model to ONNX: {reason}. If the model treats an axis of one element "
-        "apart, give that axis a fixed size, in the model's Input or with input_signature."
+        f"Cannot export the model to ONNX: the file is not written, since {reason}. The model may "
+        f"treat a short axis apart. {REMEDY}"
     )
 
 

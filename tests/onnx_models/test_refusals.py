@@ -1,0 +1,136 @@
+"""Files and feeds that cannot be used get one error that names the cause."""
+
+import numpy as np
+import onnx
+import pytest
+
+import gingham
+from gingham.feeds import FeedWarning
+from gingham.onnx import OnnxError, load
+from onnx_models.making import normal, parsed
+
+LOOKUP = """net (int64[N, T] ids, float[N, 3, 2, 4] image)
+=> (float[N, T, 300] y, float[N, 3, 2, 4] z) {
+    y = Gather (table, ids)
+    z = Relu (image)
+}"""
+TABLE = normal(10, 300)
+FEED = {"ids": np.array([[1, 2], [3, 4]]), "image": normal(2, 3, 2, 4)}
+
+
+def saved(folder, location="weights.bin"):
+    """Save a model with external data, and then say that the data is at `location`."""
+    folder.mkdir(exist_ok=True)
+    model, path = parsed(LOOKUP, table=TABLE), folder / "model.onnx"
+    onnx.save(model, path, save_as_external_data=True, location="weights.bin")
+    model.graph.initializer[0].external_data[0].value = location
+    path.write_bytes(model.SerializeToString())
+    return path
+
+
+def test_all_that_is_unsupported_is_listed_with_its_nodes():
+    text = """net (float[2, 2] x, string[1] words) => (float a, float b, float[2] c, float[2] d) {
+        [first] a = Det (x)
+        [second] b = Det (x)
+        [fused] c = com.example.Fused (x)
+        [padding] e = Pad <mode = "spiral"> (x, x)
+        [narrow] d = Cast <to = 22> (e)
+    }"""
+    with pytest.raises(OnnxError) as caught:
+        load(parsed(text))
+    assert str(caught.value).splitlines()[1:] == [
+        "  - the op Det: node 'first', node 'second'",
+        "  - the op com.example.Fused: node 'fused'",
+        "  - Pad with mode='spiral': node 'padding'",
+        "  - the type int4: the Cast node 'narrow'",
+        "  - the type string: the input 'words'",
+    ]
+
+
+@pytest.mark.parametrize(("opset", "words"), [(99, "opset 99"), (6, "Dropout before opset 7")])
+def test_an_opset_out_of_range(opset, words):
+    with pytest.raises(OnnxError, match=f"{words}.*node 'y'"):
+        load(parsed("net (float[2] x) => (float[2] y) { y = Dropout (x) }", opset))
+
+
+def test_a_file_that_is_cut_anywhere_is_refused(tmp_path):
+    whole, path = parsed(LOOKUP, table=TABLE[:2, :2]).SerializeToString(), tmp_path / "cut.onnx"
+    for length in range(len(whole)):
+        path.write_bytes(whole[:length])
+        with pytest.raises(OnnxError, match=r"cut\.onnx is truncated"):
+            load(path)
+    path.write_text("version https://git-lfs.github.com/spec/v1\n")
+    with pytest.raises(OnnxError, match="git lfs pull"):
+        load(path)
+    with pytest.raises(OnnxError, match=r"Could not read .*absent\.onnx"):
+        load(tmp_path / "absent.onnx")
+
+
+def test_external_data_must_be_there_and_whole(tmp_path):
+    path, data = saved(tmp_path), tmp_path / "weights.bin"
+    np.testing.assert_array_equal(load(path).run(FEED)[0], TABLE[FEED["ids"]])
+    with pytest.raises(OnnxError, match="Load the model by its path"):
+        load(path.read_bytes())
+    data.write_bytes(data.read_bytes()[:-1])
+    with pytest.raises(OnnxError, match=r"weights\.bin is truncated.*'table'"):
+        load(path)
+    data.unlink()
+    with pytest.raises(OnnxError, match=r"weights\.bin, which holds .*'table'.* is missing"):
+        load(path)
+
+
+@pytest.mark.parametrize("way", ["relative", "absolute", "link"])
+def test_external_data_outside_the_folder_is_not_read(tmp_path, way):
+    outside = saved(tmp_path / "other").with_name("weights.bin")
+    location = {"relative": "../other/weights.bin", "absolute": str(outside), "link": "link"}[way]
+    path = saved(tmp_path / "own", location)
+    if way == "link":
+        path.with_name("link").symlink_to(outside)
+    with pytest.raises(OnnxError, match="outside the model's folder"):
+        load(path)
+
+
+def test_a_cache_that_links_both_files_is_read(tmp_path):
+    saved(tmp_path / "blobs")
+    for name in ("model.onnx", "weights.bin"):
+        (tmp_path / "snapshot").mkdir(exist_ok=True)
+        (tmp_path / "snapshot" / name).symlink_to(tmp_path / "blobs" / name)
+    found = load(tmp_path / "snapshot/model.onnx").run(FEED)
+    np.testing.assert_array_equal(found[0], TABLE[FEED["ids"]])
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"idz": [[1]]}, r"no input 'idz'. Its inputs are 'ids': int64\[N, T\]"),
+        ({"ids": [[1, 2], [3, 10]]}, "'ids', row 1, column 1: found 10.* from -10 to 9"),
+        ({"ids": [[1, 2.5], [3, 4]]}, "'ids', row 0, column 1: found 2.5"),
+        ({"ids": [[1, 2], [3]]}, "'ids', row 1"),
+        ({"ids": [1, 2]}, r"add a batch axis"),
+        ({"ids": [[1]] * 3}, "were given 3 and 2 rows"),
+        ({"image": normal(2, 2, 4, 3)}, "takes channels first"),
+    ],
+)
+def test_a_wrong_feed_is_located(change, words):
+    with pytest.raises(gingham.FeedError, match=words):
+        load(parsed(LOOKUP, table=TABLE)).run(FEED | change)
+
+
+def test_feeds_as_people_give_them():
+    model = load(parsed(LOOKUP, table=TABLE))
+    loose = {"image": np.asfortranarray(FEED["image"], ">f8"), "ids": [[1.0, 2], [3, 4]]}
+    for found, expected in zip(model.run(loose), model.run(None, FEED), strict=True):
+        np.testing.assert_array_equal(found, expected, strict=True)
+    assert [each.shape for each in model.run(["z"], FEED)] == [(2, 3, 2, 4)]
+    with pytest.raises(gingham.FeedError, match="Nothing was given for 'image'"):
+        model.run({"ids": [[1]]})
+    with pytest.raises(gingham.FeedError, match="by name, in a dict"):
+        model.run(FEED["ids"])
+    with pytest.warns(FeedWarning, match="'image', row 0.*NaN"):
+        model.run(FEED | {"image": FEED["image"] * np.nan})
+
+
+def test_shapes_that_do_not_fit_name_the_node():
+    model = load(parsed("net (float[N, M] x) => (float[N, N] y) { [square] y = MatMul (x, x) }"))
+    with pytest.raises(ValueError, match=r"In the MatMul node 'square', given float32\[2, 3\]"):
+        model.run({"x": normal(2, 3)})
