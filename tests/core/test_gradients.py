@@ -72,6 +72,14 @@ WILD = [[2, 0, 2], [-1, 9, 3]]
 BIASED = ops.Attention(0.7, causal=True, biased=True)
 
 
+def transformed(count, *parts):
+    length = parts[0].shape[0]
+    angles = ops.Cast("float64")(views.positions((1, length), 1)) * (-2 * np.pi / length)
+    angles = views.reshape(angles, (1, length))
+    roots = views.concatenate([ops.Cos()(angles), ops.Sin()(angles)], 0)
+    return ops.Fourier(0, count)(roots, *parts).results()
+
+
 def attending(x):
     op = ops.Attention(0.7, True, True, True, True, dropout=0.3, soft_cap=2.0)
     mask = x.of(x.random.random((2, 1, 3, 5)) < 0.6, "bool")
@@ -144,6 +152,7 @@ GRAPHS = {
         lambda a, b, i: switch(i, BRANCHES, [a, b]), 3, [x(2), x(2)], [x.ints([0, 0, 1])]
     ),
     "case": lambda x: [y for i in (0, 5) for y in switch(x.ints(i), BRANCHES, [x(3), x(3)])],
+    "fourier": lambda x: [*transformed(4, x(6, 2)), transformed(5, x(5, 2), x(5, 2))[1]],
     "softmax": lambda x: [ops.Softmax((0, 2))(x(3, 2, 4))],
     "normalize": lambda x: [
         ops.Normalize((1,), 0.1)(x(3, 5), x(5), x(1, 5)),

@@ -2,7 +2,9 @@
 
 from gingham.ops.composites.attention import Attention, AttentionGradient
 from gingham.ops.composites.base import Composite
+from gingham.ops.composites.fourier import Fourier
 from gingham.ops.composites.quantized import QuantizedDot
+from gingham.ops.composites.ranking import TopK
 from gingham.ops.composites.rows import CrossEntropy, Normalize, Softmax
 from gingham.ops.contraction import Conv, Dot, KernelGradient
 from gingham.ops.control import Barrier, Case, CustomGradient, Remat, Scan, While
@@ -90,6 +92,7 @@ __all__ = [
     "Exp",
     "Expm1",
     "Floor",
+    "Fourier",
     "Fusion",
     "Gather",
     "Graph",
@@ -135,6 +138,7 @@ __all__ = [
     "StopGradient",
     "Subtract",
     "Tanh",
+    "TopK",
     "Transpose",
     "While",
     "Windows",

@@ -1,6 +1,7 @@
 """Functions on nodes, for writing decompositions and lowerings, and what ops mean."""
 
 from gingham.ops.composites.attention import Operands
+from gingham.ops.composites.fourier import prime_factors, roots_of_unity
 from gingham.ops.elementwise import cast, select
 from gingham.ops.graph import run_reference
 from gingham.ops.indexing import clamp_index
@@ -12,6 +13,7 @@ from gingham.ops.views import (
     broadcast,
     concatenate,
     full,
+    move_axis,
     narrow,
     place,
     reshape,
@@ -30,9 +32,12 @@ __all__ = [
     "constant",
     "full",
     "identity",
+    "move_axis",
     "narrow",
     "place",
+    "prime_factors",
     "reshape",
+    "roots_of_unity",
     "row_major",
     "run_reference",
     "select",

@@ -139,6 +139,7 @@ def _order(build: Builder) -> Node:
     x, axis = build.ranked()
     choices = [ops.ArgSort()(x), ops.CumulativeSum(axis)(build.number(x))]
     if x.size:
+        choices.append(ops.TopK(build.random.randint(1, min(5, x.shape[-1])))(x))
         choices += [ops.ArgExtreme(kind, (axis,))(x) for kind in ("max", "min")]
     return build.random.choice(choices)
 

@@ -23,7 +23,8 @@ class Costs(CostModel):
 
     launch_cycles: int = 6_000
     """Sharing a kernel among threads: the cache lines that start it, and the wait at its end."""
-    task_cycles: int = 2**15
+    task_cycles: int = 2**14  # The least for a task: handing one over takes 4% of that.
+    tasks_per_thread: int = 8  # Where tasks cost nothing, enough to even out unequal cores.
     straggle: float = 0.6
     """By how many tasks the last of many threads ends after the others, though counts are equal.
 
@@ -70,6 +71,13 @@ class Costs(CostModel):
     attention_sums_bytes: int = 48 * 2**20  # For all parts' copies of the keys' gradients.
     most_decoded_rows: int = 8  # With more, packing the keys for the micro-kernel pays.
 
+    heap_cycles: int = 400  # For each of the top k: the several that enter before it, and its exit.
+    heap_ratio: int = 4  # Taking more than this share of a row is slower than sorting it.
+    sort_overhead: int = 32  # A shorter row takes a sort as long as so many values.
+    fourier_cycles: int = 30  # For a vector of complex points, through all passes.
+    shortest_split_signal: int = 256  # A lone shorter one is done before a second kernel starts.
+    scatter_ratio: int = 8  # Updates for each row, at which a task's own copy of the rows pays.
+
     @property
     def lanes(self) -> int:
         """Of float32 in a vector."""
@@ -106,6 +114,11 @@ class Costs(CostModel):
     def multiply_adds(self, dtype: DType) -> int:
         """In a cycle, by two vector units."""
         return 2 * self.instructions.vector_bytes // dtypes.itemsize(dtype)
+
+    def task_count(self, cycles: int) -> int:
+        """Return into how many tasks to cut work that may be cut anywhere."""
+        most = self.threads * self.tasks_per_thread if self.threads > 1 else 1
+        return max(1, min(cycles // self.task_cycles, most))
 
     def finish_cycles(self, tasks: int, each: float) -> float:
         """Return when the last of some tasks ends."""

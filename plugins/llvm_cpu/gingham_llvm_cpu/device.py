@@ -10,10 +10,11 @@ from gingham.plugin import Executable, Graph, Node, Roles, Spec, Traits, dtypes,
 from gingham.plugin.compiler import CompositeKernel, Contract, Nest, Target, plan
 from gingham.plugin.nodes import cast
 from gingham.plugin.support import cached_property
-from gingham_llvm_cpu import nests, system
+from gingham_llvm_cpu import nests, scatter, system, top_k
 from gingham_llvm_cpu.attention import lowering as attention
 from gingham_llvm_cpu.costs import Costs
 from gingham_llvm_cpu.executable import CpuExecutable, Processor
+from gingham_llvm_cpu.fourier import lowering as fourier
 from gingham_llvm_cpu.gemm import blocking
 from gingham_llvm_cpu.integer_dots import integer_dot
 from gingham_llvm_cpu.kernels import COMPOSITES, KernelMaker
@@ -22,6 +23,14 @@ from gingham_llvm_cpu.pool import Pool
 from gingham_llvm_cpu.system import Machine
 from gingham_llvm_cpu.weights import lowering as weights
 from gingham_llvm_cpu.winograd import lowering as winograd
+
+_LOWERINGS: dict[type, Callable[[Node, Costs], Node | list[Node] | None]] = {
+    ops.Attention: attention.lower,
+    ops.AttentionGradient: attention.lower,
+    ops.Fourier: fourier.lower,
+    ops.Scatter: scatter.lower,
+    ops.TopK: top_k.lower,
+}
 
 
 class CpuDevice(Processor):
@@ -78,8 +87,8 @@ class CpuTarget(Target):
             return winograd.lower(
                 node, is_invariant, self.device.machine.instructions, self.device.threads
             )
-        if type(node.op) in (ops.Attention, ops.AttentionGradient):
-            return attention.lower(node, self.device.costs)
+        if lowering := _LOWERINGS.get(type(node.op)):
+            return lowering(node, self.device.costs)
         if type(node.op) is not Contract:
             return None
         left, right = node.inputs

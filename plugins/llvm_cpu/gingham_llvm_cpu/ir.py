@@ -104,6 +104,11 @@ class Value:
             return self
         return self.function.call(f"llvm.vector.reduce.or.v{self.lanes}i1", self, result="bool")
 
+    def lane_bits(self) -> Value:
+        """Return a vector of bools as the low bits of an int64."""
+        packed = self.function.emit("bool", 1, f"bitcast {self} to i{self.lanes}")
+        return self.function.emit(INDEX, 1, f"zext i{self.lanes} {packed.text} to i64")
+
     def lane(self, index: int) -> Value:
         if self.lanes == 1:
             return self

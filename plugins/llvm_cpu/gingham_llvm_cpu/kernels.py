@@ -25,13 +25,16 @@ from gingham_llvm_cpu.attention.lowering import FlashAttention, FlashDecoding, F
 from gingham_llvm_cpu.body import lanes_of
 from gingham_llvm_cpu.costs import Costs
 from gingham_llvm_cpu.forms import Binding, separate
+from gingham_llvm_cpu.fourier.kernel import fourier_job
+from gingham_llvm_cpu.fourier.lowering import Stockham
 from gingham_llvm_cpu.gemm.blocking import Prologue, gemm_numbers
 from gingham_llvm_cpu.gemm.kernel import gemm_source
 from gingham_llvm_cpu.gemm.tiles import Routines
 from gingham_llvm_cpu.memory import address_of
-from gingham_llvm_cpu.scatter import scatter_job
+from gingham_llvm_cpu.scatter import PartialScatter, partial_scatter_job, scatter_job
 from gingham_llvm_cpu.system import Machine
 from gingham_llvm_cpu.tasks import Job
+from gingham_llvm_cpu.top_k import HeapTopK, top_k_job
 from gingham_llvm_cpu.unrolling import with_long_vectors
 from gingham_llvm_cpu.weights.gemv import gemv_source, gemv_tasks
 from gingham_llvm_cpu.weights.lowering import WeightProduct
@@ -44,6 +47,9 @@ COMPOSITES: dict[type, Callable[[CompositeKernel, Costs], Job]] = {
     FlashAttention: attention_job,
     FlashDecoding: attention_job,
     FlashGradient: attention_job,
+    HeapTopK: top_k_job,
+    PartialScatter: partial_scatter_job,
+    Stockham: fourier_job,
 }
 """The composite ops that have a kernel here."""
 

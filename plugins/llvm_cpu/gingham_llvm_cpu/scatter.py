@@ -1,15 +1,19 @@
-"""Scatter. Each task owns some rows of the target and reads every index, so no two collide.
+"""Scatter, in two ways in which no two tasks collide.
 
-A task first lists which of the next updates are its own, without a branch that could not be
-predicted, and then applies those while it prefetches the ones further on.
+Where each row gets many updates, a task takes some of the updates and has its own copy of the rows.
+Otherwise it owns some rows and reads every index. It lists the next updates that are its own,
+without a branch that could not be predicted, and applies them while it prefetches those further on.
 """
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from gingham.plugin import DType, dtypes
-from gingham.plugin.compiler import COMBINERS, Scattering
+from gingham.plugin import DType, Node, Shape, Spec, dtypes, nodes, ops
+from gingham.plugin.compiler import COMBINERS, CompositeKernel, Dense, Scattering, source_and_layout
+from gingham.plugin.nodes import accumulator, identity
 from gingham_llvm_cpu.body import load, store
 from gingham_llvm_cpu.costs import Costs
 from gingham_llvm_cpu.functions import FUNCTIONS
@@ -17,6 +21,7 @@ from gingham_llvm_cpu.ir import INDEX, Module, Value
 from gingham_llvm_cpu.system import CACHE_LINE
 from gingham_llvm_cpu.tasks import Job, Task
 
+_COMBINING_OPS = {"sum": ops.Add, "prod": ops.Multiply, "max": ops.Maximum, "min": ops.Minimum}
 _LISTED = 2048  # Updates at a time. Their list is half of the first cache.
 _AHEAD = 8  # Updates by which prefetches lead: a fetch from memory, for rows of a few lines.
 _PREFETCHED_BYTES = 512  # Of a row. The hardware follows a longer one by itself.
@@ -30,79 +35,170 @@ class Numbers(NamedTuple):
     tasks: Any
 
 
+@dataclass(frozen=True)
+class PartialScatter(ops.Composite):
+    """Each part combines its run of the updates, (count, inner), into rows of its own."""
+
+    kind: Any
+    rows: int
+    parts: int
+
+    def infer(self, indices: Node, updates: Node) -> Spec:
+        return Spec((self.parts, self.rows, updates.shape[1]), updates.dtype)
+
+
+def lower(node: Node, costs: Costs) -> Node | None:
+    op, (target, indices, updates) = node.op, node.inputs
+    if op.kind == "replace" or op.axis or not node.size or node.dtype != accumulator(node.dtype):
+        return None
+    (rows, *_), count = node.shape, indices.size
+    parts = min(
+        costs.task_count(updates.size), 2 * costs.threads, count // (costs.scatter_ratio * rows)
+    )
+    if parts < 2:
+        return None
+    shapes = (indices, (count,)), (updates, (count, node.size // rows))
+    partial = PartialScatter(op.kind, rows, parts)(*[_dense(*pair) for pair in shapes])
+    total = nodes.reshape(ops.Reduce(op.kind, (0,))(partial), node.shape)
+    return _COMBINING_OPS[op.kind]()(target, total)
+
+
+def _dense(x: Node, shape: Shape) -> Node:
+    axes = zip(x.shape, source_and_layout(x)[1].strides, nodes.row_major(x.shape), strict=True)
+    is_dense = all(extent == 1 or stride == dense for extent, stride, dense in axes)
+    return nodes.reshape(x if is_dense else Dense()(x), shape)
+
+
+def _short_row(inner: int, dtype: DType) -> int:
+    """Return the length of a row that is one short vector, or else 0."""
+    return inner if inner * dtypes.itemsize(dtype) < CACHE_LINE else 0
+
+
 def scatter_job(kernel: Scattering, costs: Costs) -> Job:
-    is_short = kernel.inner * dtypes.itemsize(kernel.dtype) < CACHE_LINE
-    is_large = kernel.outer * kernel.count * kernel.inner >= costs.task_cycles
+    short = _short_row(kernel.inner, kernel.dtype)
     # With short rows, reading every index would be most of each task's work.
-    tasks = costs.threads if is_large and not is_short else 1
-    settings = kernel.kind, kernel.dtype, kernel.index_dtype, costs.lanes
-    numbers = Numbers(kernel.outer, kernel.rows, kernel.count, kernel.inner, tasks)
-    return Job(scatter_source, (*settings, kernel.inner if is_short else 0), [*numbers], tasks)
+    wanted = 1 if short else costs.task_count(kernel.outer * kernel.count * kernel.inner)
+    numbers = Numbers(
+        kernel.outer, kernel.rows, kernel.count, kernel.inner, min(wanted, costs.threads)
+    )
+    settings = kernel.kind, kernel.dtype, kernel.index_dtype, costs.lanes, short, False
+    return Job(scatter_source, settings, [*numbers], numbers.tasks)
 
 
-def scatter_source(kind: str, dtype: DType, index_dtype: DType, lanes: int, short: int) -> str:
-    """Unless `short` is 0, it is the length of a row."""
+def partial_scatter_job(kernel: CompositeKernel, costs: Costs) -> Job:
+    op, (indices, updates) = kernel.op, kernel.inputs
+    assert isinstance(op, PartialScatter)
+    count, inner = updates.shape
+    short = _short_row(inner, updates.dtype)
+    settings = op.kind, updates.dtype, indices.dtype, costs.lanes, short, True
+    return Job(scatter_source, settings, [*Numbers(1, op.rows, count, inner, op.parts)], op.parts)
+
+
+def scatter_source(
+    kind: Any, dtype: DType, index_dtype: DType, lanes: int, short: int, is_partial: bool
+) -> str:
     module = Module()
-    writer = _Scatter(module, kind, dtype, index_dtype)
-    with writer.function.loop(0, writer.given.outer) as block:
-        if short:
-            writer.write_short_rows(block, short)
-        else:
-            writer.write_long_rows(block, lanes)
+    writer = _Scatter(module, kind, dtype, index_dtype, lanes, short)
+    if is_partial:
+        writer.write_partial()
+    else:
+        writer.write_in_place()
     return str(module)
 
 
 class _Scatter(Task):
-    def __init__(self, module: Module, kind: str, dtype: DType, index_dtype: DType) -> None:
+    def __init__(
+        self, module: Module, kind: Any, dtype: DType, index_dtype: DType, lanes: int, short: int
+    ) -> None:
         super().__init__(module, Numbers)
         self._kind, self._dtype, self._index_dtype = kind, dtype, index_dtype
-        self._target, self._indices, self._updates = map(self.pointers.pointer, range(3))
+        self._lanes, self._short, self._inner = lanes, short, short or self.given.inner
         self._listed = self.table(_LISTED)
+        self._target: Value
+        self._updates: Value
+
+    def write_partial(self) -> None:
+        function, given, dtype = self.function, self.given, self._dtype
+        self._indices, self._updates, results = map(self.pointers.pointer, range(3))
+        size = given.rows * self._inner
+        self._target = results.at(self.task * size, dtype)
+
+        def clear(index: Value, lanes: int) -> None:
+            store(
+                self._target.at(index, dtype),
+                function.constant(identity(self._kind, dtype), dtype, lanes),
+            )
+
+        self._in_vectors(size, clear)
+        self._apply_each(*self._own_share(given.updates))
+
+    def write_in_place(self) -> None:
+        function, given = self.function, self.given
+        targets, self._indices, updates = map(self.pointers.pointer, range(3))
+        with function.loop(0, given.outer) as block:
+            self._target = targets.at(block * given.rows * self._inner, self._dtype)
+            self._updates = updates.at(block * given.updates * self._inner, self._dtype)
+            if self._short:
+                self._apply_each(0, given.updates)
+            else:
+                with function.loop(0, given.updates, _LISTED) as first:
+                    self._apply_listed(self._list_own(first))
+
+    def _own_share(self, count: Value) -> tuple[Value, Value]:
+        return count * self.task // self.given.tasks, count * (self.task + 1) // self.given.tasks
 
     def _row_of(self, number: Value) -> Value:
         return self._indices.at(number, self._index_dtype).load(self._index_dtype).resized(INDEX)
 
-    def _places(self, block: Value, number: Value, inner: Value | int) -> tuple[Value, Value]:
+    def _places(self, number: Value) -> tuple[Value, Value]:
         """Return where an update goes, and where it is."""
-        given, dtype = self.given, self._dtype
-        target = self._target.at((block * given.rows + self._row_of(number)) * inner, dtype)
-        return target, self._updates.at((block * given.updates + number) * inner, dtype)
+        target = self._target.at(self._row_of(number) * self._inner, self._dtype)
+        return target, self._updates.at(number * self._inner, self._dtype)
 
-    def _apply(self, places: tuple[Value, Value], column: Value | int, lanes: int) -> None:
-        target, source = (place.at(column, self._dtype) for place in places)
-        value = load(source, self._dtype, lanes)
-        if self._kind != "replace":
-            value = FUNCTIONS[COMBINERS[self._kind]](value, load(target, self._dtype, lanes))
-        store(target, value)
+    def _in_vectors(self, count: Value, write: Callable[[Value, int], None]) -> None:
+        whole = count & -self._lanes
+        for start, end, lanes in ((0, whole, self._lanes), (whole, count, 1)):
+            with self.function.loop(start, end, lanes) as index:
+                write(index, lanes)
 
-    def write_short_rows(self, block: Value, inner: int) -> None:
-        function, given = self.function, self.given
-        with function.loop(0, given.updates) as number:
-            row = self._row_of(number)
-            with function.when(row.bits_as("uint64") < given.rows.bits_as("uint64")):
-                self._apply(self._places(block, number, inner), 0, inner)
+    def _apply(self, number: Value) -> None:
+        places, dtype = self._places(number), self._dtype
 
-    def write_long_rows(self, block: Value, lanes: int) -> None:
-        function, given, inner = self.function, self.given, self.given.inner
-        fetched = function.least(inner * dtypes.itemsize(self._dtype), _PREFETCHED_BYTES)
-        with function.loop(0, given.updates, _LISTED) as first:
-            count = self._list_own(first)
-            with function.loop(0, count) as index:
-                coming = self._listed[function.least(index + _AHEAD, count - 1)]
-                ahead = self._places(block, coming, inner)
-                with function.loop(0, fetched, CACHE_LINE) as line:
-                    for place in ahead:
-                        function.prefetch(place.at(line), 3)
-                places = self._places(block, self._listed[index], inner)
-                for start, end, step in ((0, inner & -lanes, lanes), (inner & -lanes, inner, 1)):
-                    with function.loop(start, end, step) as column:
-                        self._apply(places, column, step)
+        def combine(column: Value | int, lanes: int) -> None:
+            target, source = (place.at(column, dtype) for place in places)
+            value = load(source, dtype, lanes)
+            if self._kind != "replace":
+                value = FUNCTIONS[COMBINERS[self._kind]](value, load(target, dtype, lanes))
+            store(target, value)
+
+        if self._short:
+            combine(0, self._short)
+        else:
+            self._in_vectors(self.given.inner, combine)
+
+    def _apply_each(self, start: Value | int, end: Value) -> None:
+        function, rows = self.function, self.given.rows.bits_as("uint64")
+        with (
+            function.loop(start, end) as number,
+            function.when(self._row_of(number).bits_as("uint64") < rows),
+        ):
+            self._apply(number)
 
     def _list_own(self, first: Value) -> Value:
         function, given, count = self.function, self.given, self.function.variable(0)
-        low, high = (given.rows * task // given.tasks for task in (self.task, self.task + 1))
+        low, high = self._own_share(given.rows)
         with function.loop(first, function.least(first + _LISTED, given.updates)) as number:
             row = self._row_of(number)
             self._listed[count.get()] = number
             count.set(count.get() + ((row >= low) & (row < high)).resized(INDEX))
         return count.get()
+
+    def _apply_listed(self, count: Value) -> None:
+        function = self.function
+        fetched = function.least(self.given.inner * dtypes.itemsize(self._dtype), _PREFETCHED_BYTES)
+        with function.loop(0, count) as index:
+            ahead = self._places(self._listed[function.least(index + _AHEAD, count - 1)])
+            with function.loop(0, fetched, CACHE_LINE) as line:
+                for place in ahead:
+                    function.prefetch(place.at(line), 3)
+            self._apply(self._listed[index])

@@ -50,7 +50,9 @@ def lower_dot(node: Node, target: Target, is_invariant: Callable[[Node], bool]) 
     depth.sort(key=lambda label: -abs(larger.stride(label)))
 
     height, width = (math.prod(map(extents.__getitem__, group)) for group in (rows, columns))
-    channelwise = bool(batch) and out[: len(batch)] != batch and width < target.costs.fewest_columns
+    is_depthwise = bool(batch) and abs(left.stride(batch[-1])) == 1
+    fewest = target.costs.shortest_vector // 2 if is_depthwise else target.costs.fewest_columns
+    channelwise = bool(batch) and out[: len(batch)] != batch and width < fewest
     tiled = min(height, width) > 1 and height * width >= _SMALLEST_TILE and not channelwise
     if not (tiled and depth and dtypes.is_float(node.dtype)):
         along_depth = not out or (depth and abs(larger.stride(depth[-1])) == 1)

@@ -12,6 +12,7 @@ from gingham import dtypes, ops
 from gingham.dtypes import DType
 from gingham.ops import Attention, Node, Shape, views
 from gingham.ops.composites.attention import Operands
+from gingham.ops.composites.fourier import roots_of_unity
 from gingham.ops.reductions import accumulator
 from gingham.testing.cases import control
 from gingham.testing.trial import Case, Inputs
@@ -36,6 +37,13 @@ _ATTENTIONS: dict[str, tuple[Attention, Shape]] = {
     "one_query": (replace(_PLAIN, masked=True), (2, 1, 301, 6, 2, 64, 64)),
     "one_key": (_PLAIN, (2, 5, 1, 2, 2, 8, 8)),
     "no_keys": (_PLAIN, (2, 5, 0, 2, 2, 8, 8)),
+}
+_SIGNALS: dict[str, tuple[Shape, int, DType]] = {
+    "rows": ((19, 120), 1, "float32"),
+    "odd_columns": ((2, 21, 19), 1, "float32"),
+    "lone": ((512,), 0, "float32"),
+    "prime": ((3, 34, 2), 1, "float32"),
+    "float64": ((2, 72), 1, "float64"),
 }
 _IN_EVERY_DTYPE = ("causal", "grouped", "masked", "one_query")
 
@@ -104,6 +112,28 @@ def _cross_entropy(shape: Shape, dtype: DType, inputs: Inputs) -> list[Node]:
     return [*inputs.with_gradients(loss), *statistics]
 
 
+def _top_k(dtype: DType, inputs: Inputs) -> list[Node]:
+    """Ties, values that are not finite, a strided row, and a row in which each is the best yet."""
+    awkward, tied = inputs.awkward((3, 2, 131), dtype), inputs.whole((40, 600), dtype, 50)
+    rising = inputs.of(np.arange(100), dtype)
+    pairs = [(2, awkward), (30, awkward), (131, awkward), (0, awkward), (7, tied), (1, tied)]
+    return [ops.TopK(k)(x) for k, x in [*pairs, (5, views.transpose(tied, (1, 0))), (3, rising)]]
+
+
+def _transformed(axis: int, count: int, parts: list[Node], inputs: Inputs) -> list[Node]:
+    roots = inputs.of(roots_of_unity(parts[0].shape[axis]), parts[0].dtype)
+    return ops.Fourier(axis, count)(ops.StopGradient()(roots), *parts).results()
+
+
+def _fourier(shape: Shape, axis: int, dtype: DType, inputs: Inputs) -> list[Node]:
+    real, imaginary = (inputs.normal(shape, dtype) for _ in range(2))
+    half = _transformed(axis, shape[axis] // 2 + 1, [real], inputs)
+    return [
+        *inputs.with_gradients(*half),
+        *_transformed(axis, shape[axis], [real, imaginary], inputs),
+    ]
+
+
 def cases() -> Iterator[Case]:
     for name, (op, sizes) in _ATTENTIONS.items():
         for dtype in dtypes.FLOATS if name in _IN_EVERY_DTYPE else ["float32"]:
@@ -121,3 +151,7 @@ def cases() -> Iterator[Case]:
     yield Case(
         "composite/cross_entropy/wide", partial(_cross_entropy, (9, 50_257), "bfloat16"), "bfloat16"
     )
+    for dtype in ("float32", "bfloat16", "int32", "uint8", "int64"):
+        yield Case(f"composite/top_k/{dtype}", partial(_top_k, dtype), dtype)
+    for name, (shape, axis, dtype) in _SIGNALS.items():
+        yield Case(f"composite/fourier/{name}", partial(_fourier, shape, axis, dtype), dtype)

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import math
 import operator
 from collections.abc import Callable
 from typing import Any
 
-from gingham import dtypes, ops
+from gingham import ops
 from gingham.errors import ShapeError
 from gingham.ops.reductions import Combiner, identity
 from gingham.tensor import Tensor, apply, scalar
@@ -19,20 +18,15 @@ from keras_gingham.src.ops.numpy import reductions
 from keras_gingham.src.ops.numpy.creation import full
 from keras_gingham.src.ops.numpy.elementary import exp, log
 from keras_gingham.src.ops.numpy.indexing import as_indices, pick_along, take_along_axis
-from keras_gingham.src.ops.numpy.joining import pad
 from keras_gingham.src.ops.numpy.logic import isfinite, isnan
 from keras_gingham.src.ops.numpy.operands import (
     detached,
     floats,
     known,
-    positions,
     require_rank,
     widened,
 )
 from keras_gingham.src.ops.numpy.products import slogdet
-from keras_gingham.src.ops.numpy.sorting import argsort, sort
-
-_NARROWEST_BLOCK = 8  # With narrower blocks, top_k's three short sorts cost as much as a long one.
 
 
 def _by_segment(kind: Combiner) -> Callable[..., Tensor]:
@@ -83,28 +77,8 @@ def top_k(x: Any, k: int, sorted: bool = True, is_stable: bool = True) -> tuple[
     """The result is always sorted, with NaN first, and of equal values the earliest first."""
     x, k = convert_to_tensor(x), operator.index(k)
     require_rank("top_k", x, 1)
-    if not 0 <= k <= x.shape[-1]:
-        raise ShapeError(f"top_k cannot take k={k} values from the last axis of {x.shape}.")
-    indices = _top_positions(x, k)
+    indices = apply(ops.TopK(k), x)
     return pick_along(x, indices, x.ndim - 1), indices
-
-
-def _top_positions(x: Tensor, k: int) -> Tensor:
-    *batch, length = x.shape
-    if k == 1:
-        return reductions.argmax(x, -1, keepdims=True)
-    width = math.isqrt(length // k) if k else 0
-    if width < _NARROWEST_BLOCK:
-        return (length - 1 - argsort(x[..., ::-1]))[..., ::-1][..., :k]
-    # The k largest lie in the k blocks with the largest maxima, so the rest need no sorting.
-    count = -(-length // width)
-    widths = [*[(0, 0)] * len(batch), (0, count * width - length)]
-    lowest = scalar(dtypes.lowest(x.dtype), x.dtype)
-    blocks = pad(x, widths, constant_values=lowest).reshape(*batch, count, width)
-    chosen = sort(_top_positions(blocks.max(-1), k))[..., None]
-    candidates = pick_along(blocks, chosen, len(batch)).reshape(*batch, k * width)
-    origins = (chosen * width + positions(width)).reshape(candidates.shape)
-    return pick_along(origins, _top_positions(candidates, k), len(batch))
 
 
 def in_top_k(targets: Any, predictions: Any, k: Any) -> Tensor:

@@ -1,28 +1,22 @@
-"""Fourier transforms of (real, imaginary) pairs, as products with small constant matrices."""
+"""Fourier transforms of (real, imaginary) pairs."""
 
 from __future__ import annotations
 
-import functools
-import math
-import operator
 from collections.abc import Callable
 from typing import Any, NoReturn
 
 import numpy as np
 
-from gingham import dtypes
+from gingham import dtypes, ops
 from gingham.errors import DTypeError, ShapeError
-from gingham.tensor import Tensor, arithmetic
-from gingham.tensor.einsum import einsum
+from gingham.ops.composites.fourier import LARGEST_PRIME, prime_factors, roots_of_unity
+from gingham.tensor import Tensor, apply
 from keras_gingham.src.ops.core import convert_to_tensor
 from keras_gingham.src.ops.numpy.joining import pad
 from keras_gingham.src.ops.numpy.operands import floats, positions, require_rank, widened
 from keras_gingham.src.ops.numpy.shapes import swapaxes
 
 Pair = tuple[Tensor, Tensor]
-
-_LARGEST_RADIX = 64  # Up to here, a larger product costs less than another pass over the data.
-_LONGEST_DIRECT = 512  # Up to here, a prime's own matrix costs less than Bluestein's transforms.
 
 
 def complex_pair(x: Any) -> Pair:
@@ -54,55 +48,26 @@ def _get_complex_tensor_from_tuple(x: Any) -> NoReturn:
     )
 
 
-def _times(
-    real: Tensor,
-    imaginary: Tensor | None,
-    constant: np.ndarray,
-    product: Callable[[Tensor, Tensor], Tensor] = operator.mul,
-) -> Pair:
+def _times(real: Tensor, imaginary: Tensor | None, constant: np.ndarray) -> Pair:
     cosine, sine = (convert_to_tensor(part, real.dtype) for part in (constant.real, constant.imag))
     if imaginary is None:
-        return product(real, cosine), product(real, sine)
-    return (
-        product(real, cosine) - product(imaginary, sine),
-        product(real, sine) + product(imaginary, cosine),
-    )
+        return real * cosine, real * sine
+    return real * cosine - imaginary * sine, real * sine + imaginary * cosine
 
 
-@functools.lru_cache(maxsize=32)
-def _roots(rows: int, columns: int, order: int) -> np.ndarray:
-    return np.exp(-2j * np.pi / order * (np.outer(range(rows), range(columns)) % order))
-
-
-def _radix(length: int) -> int:
-    """Return the factor to split off first, or `length` if it is not to be split."""
-    if length <= _LARGEST_RADIX:
-        return length
-    factors = [n for n in range(2, math.isqrt(length) + 1) if length % n == 0]
-    return max((n for n in factors if n <= _LARGEST_RADIX), default=min(factors, default=length))
-
-
-def _transform(real: Tensor, imaginary: Tensor | None) -> Pair:
-    """Transform the last axis, by Cooley and Tukey's splitting."""
+def _transform(real: Tensor, imaginary: Tensor | None, count: int | None = None) -> Pair:
+    """Return the first `count` frequencies of the last axis, or all of them."""
     require_rank("A Fourier transform", real, 1)
-    *batch, length = real.shape
+    length = real.shape[-1]
     if not length:
         raise ShapeError(f"A Fourier transform needs values, but the shape is {real.shape}.")
-    radix = _radix(length)
-    if radix == length:
-        if length > _LONGEST_DIRECT:
-            return _by_convolution(real, imaginary)
-        return _times(real, imaginary, _roots(length, length, length), arithmetic.matmul)
-    rest = length // radix
-    real = real.reshape(*batch, radix, rest)
-    imaginary = None if imaginary is None else imaginary.reshape(real.shape)
-    if radix > _LONGEST_DIRECT:
-        columns = _across(_transform, real, imaginary)
-    else:
-        down_columns = functools.partial(einsum, "...nr,nk->...kr")
-        columns = _times(real, imaginary, _roots(radix, radix, radix), down_columns)
-    real, imaginary = _transform(*_times(*columns, _roots(radix, rest, length)))
-    return _turned(real).reshape(*batch, length), _turned(imaginary).reshape(*batch, length)
+    if max(prime_factors(length), default=1) > LARGEST_PRIME:
+        real, imaginary = _by_convolution(real, imaginary)
+        return real[..., :count], imaginary[..., :count]
+    roots = convert_to_tensor(roots_of_unity(length), real.dtype)
+    parts = [real] if imaginary is None else [real, imaginary]
+    real, imaginary = apply(ops.Fourier(real.ndim - 1, count or length), roots, *parts)
+    return real, imaginary
 
 
 def _by_convolution(real: Tensor, imaginary: Tensor | None) -> Pair:
@@ -127,9 +92,9 @@ def _turned(x: Tensor) -> Tensor:
     return swapaxes(x, -1, -2)
 
 
-def _across(transform: Callable[..., Pair], real: Tensor, imaginary: Tensor | None) -> Pair:
+def _across(transform: Callable[..., Pair], real: Tensor, imaginary: Tensor) -> Pair:
     """Apply a transform to the axis before the last."""
-    real, imaginary = transform(_turned(real), None if imaginary is None else _turned(imaginary))
+    real, imaginary = transform(_turned(real), _turned(imaginary))
     return _turned(real), _turned(imaginary)
 
 
@@ -153,9 +118,9 @@ def ifft2(x: Any) -> Pair:
 
 def rfft(x: Any, fft_length: int | None = None) -> Pair:
     x = widened(floats(x)[0])
-    real, imaginary = _transform(x if fft_length is None else resized(x, fft_length), None)
-    count = real.shape[-1] // 2 + 1
-    return real[..., :count], imaginary[..., :count]
+    require_rank("A Fourier transform", x, 1)
+    x = x if fft_length is None else resized(x, fft_length)
+    return _transform(x, None, x.shape[-1] // 2 + 1)
 
 
 def irfft(x: Any, fft_length: int | None = None) -> Tensor:
