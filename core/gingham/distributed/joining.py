@@ -59,7 +59,7 @@ def _load_mpi(size: int) -> Any:
     except (ImportError, RuntimeError) as error:  # The latter if it finds no MPI library.
         raise DistributedError(
             f"This process is one of {size} that a launcher started, and training them together "
-            f"needs mpi4py, which did not load: {error}\nRun `pip install 'gingham[mpi]'`, and "
+            f"needs mpi4py, which did not load: {error}\nRun `pip install mpi4py`, and "
             "also `pip install mpich` if the system has no MPI. If the processes are meant to be "
             f"independent, set {_SWITCH}=0."
         ) from error

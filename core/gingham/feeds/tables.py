@@ -1,12 +1,12 @@
 """What a table shows of the file that it was read from: stray lines, and empty rows and columns."""
 
 import re
-import warnings
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from gingham.errors import warn
 from gingham.feeds import cells, containers
 from gingham.feeds.faults import UNNAMED_FIX, FeedError, FeedWarning, Source, is_unnamed, quote
 
@@ -106,14 +106,10 @@ def warn_if_empty(array: Any, source: Source) -> None:
         if (is_unnamed(name) or len(array) > 1) and np.isnan(array[:, position]).all():
             place = replace(source, columns=[name]).locate(())
             fix = UNNAMED_FIX if is_unnamed(name) else _EMPTY_COLUMN_FIX
-            _warn(f"In {place}: the whole column is empty (NaN).\n{fix}")
+            warn(f"In {place}: the whole column is empty (NaN).\n{fix}", FeedWarning)
             break
     suspects = np.flatnonzero(np.isnan(array[:, 0]))
     if len(rows := suspects[np.isnan(array[suspects]).all(axis=1)]):
         others = f", as are {len(rows) - 1} more" if len(rows) > 1 else ""
         place = source.locate((int(rows[0]),))
-        _warn(f"In {place}: the whole row is empty (NaN){others}.\n{_EMPTY_ROWS_FIX}")
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, FeedWarning, stacklevel=3)
+        warn(f"In {place}: the whole row is empty (NaN){others}.\n{_EMPTY_ROWS_FIX}", FeedWarning)

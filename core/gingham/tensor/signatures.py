@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import random
-import warnings
 import weakref
 from collections.abc import Sequence
 from typing import Protocol, TypeVar
@@ -11,6 +10,7 @@ from typing import Protocol, TypeVar
 import numpy as np
 
 from gingham.devices import Buffer
+from gingham.errors import warn
 from gingham.lru import LruCache
 from gingham.tensor.storage import Storage
 
@@ -48,13 +48,12 @@ class Signatures(LruCache[Value]):
             excess -= self._values.pop(older.pop(self._chooser.randrange(len(older)))).held_bytes
             if not self._has_warned:
                 self._has_warned = True
-                warnings.warn(
+                warn(
                     f"{self._name} has been compiled for {len(older) + 2} shapes or values of its "
                     f"arguments, which fill the {MOST_BYTES // 2**20:,} MB kept for them. Some "
                     "will now be compiled again each time they come. Pad the data to fewer shapes, "
                     "such as lengths that are multiples of 32 (see keras.utils.pad_sequences), and "
                     "pass changing numbers as arrays.",
-                    stacklevel=2,
                 )
 
 

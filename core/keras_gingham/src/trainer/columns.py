@@ -1,11 +1,11 @@
 """The names of the columns that a model was fitted on, by which later tables are read."""
 
 import json
-import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from gingham.errors import warn
 from gingham.feeds import Checked, FeedWarning
 from gingham.feeds.faults import listed
 
@@ -74,10 +74,9 @@ def _warn_of_difference(place: str, given: list[str], fitted: list[str]) -> None
     changes = [
         f"{word}: {listed(names)}." for word, names in (("Missing", missing), ("New", new)) if names
     ]
-    warnings.warn(
+    warn(
         f"In {place}: the columns are not those that the model was fitted on. {' '.join(changes)}\n"
         f"Rename or select them to be {listed(fitted)}. If only their names differ, pass "
         "table.to_numpy().",
         FeedWarning,
-        stacklevel=2,
     )
