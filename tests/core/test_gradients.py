@@ -168,7 +168,7 @@ GRAPHS = {
     "remat": lambda x: ops.Remat(graph_of(BRANCHES[0], [x(3).spec] * 2))(x(3), x(3)).results(),
 }
 # Their gradients are not derivatives, on purpose. Tests of their own say what they are.
-NOT_DERIVATIVES = {"stop_gradient", "bitcast", "custom_gradient", "while"}
+NOT_DERIVATIVES = {"stop_gradient", "bitcast", "custom_gradient", "while", "top_k"}
 # With a factor of exactly zero, a product has its first derivative only.
 FIRST_ORDER_ONLY = {"prod_with_zeros", "scatter_prod_with_zeros"}
 

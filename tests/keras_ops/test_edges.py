@@ -10,6 +10,7 @@ from scipy import special
 import gingham
 from gingham import ops as primitives
 from gingham.devices import find_device, using
+from gingham.ops.composites.base import decomposed
 from gingham.testing import all_cases
 
 
@@ -120,7 +121,7 @@ def test_constants_are_expressions():
 
 
 def test_top_k_of_a_vocabulary_sorts_only_a_little_of_it():
-    graph = traced(lambda x: ops.top_k(x, 5), np.ones((1, 50000), "float32")).graph
+    graph = decomposed(traced(lambda x: ops.top_k(x, 5), np.ones((1, 50000), "float32")).graph)
     assert max(node.size for node in graph.nodes if type(node.op) is primitives.ArgSort) < 500
 
 

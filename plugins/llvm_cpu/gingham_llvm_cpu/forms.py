@@ -27,9 +27,9 @@ class Form(compiler.Form):
 class Stream(NamedTuple):
     """An access that runs along the rows of a nest of two axes, and so is easy to prefetch."""
 
-    pointer: int
-    row_bytes: int
-    itemsize: int
+    pointer: Any
+    row_bytes: Any
+    itemsize: Any
 
 
 @dataclass(frozen=True)

@@ -37,7 +37,8 @@ class TopK(Composite):
             )
         return Spec((*x.shape[:-1], self.k), "int32")
 
-    def reference(self, x: np.ndarray) -> np.ndarray:
+    def reference(self, *arrays: np.ndarray) -> np.ndarray:
+        (x,) = arrays
         ascending = ArgSort().reference(x[..., ::-1])
         return x.shape[-1] - 1 - ascending[..., ::-1][..., : self.k]
 

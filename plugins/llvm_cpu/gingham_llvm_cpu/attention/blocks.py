@@ -255,9 +255,9 @@ class BlockTask(AttentionTask):
 
     def is_kept(self, span: Span, key: Value) -> Value:
         """Whether dropout keeps each weight."""
-        seed = [self.arrays.seed.at(word).load("uint32") for word in range(2)]
+        low, high = (self.arrays.seed.at(word).load("uint32") for word in range(2))
         counters = span.counters + key.resized("uint32")
-        bits = threefry(*seed, counters, self.function.constant(0, "uint32"))
+        bits = threefry(low, high, counters, self.function.constant(0, "uint32"))
         return bits >= self.given.threshold.resized("uint32")
 
     def write_rows(self, sums: Value, padded: Value, depth: Value, factors: Value | None) -> None:

@@ -129,8 +129,8 @@ class _Fourier(Task):
                     self.buffers[0].at(index * step + lanes, FLOAT).store(zeros)
             found = self._transformed()
             for part in range(2):
-                vectors = found.at(part * lanes, FLOAT), 2 * lanes, given.frequencies
-                function.call(self.move_out, *signals(self.parts + part, 0), *vectors)
+                results = found.at(part * lanes, FLOAT), 2 * lanes, given.frequencies
+                function.call(self.move_out, *signals(self.parts + part, 0), *results)
 
     def _transformed(self) -> Value:
         function, given = self.function, self.given
