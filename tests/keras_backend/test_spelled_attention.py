@@ -134,6 +134,7 @@ SEEN = PADDING[:, None] > 0
         lambda scores: ops.softmax(ops.where(SEEN, scores, -3.0)),
         lambda scores: ops.softmax(ops.where(SEEN, scores, -1e4) * 1e-4),
         lambda scores: ops.where(SEEN, ops.softmax(scores), 0.0),
+        lambda scores: ops.softmax(ops.where(SEEN, ops.where(~SEEN, scores, -1e4), -1e9)),
         lambda scores: ops.softmax(ops.tanh(scores + 1)),
         lambda scores: keras.random.dropout(ops.softmax(scores), 0.5, (BATCH, 1, TIME), seed=1),
     ],

@@ -44,6 +44,7 @@ class _Scores:
     soft_cap: float = 0.0
     biases: tuple[tuple[float, Node], ...] = ()
     masks: tuple[Node, ...] = ()
+    low: float | None = None  # One value for all masks, or some hidden keys would outweigh others.
 
 
 def spelled_attention(node: Node) -> Node | None:
@@ -124,8 +125,10 @@ def _scores(x: Node, depth: int = _LONGEST_CHAIN) -> _Scores | None:
         )
     if isinstance(op, elementwise.Select):
         for seen, hidden in ((1, 2), (2, 1)):
-            if _number(inputs[hidden]) <= _HIDING and (found := inner(seen)):
-                return replace(found, masks=(*found.masks, inputs[0] if seen == 1 else ~inputs[0]))
+            low = _number(inputs[hidden])
+            if low <= _HIDING and (found := inner(seen)) and found.low in (None, low):
+                mask = inputs[0] if seen == 1 else ~inputs[0]
+                return replace(found, masks=(*found.masks, mask), low=low)
     commutes = isinstance(op, elementwise.Add | elementwise.Multiply)
     for own, other in ((0, 1), (1, 0)) if commutes else ((0, 1),):
         if isinstance(op, elementwise.Add | elementwise.Subtract):
