@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from gingham.compiler.reuse.filling import Filler
 from gingham.compiler.reuse.outlines import outline, with_numbers
 from gingham.compiler.reuse.symbols import Recording
-from gingham.ops import Graph
+from gingham.ops import Graph, Shape
 
 Result = TypeVar("Result")
 
@@ -42,6 +42,7 @@ class _Family:
         self._extremes: list[list[Any]] = []  # The numbers of the smallest and largest graph.
         self._general: list[tuple[Recording, Filler]] = []
         self._tries = _FREE_TRIES
+        self._first_rows: list[Shape] | None = None  # The first graph's inputs, past axis 0.
 
     def result(self, graph: Graph, numbers: list[Any], make: Callable[[Graph], Result]) -> Result:
         for recording, filler in self._general:
@@ -50,7 +51,11 @@ class _Family:
                 return filler.filled(values)
         seen = self._extremes
         self._extremes = [choose([numbers, *seen], key=_size) for choose in (min, max)]
-        if not seen or self._tries <= 0:
+        rows = [node.shape[1:] for node in graph.inputs]
+        # A second shape is most often an epoch's short last batch, after which no other comes.
+        is_short_batch = rows == self._first_rows
+        self._first_rows = None if seen else rows
+        if not seen or is_short_batch or self._tries <= 0:
             return make(graph)
         # A number that two samples share is pinned, as a count of tiles would be by near ones.
         others = max(seen, key=lambda sample: abs(_size(sample) - _size(numbers)))
