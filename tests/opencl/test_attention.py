@@ -2,12 +2,14 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from gingham import ops
 from gingham.compiler.kernels import CompositeKernel
 from gingham.testing import Case
 from gingham.testing.cases.composites import attention_operands
+from gingham_opencl.ptx.warps import TF32_WARPS
 from opencl.graphs import as_gpu, check, launches_of, with_traits
 from opencl.micro_kernels import MICRO_KERNELS, require
 
@@ -15,6 +17,7 @@ BLOCKS = [
     pytest.param(micro_kernel, dtype, tile, id=f"{name}-{dtype}-{tile.rows}x{tile.columns}")
     for name, micro_kernel, dtype in MICRO_KERNELS
     for tile in micro_kernel.attention_tiles
+    if micro_kernel is not TF32_WARPS  # The kit's bounds are float32's. It has a test of its own.
 ]
 EVERYTHING = ops.Attention(0.3, causal=True, biased=True, masked=True, has_offset=True, dropout=0.2)
 
@@ -44,6 +47,22 @@ def test_every_block_over_ragged_lengths(device, micro_kernel, dtype, tile):
         build = training(op, (2, queries, keys, 4, 2, *depths), dtype)
         assert len(claimed(gpu, build)) == 3
         check(gpu, build)
+
+
+@pytest.mark.parametrize("tile", TF32_WARPS.attention_tiles, ids=str)
+def test_tf32_is_as_close_as_its_eleven_bits_allow(device, tile):
+    require(device, TF32_WARPS)
+    gpu = as_gpu(
+        device, matrix_units=(replace(TF32_WARPS, attention_tiles=(tile,)),), accumulators=128
+    )
+    trial = Case("tf32", training(EVERYTHING, (2, 73, 69, 4, 2, 24, 18))).trial()
+    run = gpu.compile(trial.graph, trial.roles).bind([], [])
+    results = run([gpu.upload(array) for array in trial.arrays])
+    expected = trial.graph.evaluate(trial.arrays)
+    for result, node, exact in zip(results, trial.graph.outputs, expected, strict=True):
+        # Two products follow each other, and round two factors each by up to 2**-11.
+        error = np.linalg.norm(gpu.download(result, node.spec) - exact)
+        assert error <= 4 * 2**-11 * np.linalg.norm(exact)
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", pytest.param("float32", marks=pytest.mark.full)])

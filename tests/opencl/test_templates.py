@@ -49,7 +49,7 @@ def test_every_tile_with_operands_that_lie_either_way(device, micro_kernel, dtyp
         m, n = tile.rows + 8, tile.columns * 3 // 2 + 8
         flipped = FLIPPED(inputs.whole((k, m), dtype), inputs.whole((n, k), dtype))
         odd = inputs.whole((k - 1, m + 1), dtype), inputs.whole((n - 1, k - 1), dtype)
-        return [vectors, flipped, FLIPPED(*odd)]
+        return [vectors + inputs.whole(vectors.shape, dtype), flipped, FLIPPED(*odd)]
 
     check(with_one_tile(device, micro_kernel, tile), products)
 
@@ -77,6 +77,30 @@ def test_a_large_product_is_padded_to_aligned_widths(device):
     products = [Problem.of(kernel) for kernel in kernels if isinstance(kernel, Anchored)]
     assert [each.is_aligned for each in products] == [True] * 3
     check(gpu, classifier)
+
+
+def as_if_large(device):
+    """Return a GPU that treats a few thousand elements as others do millions."""
+    return as_gpu(device, costs=replace(device.traits.costs, fixed_size=2**10, busy_threads=64))
+
+
+def test_a_large_map_of_odd_rows_is_cut_into_vectors_and_a_tail(device):
+    def padded(inputs):
+        x = views.narrow(inputs.whole((40, 72), "bfloat16"), 1, 0, 67)
+        return [views.place(x * cast(views.Iota(67)(), "bfloat16"), (0, 0), (40, 72))]
+
+    (launch,) = launches_of(as_if_large(device), padded)
+    assert sorted(kernel.extents[-1] for kernel, _ in members_of(launch)) == [3, 5, 64]
+    check(as_if_large(device), padded)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_large_reduction_takes_several_turns_at_once_and_then_the_rest(device, dtype):
+    def sums(inputs):
+        x, y = inputs.normal((2931, 16), dtype), inputs.normal((5, 7003), dtype)
+        return [ops.Reduce("sum", (0,))(x), ops.Reduce("max", (1,))(y)]
+
+    check(as_if_large(device), sums)
 
 
 @pytest.mark.parametrize(("columns", "trimmed"), [(100, 104), (118, 120), (200, 104)])

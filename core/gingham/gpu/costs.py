@@ -25,6 +25,8 @@ class Pace(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Costs(CostModel):
+    load_cost: int = 48
+    """A unit runs about so many instructions while it writes a float32 and reads it back."""
     prologue_rows: int = 512
     """Each tile down computes it again. Past a few, writing it out once costs less."""
     most_scores: int = 2**27

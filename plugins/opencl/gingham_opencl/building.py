@@ -38,7 +38,7 @@ class Builder(GpuBuilder[Built]):
             processes = max(1, min(_MOST_PROCESSES, (os.cpu_count() or 1) // 2, room))
         super().__init__(name, processes)
         self._in_this_process = threading.Semaphore(1 if processes else os.cpu_count() or 1)
-        self._options = "-cl-std=CL1.2"
+        self._options = "-cl-std=CL1.2 -w"  # Some drivers print a count of their warnings.
         if handle.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
             self._options += " -cl-fp32-correctly-rounded-divide-sqrt"
 

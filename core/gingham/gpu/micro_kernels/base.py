@@ -122,6 +122,10 @@ class Copier(ABC):
         """Start to copy 16 aligned bytes between the arrays' starts, or if not inside, zeros."""
 
     @abstractmethod
+    def prefetch(self, code: Builder, source: Array) -> None:
+        """Start to bring the 128 bytes around an array's start into the last cache."""
+
+    @abstractmethod
     def commit(self, code: Builder) -> None:
         """Close a batch of this thread's copies."""
 

@@ -13,6 +13,7 @@ from gingham.compiler.kernels import Anchored, Nest
 from gingham.compiler.program import Branch, Call, Launch, Loop, Step, walk
 from gingham.gpu.passes.launches import Merged, Parameters, nest_of, written_by
 from gingham.gpu.passes.looping import as_one_launch
+from gingham.gpu.passes.tails import without_tail
 from gingham.gpu.tiling import Problem, choose_tilings
 from gingham.gpu.traits import GpuTraits
 
@@ -120,7 +121,7 @@ def merge(steps: Sequence[Step], traits: GpuTraits, depth: int = 0) -> tuple[Ste
             branches = [merge(each, traits, depth) for each in step.branches]
             inner.append(replace(step, branches=tuple(branches)))
         else:
-            inner.append(step)
+            inner += without_tail(step, traits.costs)
     # Hazards are the same in both directions, so the second pass moves work later.
     slots = _pulled_forward([_Slot.of(step, traits) for step in inner], traits)
     return tuple([slot.step() for slot in _pulled_forward(slots[::-1], traits)[::-1]])

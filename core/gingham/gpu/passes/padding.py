@@ -16,6 +16,7 @@ from gingham.kernel.statements import VECTOR_BYTES
 from gingham.ops import Node, views
 
 _NARROWEST = 64  # Padding adds up to seven elements, which below this is too much more work.
+_LINE_VECTORS = 8  # In 128 bytes.
 
 
 def padded_product(node: Node, is_invariant: Callable[[Node], bool], costs: Costs) -> Node | None:
@@ -35,7 +36,9 @@ def padded_product(node: Node, is_invariant: Callable[[Node], bool], costs: Cost
     # A padded copy of weights that never change would be kept for good.
     if not odd or any(odd & {*labels} and is_invariant(factor) for factor, labels in factors):
         return None
-    extents |= {label: extents[label] + -extents[label] % unit for label in odd}
+    for label in odd:  # Rows that start on whole cache lines are better still, where that is cheap.
+        is_wide = extents[label] >= _NARROWEST * _LINE_VECTORS
+        extents[label] += -extents[label] % (unit * _LINE_VECTORS if is_wide else unit)
     padded = [
         views.place(factor, [0] * factor.rank, [extents[label] for label in labels])
         for factor, labels in factors

@@ -10,7 +10,7 @@ from gingham.compiler.kernels import Instruction, Nest, needed_by
 from gingham.dtypes import itemsize
 from gingham.gpu.templates.numbers import Numbers, literal_arguments
 from gingham.kernel import functions
-from gingham.kernel.statements import VECTOR
+from gingham.kernel.statements import VECTOR, Array
 from gingham.kernel.values import Number, Value, constant
 
 
@@ -68,6 +68,10 @@ class Evaluation:
         for index in needed:
             if code[index].function == "store":
                 self._store(code[index], store_offset)
+
+    def located(self, access: Instruction) -> Array:
+        """Return an array that starts at the first element of an access without a shift."""
+        return self.numbers.code.arrays[access.detail] + self._accesses(access, ())[0][0]
 
     def _positions(self, at: Affine, owner: object, elements: Iterable[int]) -> list[Value]:
         strides = self.numbers.row(at.strides, "stride")

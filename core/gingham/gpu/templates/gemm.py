@@ -10,27 +10,29 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from gingham import dtypes
 from gingham.compiler.kernels import Anchored, Nest
 from gingham.compiler.lowered import Contract
 from gingham.gpu.micro_kernels.base import Copier, Sums
 from gingham.gpu.sizes import ceiling, power_below
 from gingham.gpu.templates.evaluation import Evaluation, reach_of, widest_vector
-from gingham.gpu.templates.loading import Loader
+from gingham.gpu.templates.loading import LINE_BYTES, Loader
 from gingham.gpu.templates.numbers import Numbers, bytes_for, has_many_numbers
 from gingham.gpu.tiling import Factor, Tiling
 from gingham.gpu.traits import GpuTraits
 from gingham.kernel.builder import Builder
 from gingham.kernel.statements import VECTOR, Array, Routine
-from gingham.kernel.values import Number, Value, minimum, select
+from gingham.kernel.values import Number, Value, maximum, minimum, select
 from gingham.ops.reductions import accumulator
 
 _UNROLLED_INSTRUCTIONS = 24  # A short epilogue is unrolled, to have several stores in flight.
 # Few threads run, so one that reads memory takes several rows at once, or it would mostly wait.
 _MOST_BATCHED_ROWS = 8
-_BATCHED_INSTRUCTIONS = 96  # More would take long to compile.
+_BATCHED_INSTRUCTIONS = 96  # For each four results. More would take long to compile.
 # Tiles that run at once should form a square, whose operands stay in the last cache. So wide
 # results are covered in stripes of this many tiles down, a column at a time.
 _STRIPE = 16
+_PREFETCH_DEPTH = 512  # Long enough before the end for a tile's epilogue operands to arrive.
 _OWN_BYTES = 48  # The template's own arguments, and the end of its groups.
 
 
@@ -119,7 +121,7 @@ class _GemmWriter:
         # An empty part multiplies zeros once. With a path around the loop, NVIDIA's assembler may
         # wait for each of the tensor cores' instructions in turn.
         if copier and all(loader.can_copy for loader in self._loaders):
-            self._accumulate_copies(sums, copier)
+            self._accumulate_copies(sums, copier, epilogue)
         else:
             self._accumulate_through_registers(sums)
         self._micro_kernel.wait(code, 0, sums)
@@ -166,7 +168,7 @@ class _GemmWriter:
             else:
                 code.barrier()
 
-    def _accumulate_copies(self, sums: Sums, copier: Copier) -> None:
+    def _accumulate_copies(self, sums: Sums, copier: Copier, epilogue: Nest) -> None:
         """Keep several stages of copies in flight, and with enough stages, a product as well."""
         code, tile, micro_kernel = self._code, self._tile, self._micro_kernel
         running = int(micro_kernel.is_asynchronous and tile.stages > 3)
@@ -181,6 +183,8 @@ class _GemmWriter:
         with code.loop(0, ahead) as turn:
             copy(self._start + turn * tile.depth, turn * self._stage_size)
         first = code.variable(code.index, self._start, "first")
+        early = maximum(self._stop - self._start - _PREFETCH_DEPTH, 0) // tile.depth * tile.depth
+        near_end = code.position(self._start + early, "near_end")
         reading = code.variable("int32", 0, "stage")
         filling = code.variable("int32", ahead * self._stage_size, "stage")
         with code.repeat(first < self._stop):
@@ -193,10 +197,34 @@ class _GemmWriter:
             copy(first + ahead * tile.depth, filling)
             if not micro_kernel.is_asynchronous:
                 self._multiply(sums, reading)
+            with code.when(first.equals(near_end)):
+                self._prefetch(copier, epilogue)
             code.assign(first, first + tile.depth)
             for stage in (reading, filling):
                 following = stage + self._stage_size
                 code.assign(stage, select(following < ring, following, 0))
+
+    def _prefetch(self, copier: Copier, epilogue: Nest) -> None:
+        """Ask for what the epilogue reads. Every unit gets there at once, and all would wait."""
+        code, tile = self._code, self._tile
+        for load in map(epilogue.code.__getitem__, epilogue.indices_of("load")):
+            if (
+                load.arguments
+                or not load.at
+                or not all(load.at.strides)
+                or load.at.strides[-1] != 1
+            ):
+                continue
+            length = LINE_BYTES // dtypes.itemsize(load.dtype)
+            lines = ceiling(tile.columns, length)
+            with code.loop(code.thread, tile.rows * lines, self._tiling.threads) as flat:
+                down, line = code.split(flat, [lines])
+                row, column = self._first_row + down, self._first_column + line * length
+                with code.when((row < self._rows) & (column < self._columns)):
+                    at = _epilogue_at(
+                        self._numbers, epilogue, 1, self._matrix * self._rows + row, column
+                    )
+                    copier.prefetch(code, at.located(load))
 
     def _finish(self, sums: Sums, epilogue: Nest) -> None:
         """Run the epilogue on as many bands at a time as local memory holds."""
@@ -230,7 +258,9 @@ class _GemmWriter:
         batch, unroll = 1, min(turns, VECTOR, power_below(_UNROLLED_INSTRUCTIONS // length))
         loads = [each.at for each in epilogue.code if each.function == "load"]
         if any(at and any(at.strides[:-1]) for at in loads):
-            batch = min(turns, _MOST_BATCHED_ROWS, power_below(_BATCHED_INSTRUCTIONS // length))
+            batch = min(
+                turns, _MOST_BATCHED_ROWS, power_below(_BATCHED_INSTRUCTIONS // len(epilogue.code))
+            )
             unroll = 1
 
         def begin(row: Value, column: Value) -> Evaluation:
@@ -262,12 +292,17 @@ def begin_epilogue(
     numbers: Numbers, epilogue: Nest, slices: list[list[Value]], row: Value, column: Value
 ) -> Evaluation:
     """Add up each slice's sums for a few neighbouring results, and load what their map needs."""
-    code, outer = numbers.code, []
-    sums = [code.let(sum(rest, first)) for first, *rest in zip(*slices, strict=True)]
-    if epilogue.extents[1:]:
-        outer = code.split(row, numbers.row(epilogue.extents[1:-1], "extent"))
-    coordinates = dict(enumerate([*outer, code.position(column)]))
-    products = dict.fromkeys(epilogue.indices_of("product"), sums)
-    evaluation = Evaluation(numbers, epilogue, len(sums), coordinates, {**products})
+    sums = [numbers.code.let(sum(rest, first)) for first, *rest in zip(*slices, strict=True)]
+    evaluation = _epilogue_at(numbers, epilogue, len(sums), row, column)
+    evaluation.values |= dict.fromkeys(epilogue.indices_of("product"), sums)
     evaluation.run(epilogue.indices_of("load"))
     return evaluation
+
+
+def _epilogue_at(
+    numbers: Numbers, epilogue: Nest, width: int, row: Value, column: Value
+) -> Evaluation:
+    code, outer = numbers.code, []
+    if epilogue.extents[1:]:
+        outer = code.split(row, numbers.row(epilogue.extents[1:-1], "extent"))
+    return Evaluation(numbers, epilogue, width, dict(enumerate([*outer, code.position(column)])))

@@ -16,7 +16,7 @@ from gingham.kernel.builder import packed, unpacked
 from gingham.kernel.statements import VECTOR, VECTOR_BYTES, Array
 from gingham.kernel.values import Value, Variable, constant, select
 
-_LINE_BYTES = 128  # Neighbouring threads fetch at least this much of a row, if it has that.
+LINE_BYTES = 128  # Neighbouring threads fetch at least this much of a row, if it has that.
 
 
 def offset_of(numbers: Numbers, axes: Axes, flat: Value) -> Value:
@@ -63,7 +63,7 @@ class Loader:
         # Threads form a grid, in which as few as can be have several depths to locate.
         fast, slow = (depth, extent) if self._along_depth else (extent, depth)
         lines = power_above(slow // run)
-        wanted = max(tiling.threads // lines, _LINE_BYTES // size // self._width)
+        wanted = max(tiling.threads // lines, LINE_BYTES // size // self._width)
         across = min(power_above(fast // self._width), wanted, tiling.threads)
         down = min(tiling.threads // across, lines)
         self._is_needed = (code.thread < down * across) | (down * across == tiling.threads)

@@ -25,9 +25,20 @@ _NEIGHBOURS = 8  # This many threads that read side by side use whole sectors of
 _SHORT_WALK = 16  # One thread folds this many terms sooner than a team could meet.
 _LONG_WALK = 48  # Past this many turns for each thread, a second launch costs less than waiting.
 _OWN_BYTES = 48  # The template's five arguments, and the end of its groups.
+_MOST_HELD = 2  # With more, wider vectors would leave room for too few threads on a unit.
+_BYTES_IN_FLIGHT = 64  # For each thread of a large walk, of which a unit holds only a few groups.
+_BATCHED_INSTRUCTIONS = 512  # Its loads are batched as long as the code stays within this.
 _CHUNK = 32  # A plain sum of so many terms loses a few bits at most.
 _GROUPS_PER_UNIT = 4  # Enough to saturate memory, and few enough for a short second stage.
 _UNROLLED_INSTRUCTIONS = 128  # Unrolling keeps several loads in flight, but takes time to compile.
+
+
+def _held_for_each_element(nest: Nest) -> int:
+    """Return about how many registers a walk keeps for each of a vector's elements."""
+    if not nest.phases or nest.reduced[-1]:
+        return 0
+    steady = [i for i in nest.indices_of("load") if not nest.varies[i]]
+    return len(steady) + len(nest.indices_of("fold"))
 
 
 @dataclass(frozen=True)
@@ -44,13 +55,16 @@ class _Layout:
         is_large = nest.size >= max(traits.busy_threads // 2, VECTOR * traits.group_size)
         is_dense = any(each.at and each.at.strides[-1] == 1 for each in nest.code)
         width = VECTOR if is_large and is_dense else 1
+        neighbours = _NEIGHBOURS
         if width > 1 and nest.size >= 2 * VECTOR * traits.busy_threads:
-            width = widest_vector(nest)
+            if _held_for_each_element(nest) <= _MOST_HELD:
+                width = widest_vector(nest)
+            neighbours *= widest_vector(nest) // width
         while nest.extents[-1] % width:
             width //= 2
         kept = nest.kept_size // (1 if nest.reduced[-1] else width)
         length = nest.size // width // kept
-        teams = 1 if nest.reduced[-1] else min(_NEIGHBOURS, power_above(kept))
+        teams = 1 if nest.reduced[-1] else min(neighbours, power_above(kept))
         team = min(max(traits.group_size // teams, 1), power_above(length))
         extents = (*nest.extents[:-1], nest.extents[-1] // width)
         return cls(width, extents, kept, length, team if length * width > _SHORT_WALK else 1)
@@ -158,12 +172,30 @@ class _NestWriter:
         outside.run([index for index in needed if not nest.varies[index]])
         unroll = min(4, power_below(_UNROLLED_INSTRUCTIONS // (len(needed) * outside.width + 1)))
 
-        def walk(totals: dict[int, list[Variable]], start: Number, stop: Number) -> None:
-            with code.loop(start, stop, self._team, unroll) as flat:
-                inside = outside.inside(self._coordinates(flat, reduced=True))
+        batch = self._batch(needed)
+
+        def take(totals: dict[int, list[Variable]], flats: list[Value]) -> None:
+            """Load for several turns before computing any, so that the loads wait together."""
+            insides = [outside.inside(self._coordinates(flat, reduced=True)) for flat in flats]
+            for inside in insides:
+                inside.run([index for index in needed if instructions[index].function == "load"])
+            for inside in insides:
                 inside.run(roots)
                 for fold, held in totals.items():
                     self._accumulate(fold, held, inside.vector(instructions[fold].arguments[0]))
+
+        def walk(totals: dict[int, list[Variable]], start: Number, stop: Number) -> None:
+            if batch > 1:
+                steps, rest = (
+                    range(0, batch * self._team, self._team),
+                    code.variable(code.index, start),
+                )
+                with code.loop(start, stop - steps[-1], steps.stop) as flat:
+                    take(totals, [flat + step for step in steps])
+                    code.assign(rest, flat + steps.stop)
+                start = rest
+            with code.loop(start, stop, self._team, unroll if batch == 1 else 1) as flat:
+                take(totals, [flat])
 
         totals = {fold: self._identities(fold) for fold in folds}
         is_long = self._layout.length > 2 * _CHUNK * self._team * nest.parts
@@ -185,6 +217,17 @@ class _NestWriter:
             if self._team > 1:
                 self._meet(fold, held)
             outside.values[fold] = held
+
+    def _batch(self, needed: Sequence[int]) -> int:
+        """Return how many turns of a walk a thread takes at once."""
+        nest, layout = self._nest, self._layout
+        if nest.size < max(self._traits.costs.fixed_size, 2 * VECTOR * self._traits.busy_threads):
+            return 1
+        loads = [nest.code[i] for i in needed if nest.code[i].function == "load" and nest.varies[i]]
+        size = layout.width * sum(dtypes.itemsize(load.dtype) for load in loads)
+        turns = layout.length // (self._team * nest.parts)
+        most = _BATCHED_INSTRUCTIONS // (len(needed) * layout.width)
+        return power_below(min(ceiling(_BYTES_IN_FLIGHT, size or 1), turns, most, _NEIGHBOURS))
 
     def _identities(self, fold: int) -> list[Variable]:
         _, dtype, _, _, kind = self._nest.code[fold]

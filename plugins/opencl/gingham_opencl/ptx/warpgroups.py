@@ -199,18 +199,15 @@ HALF_WARPGROUPS = Warpgroups(
 )
 COPYING_WARPGROUPS = replace(
     HALF_WARPGROUPS,
-    pace=Pace(1800, 49, 4.7, start_cycles=2000, wait_cycles=40, spare_registers=56),
+    pace=Pace(1650, 40, 6, start_cycles=1500, wait_cycles=20),
     tiles=(
         Tile(128, 256, 64, 2, 1, stages=4),
-        Tile(256, 128, 64, 2, 1, stages=4),
         Tile(128, 192, 64, 2, 1, stages=4),
         Tile(128, 128, 64, 2, 1, stages=3),
-        Tile(128, 128, 64, 1, 1, stages=3),
-        Tile(128, 64, 64, 2, 1, stages=4),
         Tile(128, 64, 64, 1, 1, stages=3),
         Tile(64, 128, 64, 1, 1, stages=3),
         Tile(64, 64, 64, 1, 1, stages=4),
     ),
-    attention_tiles=(Tile(128, 64, 0, 2, 1), Tile(64, 64, 0, 1, 1), Tile(64, 32, 0, 1, 1)),
+    attention_tiles=(Tile(64, 64, 0, 1, 1), Tile(64, 32, 0, 1, 1)),
     copier=AsyncCopier(),
 )

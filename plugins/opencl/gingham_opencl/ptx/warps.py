@@ -30,6 +30,9 @@ class AsyncCopier(Copier):
         size = select(is_inside, 16, 0)
         emit(code, "cp.async.cg.shared.global [%0], [%1], 16, %2;", target, source, size)
 
+    def prefetch(self, code: Builder, source: Array) -> None:
+        emit(code, "prefetch.global.L2 [%0];", source)
+
     def commit(self, code: Builder) -> None:
         emit(code, "cp.async.commit_group;")
 

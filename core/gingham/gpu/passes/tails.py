@@ -1,0 +1,39 @@
+"""Cut the odd end off a large map's rows, so that all the rest is read and written in vectors."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from gingham.compiler.affine import Affine
+from gingham.compiler.kernels import Nest
+from gingham.compiler.program import Launch, Step
+from gingham.gpu.costs import Costs
+from gingham.gpu.templates.evaluation import widest_vector
+
+
+def without_tail(step: Step, costs: Costs) -> list[Step]:
+    """Return a step's work as two launches, which can then share one, or else the step itself."""
+    if not (isinstance(step, Launch) and isinstance(nest := step.kernel, Nest)):
+        return [step]
+    *outer, length = nest.extents
+    if nest.size < costs.fixed_size or nest.phases:
+        return [step]
+    width = widest_vector(nest)
+    dense = [at for each in nest.code if each.function == "store" and (at := each.at)]
+    is_aligned = all(at.strides[-1] == 1 and not _misaligns(at, width) for at in dense)
+    if length < width or not (tail := length % width) or not is_aligned:
+        return [step]
+
+    def moved(at: Affine | None) -> Affine | None:
+        return at and Affine(at.offset + (length - tail) * at.strides[-1], at.strides)
+
+    code = tuple([each._replace(at=moved(each.at)) for each in nest.code])
+    parts = (
+        Nest((*outer, length - tail), nest.reduced, nest.code),
+        Nest((*outer, tail), nest.reduced, code),
+    )
+    return [replace(step, kernel=part) for part in parts]
+
+
+def _misaligns(at: Affine, width: int) -> bool:
+    return any(step % width for step in (at.offset, *at.strides[:-1]))
