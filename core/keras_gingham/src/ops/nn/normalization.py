@@ -11,7 +11,7 @@ from gingham import dtypes, ops
 from gingham.tensor import Tensor, apply, arithmetic, statistics
 from gingham.tensor.widths import in_operands_width
 from keras_gingham.src.ops import numpy
-from keras_gingham.src.ops.core import convert_to_tensor
+from keras_gingham.src.ops.core import convert_to_tensor, stop_gradient
 from keras_gingham.src.ops.nn.precision import floating, in_full_precision, widened
 
 
@@ -56,8 +56,11 @@ def batch_normalization(
     axes = arithmetic.normalize_axes(axis, x.ndim)
     deviation = numpy.sqrt(_along(x, axes, variance) + epsilon)
     factor = (1 if scale is None else _along(x, axes, scale)) / deviation
-    y = (x - _along(x, axes, mean)) * factor
-    return y if offset is None else y + _along(x, axes, offset)
+    centre, shift = _along(x, axes, mean), 0 if offset is None else _along(x, axes, offset)
+    if centre.is_taped:  # Through the shift, the mean's gradient shares the sum of the offset's.
+        fixed = stop_gradient(centre)
+        centre, shift = fixed, shift - (centre - fixed) * factor
+    return (x - centre) * factor + shift
 
 
 def layer_normalization(x: Tensor, gamma: Any, beta: Any, axis: Any, epsilon: float) -> Tensor:
