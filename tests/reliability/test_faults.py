@@ -102,7 +102,9 @@ def test_a_dropped_model_frees_its_weights_and_programs(device):
     assert state() is None
 
 
-def test_a_function_keeps_a_bounded_number_of_signatures():
+@pytest.mark.filterwarnings("ignore:.*shapes or values")
+def test_a_function_keeps_its_signatures_within_a_bound(monkeypatch):
+    monkeypatch.setattr("gingham.tensor.signatures.MOST_BYTES", 2**19)
     function = gingham.jit(lambda x: x + 1)
     first = weakref.ref(function.compiled_for(np.ones(1)))
     for size in range(2, 100):

@@ -30,9 +30,10 @@ from gingham.tensor.storage import Storage
 from gingham.tensor.tensor import Tensor, as_tensor, flush
 from gingham.tensor.tracing import Trace
 
-_NODE_BYTES = 600  # Measured: a node, with its share of the plan and of the device's commands.
 Notes = dict[Any, Any]
 
+# Bounds, from measurements, on what any signature holds and on a node's share of its plan.
+_SIGNATURE_BYTES, _NODE_BYTES = 2**16, 600
 _CHANGES_BEFORE_WARNING = 8
 _ARRAYS = (Tensor, np.ndarray, np.generic)
 
@@ -68,7 +69,7 @@ class Compiled:
         self._changes_seen = -1
         self._shared: Shared = notes.setdefault(Shared, Shared())
         constants = self._shared.new_bytes(traced.constants)
-        self.held_bytes = _NODE_BYTES * len(traced.graph.nodes) + constants
+        self.held_bytes = _SIGNATURE_BYTES + _NODE_BYTES * len(traced.graph.nodes) + constants
         self._saved_bytes = 0
 
     @property
