@@ -92,3 +92,26 @@ def test_training_state_masks_losses_and_gradients():
     for scale in (1, 2):
         penalized(X * scale)
         assert float(penalized.losses[0]) == pytest.approx(scale * abs(X).sum() / 4)
+
+
+def test_a_users_op_in_a_nested_model_and_run_eagerly(layer_calls):
+    seen = []
+
+    class Noted(keras.Operation):
+        def call(self, x):
+            seen.append(None)
+            return x
+
+    x = keras.Input((3,))
+    model = keras.Sequential([keras.Input((3,)), keras.Model(x, Noted()(x) + 1)])
+    seen.clear()
+    for _ in range(3):
+        model(X)
+    assert len(seen) == 3
+
+    debugged = keras.Sequential([keras.Input((3,)), layers.Dense(1, name="dense")])
+    debugged.compile(run_eagerly=True)
+    layer_calls.clear()
+    for _ in range(3):
+        debugged(X)
+    assert layer_calls.count("dense") == 3

@@ -35,7 +35,10 @@ _EAGER_VERSIONS = 4  # Layers that change more often than this must stay put for
 
 def run_graph(graph: Any, inputs: Sequence[Any]) -> Any | None:
     """Return the outputs of a functional model, or None if Keras must run it layer by layer."""
-    is_plain = all(type(x) is Tensor for x in inputs) and not graph.run_eagerly
+    outermost = getattr(global_state.get_global_attribute("current_call_ctx"), "entry_layer", graph)
+    is_plain = all(type(x) is Tensor for x in inputs) and not getattr(
+        outermost, "run_eagerly", False
+    )
     if not is_plain or context.scope is not None or in_stateless_scope() or in_symbolic_scope():
         return None
     if graph._gingham.stretches is None:
@@ -76,7 +79,11 @@ def _is_stock(node: Any) -> bool:
     """Return whether a node runs none but Keras's code, and leaves nothing but its outputs."""
     layers = _layers_of(node)
     held = [value for layer in layers for value in (type(layer).call, *vars(layer).values())]
-    code = filter(callable, [*layers, *held, *node.arguments._flat_arguments])
+    graphs = [getattr(layer, "_functional", layer) for layer in layers]
+    depths = [nodes for graph in graphs for nodes in getattr(graph, "_nodes_by_depth", {}).values()]
+    for each in itertools.chain([node], *depths):  # A nested model has ops besides its layers.
+        held += [each.operation, *each.arguments._flat_arguments]
+    code = filter(callable, [*layers, *held])
     return (
         all(_module_of(each).partition(".")[0] in ("keras", "keras_gingham") for each in code)
         and all(getattr(layer, "activity_regularizer", None) is None for layer in layers)
