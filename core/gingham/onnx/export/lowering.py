@@ -74,6 +74,8 @@ class _Lowering:
                 return native("Softmax", node.spec, *inputs, axis=op.axes[0])
             case Resized() if self._opset >= 18 or not op.antialias:
                 return _resized(node)
+            case ops.TopK():
+                return _ranking(node, largest=1)
             case ops.Barrier():
                 return list(inputs)
             case ops.Composite() | ops.Remat() | ops.CustomGradient() | ops.StopGradient():
@@ -114,8 +116,7 @@ class _Lowering:
             case ops.ArgExtreme():
                 return _position_of_extreme(node)
             case ops.ArgSort():
-                keys = cast(inputs[0], _wider(inputs[0].dtype))
-                return cast(native("TopK", Spec(node.shape, "int64"), keys, largest=0), "int32")
+                return _ranking(node, largest=0)
         return self._decomposed(node)
 
     def _decomposed(self, node: Node) -> Node | list[Node]:
@@ -332,6 +333,11 @@ def _position_of_extreme(node: Node) -> Node:
     rows = cast(views.reshape(views.transpose(x, order), (*node.shape, length)), _wider(x.dtype))
     found = native(f"Arg{op.kind.title()}", Spec(node.shape, "int64"), rows, axis=-1, keepdims=0)
     return cast(found, "int32")
+
+
+def _ranking(node: Node, largest: int) -> Node:
+    keys = cast(node.inputs[0], _wider(node.inputs[0].dtype))
+    return cast(native("TopK", Spec(node.shape, "int64"), keys, largest=largest), "int32")
 
 
 def _arctan2(y: Node, x: Node) -> Node:

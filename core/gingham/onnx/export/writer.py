@@ -206,7 +206,7 @@ class _Writer:
                 raise NoFormula
         if op.type == "Resize":
             operands = [*operands, "", "", self._extents.vector(_extents_of(nodes))]
-        if op.type == "TopK":  # Of all the elements, for their order.
+        if op.type == "TopK":  # Its count is an input, and its second output has the positions.
             operands = [*operands, self._extents.vector(_extents_of(nodes)[-1:])]
             return self.builder.add_several("TopK", operands, 2, **attributes)[1]
         return self.builder.add(op.type, *operands, **attributes)

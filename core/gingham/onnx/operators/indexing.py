@@ -9,7 +9,7 @@ from gingham import dtypes, ops
 from gingham.onnx.operators.registry import integer, operator
 from gingham.onnx.operators.shapes import unsqueeze
 from gingham.tensor import Tensor, apply, arithmetic, arrays
-from gingham.tensor.arguments import positions, sliced
+from gingham.tensor.arguments import positions
 from gingham.tensor.arithmetic import normalize_axis, where
 from gingham.tensor.subscripts import flat_index, wrap_index
 
@@ -97,10 +97,10 @@ def one_hot(indices: Tensor, depth: Tensor, choices: Tensor, *, axis: int = -1) 
 def top_k(
     x: Tensor, k: Tensor | int, *, axis: int = -1, largest: int = 1, sorted: int = 1
 ) -> tuple[Tensor, Tensor]:
-    axis, keys = normalize_axis(axis, x.ndim), x
-    if largest:
-        keys = -x if dtypes.is_float(x.dtype) else ~x
-    order = sliced(arrays.argsort(keys, axis), axis, 0, integer(k))
+    axis, keys = normalize_axis(axis, x.ndim), arrays.moveaxis(x, axis, -1)
+    if not largest:
+        keys = -keys if dtypes.is_float(x.dtype) else ~keys
+    order = arrays.moveaxis(apply(ops.TopK(integer(k)), keys), -1, axis)
     return arrays.pick_along(x, order, axis), order.astype("int64")
 
 

@@ -1,4 +1,4 @@
-"""Resizing, and sampling at given coordinates."""
+"""Resizing, sampling at given coordinates, and spectrograms."""
 
 from __future__ import annotations
 
@@ -12,9 +12,11 @@ import numpy as np
 
 from gingham import dtypes, ops
 from gingham.onnx.operators.convolution import channels_first, channels_last
-from gingham.onnx.operators.registry import integers, operator, values
+from gingham.onnx.operators.registry import integer, integers, operator, values
+from gingham.onnx.operators.shapes import stack
 from gingham.onnx.reading import constant
 from gingham.onnx.structure import Call
+from gingham.ops.composites.fourier import roots_of_unity
 from gingham.tensor import Tensor, apply, arrays
 from gingham.tensor.arguments import ordered_axes, positions, widened
 from gingham.tensor.arithmetic import where
@@ -194,3 +196,22 @@ def grid_sample(
         fetched = apply(ops.Gather(), pixels, flat_index([rows, *places], [batch, *space]))
         total = total + math.prod([each[..., None] for each in weights], start=fetched)
     return channels_first(total.astype(x.dtype))
+
+
+@operator("STFT")
+def spectrogram(
+    signal: Tensor,
+    step: Tensor,
+    window: Tensor | None = None,
+    length: Tensor | None = None,
+    *,
+    onesided: int = 1,
+) -> Tensor:
+    """The last axis of `signal`, and of the result, has the real and the imaginary part."""
+    size = integer(length) if window is None else len(window)  # type: ignore[arg-type]
+    wide = widened(signal if signal.ndim == 3 else signal[..., None])
+    frames = apply(ops.Windows(1, size, integer(step)), wide)
+    parts = [each if window is None else each * window for each in arrays.moveaxis(frames, -1, 0)]
+    roots = constant(roots_of_unity(size).astype(wide.dtype))
+    transform = ops.Fourier(2, size // 2 + 1 if onesided else size)
+    return stack(apply(transform, roots, *parts), -1).astype(signal.dtype)
