@@ -16,7 +16,6 @@ from gingham.onnx.operators.registry import integer, integers, operator, values
 from gingham.onnx.operators.shapes import stack
 from gingham.onnx.reading import constant
 from gingham.onnx.structure import Call
-from gingham.ops.composites.fourier import roots_of_unity
 from gingham.tensor import Tensor, apply, arrays
 from gingham.tensor.arguments import ordered_axes, positions, widened
 from gingham.tensor.arithmetic import where
@@ -212,6 +211,8 @@ def spectrogram(
     wide = widened(signal if signal.ndim == 3 else signal[..., None])
     frames = apply(ops.Windows(1, size, integer(step)), wide)
     parts = [each if window is None else each * window for each in arrays.moveaxis(frames, -1, 0)]
-    roots = constant(roots_of_unity(size).astype(wide.dtype))
+    # Not snapped to exact zeros: models take a phase as atan(imaginary / real), and 0 / 0 is NaN.
+    angles = -2 * np.pi / size * np.arange(size)
+    roots = constant(np.array([np.cos(angles), np.sin(angles)], wide.dtype))
     transform = ops.Fourier(2, size // 2 + 1 if onesided else size)
     return stack(apply(transform, roots, *parts), -1).astype(signal.dtype)
