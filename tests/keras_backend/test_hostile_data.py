@@ -128,7 +128,13 @@ def test_statistics(name, device):
 @pytest.mark.parametrize("scale", [1e-25, 1e25])
 def test_spreads_whose_squares_do_not_fit(scale, device):
     x = (noise(shape=(50,)) * scale).astype("float32")
-    for function, oracle in ((ops.std, deviation), (ops.norm, length)):
+
+    def cubic(x, axis):
+        value = np.cbrt((np.abs(x) ** 3).sum(axis, keepdims=True))
+        return value, np.sign(x) * (x / value) ** 2
+
+    third = functools.partial(ops.norm, ord=3)
+    for function, oracle in ((ops.std, deviation), (ops.norm, length), (third, cubic)):
         value, slope = oracle(x.astype("float64"), 0)
         found, gradient = both_ways(function)(x, np.float32(1))
         assert_near(np.reshape(found, 1), value, 1e-6)

@@ -11,7 +11,7 @@ from gingham.tensor.arithmetic import where
 from gingham.tensor.statistics import length
 from gingham.tensor.widths import in_operands_width
 from keras_gingham.src.ops.linalg.decompositions import svd
-from keras_gingham.src.ops.numpy.operands import floats, ordered_axes, widened
+from keras_gingham.src.ops.numpy.operands import detached, floats, ordered_axes, widened
 from keras_gingham.src.ops.numpy.shapes import expand_dims, moveaxis
 
 
@@ -37,8 +37,12 @@ def _of_vectors(sizes: Tensor, order: Any, axis: int) -> Tensor:
         return sizes.max(axis) if order > 0 else sizes.min(axis)
     if order in (0, 1):
         return (sizes if order else sizes != 0).sum(axis)
-    total = (sizes**order).sum(axis)
-    return where(total == 0, 0, where(total == 0, 1, total) ** (1 / order))
+    # In units of the value that counts most, so that the powers neither overflow nor vanish.
+    leading = detached(sizes.max(axis, True) if order > 0 else sizes.min(axis, True))
+    unit = where((leading > 0) & (leading < math.inf), leading, 1)
+    total = ((sizes / unit) ** order).sum(axis)
+    root = where(total == 0, 0, where(total == 0, 1, total) ** (1 / order))
+    return root * unit.reshape(root.shape)
 
 
 def _of_matrices(x: Tensor, order: Any) -> Tensor:
