@@ -103,6 +103,15 @@ GRAPHS = {
         if not isinstance(op, ops.elementwise.Comparison | ops.StopGradient)
     },
     "select": lambda x: [select(x.whole((3, 1), "bool"), x(4), x(3, 4))],
+    "quantized_dot": lambda x: [
+        ops.QuantizedDot(3, 1)(
+            x(2, 4),
+            x.whole((4, 2), "int8", 127),
+            x(2, 3) / 32,
+            x(2, 3),
+            x.of([0, 0, 1, 1], "int32"),
+        )
+    ],
     "cast": lambda x: [ops.Cast("float64")(x(3))],
     "views": lambda x: [
         views.broadcast(views.transpose(views.reshape(x(12), (3, 1, 4)), (2, 0, 1)), (2, 4, 3, 5))

@@ -12,9 +12,10 @@ from gingham.compiler.affine import Affine, NeedsSplit, coalesce, compose
 from gingham.compiler.kernels import CompositeKernel, Nest, View
 from gingham.dtypes import HALVES, DType
 from gingham.ops import Cast, Fusion, Node, Op, Shape, Spec
+from gingham.ops.elementwise import cast
 from gingham.ops.node import next_serial
 from gingham.ops.reductions import accumulator
-from gingham.ops.views import row_major
+from gingham.ops.views import reshape, row_major, transpose
 
 
 @dataclass(frozen=True)
@@ -179,7 +180,35 @@ class Contract(Anchor):
         return Spec((self.parts, *self.sizes[:3]), accumulator(left.dtype))
 
 
-def matrix_view(node: Node, first: Sequence[int], second: Sequence[int]) -> Node | None:
+class MatrixProduct(NamedTuple):
+    """A `Dot` of floats as `left @ right`, where `right` is a view with two strides."""
+
+    node: Node
+    left: Node
+    right: Node
+
+    @classmethod
+    def of(cls, node: Node) -> MatrixProduct | None:
+        dot, (x, weights) = node.op, node.inputs
+        batch, rows, columns, _ = dot.groups()
+        if batch or node.dtype not in ("float32", *HALVES):
+            return None
+        depth = "".join(label for label in dot.right if label in dot.left)
+        right = _matrix_view(weights, *[list(map(dot.right.index, g)) for g in (depth, columns)])
+        if right is None:
+            return None
+        x = transpose(x, [dot.left.index(label) for label in rows + depth])
+        return cls(node, reshape(x, (math.prod(x.shape[: len(rows)]), right.shape[0])), right)
+
+    def result(self, matrix: Node) -> Node:
+        """Return the product of the two matrices as the `Dot` gives it."""
+        dot, extents = self.node.op, dict(zip(self.node.op.out, self.node.shape, strict=True))
+        order = "".join(dot.groups()[1:3])
+        whole = reshape(cast(matrix, self.node.dtype), [extents[label] for label in order])
+        return transpose(whole, [order.index(label) for label in dot.out])
+
+
+def _matrix_view(node: Node, first: Sequence[int], second: Sequence[int]) -> Node | None:
     """See two groups of a node's axes as a matrix, if each steps evenly through memory.
 
     Half floats that were widened are seen as they were.

@@ -47,6 +47,12 @@ class Costs(CostModel):
     """Of a product whose right operand goes straight from memory to registers."""
     partial_sums_per_cycle: float = 2.7
     """In the kernel that adds up the parts of a split-K product."""
+    most_gemv_rows: int = 8
+    """With more, a thread's sums would crowd its registers."""
+    least_gemv_weights: int = 2**14
+    """Fewer would leave most threads of a group with nothing to read."""
+    most_gemv_threads_across: int = 16
+    """Enough for whole cache lines, which leaves threads to share the depth."""
     registers: int = 2**16
     """Of a unit, which bound the groups that share it."""
     busy_threads: int = 1024

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from gingham.compiler import plan
 from gingham.devices import Executable, Roles, precision
+from gingham.gpu.passes.looping import is_recurrent
 from gingham.gpu.passes.target import GpuTarget
 from gingham.gpu.runtime.driver import Driver
 from gingham.gpu.runtime.replay import GpuExecutable
@@ -26,4 +27,6 @@ class GpuDevice(Driver):
         graphs = roles.notes[self] = roles.notes.get(self, 0) + 1
         if graphs > _MOST_OWN_BUILDS:
             traits = replace(traits, shapes_vary=True)
-        return GpuExecutable(self, traits, plan(graph, roles, GpuTarget(self, traits)))
+        return GpuExecutable(
+            self, traits, plan(graph, roles, GpuTarget(self, traits, is_recurrent(graph)))
+        )

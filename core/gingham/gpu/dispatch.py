@@ -10,10 +10,11 @@ from dataclasses import replace
 
 from gingham.compiler.kernels import Anchored, CompositeKernel, Kernel, Nest, Scattering, carried_as
 from gingham.compiler.program import Launch, Place
-from gingham.gpu.passes.launches import Looped, members_of, nest_of, written_by
+from gingham.gpu.passes.launches import Chained, Looped, gemv_of, members_of, nest_of, written_by
 from gingham.gpu.render.renderer import Renderer
 from gingham.gpu.templates.composites import write_composite
 from gingham.gpu.templates.gemm import write_gemm
+from gingham.gpu.templates.gemv import write_gemv
 from gingham.gpu.templates.launch import Dispatch, Job, KernelWriter
 from gingham.gpu.templates.nest import write_nest
 from gingham.gpu.templates.recurrent import write_streamed
@@ -60,6 +61,8 @@ def _routine(
         return write_scatter(kernel, arrays, traits)
     if isinstance(kernel, CompositeKernel):
         return write_composite(kernel, arrays, traits)
+    if gemv_of(kernel):
+        return write_gemv(kernel, arrays, traits)
     if tiling is None:
         return write_streamed(kernel, arrays, traits)
     return write_gemm(kernel, arrays, tiling, traits)
@@ -68,7 +71,8 @@ def _routine(
 def _tilings(launch: Launch, traits: GpuTraits) -> Sequence[Tiling | None]:
     """GEMMs that share a launch share a tile too, and so the size of their groups."""
     kernels = [kernel for kernel, _ in members_of(launch)]
-    problems = [Problem.of(kernel) for kernel in kernels if isinstance(kernel, Anchored)]
+    products = [each for each in kernels if isinstance(each, Anchored) and not gemv_of(each)]
+    problems = list(map(Problem.of, products))
     if isinstance(launch, Looped) or not problems:
         return [None] * len(kernels)
     return choose_tilings(tuple(problems), traits)[1]
@@ -81,6 +85,9 @@ def to_dispatch(launch: Launch, traits: GpuTraits, renderer: Renderer) -> Dispat
         traits = replace(
             traits, units=1, shapes_vary=False, costs=replace(traits.costs, fixed_size=0)
         )
+    if isinstance(launch, Chained):
+        traits = replace(traits, units=1)
+    if isinstance(launch, Looped | Chained):
         changing = {places[i].buffer for kernel, places in members for i in written_by(kernel)}
     jobs = [
         Job(_routine(kernel, _arrays(kernel, places, changing), tiling, traits), places)
@@ -89,5 +96,8 @@ def to_dispatch(launch: Launch, traits: GpuTraits, renderer: Renderer) -> Dispat
     if isinstance(launch, Looped):
         writer = KernelWriter(jobs, launch.depth, traits, renderer)
         return writer.in_turns(launch.count, launch.groups)
+    if isinstance(launch, Chained):
+        nests = sum(isinstance(kernel, Nest) for kernel, _ in members)
+        return KernelWriter(jobs, launch.depth, traits, renderer).side_by_side(nests)
     loops = max(len(place.steps) for place in launch.places)
     return KernelWriter(jobs, loops, traits, renderer).side_by_side()

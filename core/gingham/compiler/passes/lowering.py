@@ -33,6 +33,7 @@ from gingham.compiler.passes.narrowing import narrow_sliced
 from gingham.compiler.passes.products import lower_dot
 from gingham.compiler.passes.rewrite import rewrite
 from gingham.compiler.passes.simplify import simplify, uniform
+from gingham.compiler.passes.stacks import joined_view
 from gingham.compiler.target import Target
 from gingham.devices import handwritten
 from gingham.errors import DeviceError
@@ -116,6 +117,8 @@ class _Lowering:
                 return self._lower_composite(node)
             case ops.Pad():
                 return _lower_pad(node)
+            case ops.Concatenate() if (view := joined_view(node)) is not None:
+                return view
             case ops.Concatenate():
                 starts = [views.replaced([0] * node.rank, op.axis, at) for at in op.starts(inputs)]
                 return Assemble(node.shape, tuple(starts))(*inputs)

@@ -9,7 +9,7 @@ from typing import Any, Self
 from gingham import dtypes
 from gingham.compiler.kernels import Anchored, CompositeKernel, Kernel, Nest, Scattering
 from gingham.compiler.program import Block, Launch, Place
-from gingham.gpu.templates import gemm, nest
+from gingham.gpu.templates import gemm, gemv, nest
 from gingham.gpu.traits import GpuTraits
 
 
@@ -41,6 +41,20 @@ class Looped(Merged):
     count: int
     groups: int
     depth: int
+
+
+@dataclass(frozen=True)
+class Chained(Merged):
+    """GEMVs that run side by side, and before them nests that every group runs whole, in order.
+
+    After the steps of `depth` loops, a place's next step is for the groups.
+    """
+
+    depth: int
+
+
+def gemv_of(kernel: Kernel) -> gemv.Gemv | None:
+    return kernel.op if isinstance(kernel, Anchored) and isinstance(kernel.op, gemv.Gemv) else None
 
 
 def members_of(launch: Launch) -> Iterator[tuple[Kernel, tuple[Place, ...]]]:
@@ -75,6 +89,8 @@ class Parameters:
     def of(cls, kernel: Nest | Anchored, places: Sequence[Place], traits: GpuTraits) -> Parameters:
         if isinstance(kernel, Nest):
             size = nest.argument_bytes(kernel, traits)
+        elif gemv_of(kernel):
+            size = gemv.argument_bytes(kernel)
         else:
             size = gemm.argument_bytes(kernel, traits)
         size += sum(1 + len(each.steps) for each in places) * dtypes.itemsize(traits.offset_dtype)

@@ -19,11 +19,12 @@ from gingham.compiler.lowered import Contract
 from gingham.compiler.program import Launch, Loop, Place, Step
 from gingham.dtypes import DType
 from gingham.gpu.costs import Costs
-from gingham.gpu.passes.launches import Looped, Parameters, nest_of, written_by
+from gingham.gpu.passes.launches import Looped, Parameters, gemv_of, nest_of, written_by
 from gingham.gpu.sizes import ceiling
 from gingham.gpu.templates import recurrent
 from gingham.gpu.traits import GpuTraits
 from gingham.kernel.statements import VECTOR
+from gingham.ops import Dot, Graph, Scan
 
 _MOST_GROUPS = 1024  # Several for each unit of the largest GPU.
 _MOST_STEPS = 16  # Longer bodies take too long to compile.
@@ -113,11 +114,20 @@ def _cycles_in_groups(kernel: Nest | Anchored, groups: int, traits: GpuTraits) -
     return cycles + waves * passes * costs.latency_cycles
 
 
+def is_recurrent(graph: Graph) -> bool:
+    """Whether a graph has a scan with few enough products that it may run in one launch."""
+    bodies = [node.op.body for node in graph.nodes if isinstance(node.op, Scan)]
+    counts = [sum(isinstance(node.op, Dot) for node in body.nodes) for body in bodies]
+    return any(0 < count <= _MOST_STEPS // 2 for count in counts)
+
+
 def as_one_launch(loop: Loop, traits: GpuTraits, depth: int) -> list[Step] | None:
     """Return the steps that replace a loop inside `depth` others, if that is faster."""
     body = [step for step in loop.body if isinstance(step, Launch)]
     kernels = [each.kernel for each in body if isinstance(each.kernel, Nest | Anchored)]
     if not loop.count or not 0 < len(kernels) == len(loop.body) <= _MOST_STEPS:
+        return None
+    if any(map(gemv_of, kernels)):
         return None
     written = {each.places[i].buffer for each in body for i in written_by(each.kernel)}
     for launch in body:

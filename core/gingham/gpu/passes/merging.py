@@ -1,6 +1,6 @@
 """Let independent kernels share a launch, which costs more than a small kernel does.
 
-Nests go with nests, and GEMMs with GEMMs, whose groups need far more of a unit.
+Nests go with nests, GEMVs with GEMVs, and GEMMs with GEMMs, whose groups need more of a unit.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 
 from gingham.compiler.kernels import Anchored, Nest
 from gingham.compiler.program import Branch, Call, Launch, Loop, Step, walk
-from gingham.gpu.passes.launches import Merged, Parameters, nest_of, written_by
+from gingham.gpu.passes.launches import Merged, Parameters, gemv_of, nest_of, written_by
 from gingham.gpu.passes.looping import as_one_launch
 from gingham.gpu.passes.tails import without_tail
 from gingham.gpu.tiling import Problem, choose_tilings
@@ -33,6 +33,7 @@ class _Slot:
     codes: set[tuple[str, ...]] = field(default_factory=set)  # None, unless it holds nests.
     parameters: Parameters = field(default_factory=Parameters)
     problems: tuple[Problem, ...] = ()
+    gemvs: int = 0
 
     @classmethod
     def of(cls, step: Step, traits: GpuTraits) -> _Slot:
@@ -50,6 +51,10 @@ class _Slot:
             reads.update(used[: len(kernel.input_dtypes)])
         if not traits.barriers_in_branches and (isinstance(kernel, Anchored) or kernel.phases):
             return cls([step], reads, writes)
+        if gemv_of(kernel):
+            return cls(
+                [step], reads, writes, set(), Parameters.of(kernel, step.places, traits), (), 1
+            )
         if isinstance(kernel, Anchored):
             parameters = Parameters.of(kernel, step.places, traits)
             return cls([step], reads, writes, set(), parameters, (Problem.of(kernel),))
@@ -59,6 +64,8 @@ class _Slot:
     def has_room_for(self, other: _Slot, traits: GpuTraits) -> bool:
         if self.codes and other.codes:
             is_worthwhile = sum(map(len, self.codes | other.codes)) <= _MOST_INSTRUCTIONS
+        elif self.gemvs and other.gemvs:
+            is_worthwhile = self.gemvs + other.gemvs <= _MOST_PRODUCTS
         else:
             is_worthwhile = _are_faster_together(self.problems, other.problems, traits)
         return is_worthwhile and (self.parameters + other.parameters).fit(traits)
@@ -70,6 +77,7 @@ class _Slot:
         self.codes |= other.codes
         self.parameters += other.parameters
         self.problems += other.problems
+        self.gemvs += other.gemvs
 
     def step(self) -> Step:
         if len(self.steps) == 1:

@@ -12,6 +12,8 @@ from gingham.compiler.program import Step
 from gingham.devices import Device
 from gingham.dtypes import DType
 from gingham.gpu import tiling
+from gingham.gpu.passes import weights
+from gingham.gpu.passes.chaining import chain
 from gingham.gpu.passes.merging import merge
 from gingham.gpu.passes.own_kernels import with_own_kernels
 from gingham.gpu.passes.padding import padded_product
@@ -25,14 +27,19 @@ from gingham.ops import Node
 class GpuTarget(Target):
     alignment = 256  # A whole number of cache lines on any GPU.
 
-    def __init__(self, device: Device, traits: GpuTraits) -> None:
+    def __init__(self, device: Device, traits: GpuTraits, is_recurrent: bool = False) -> None:
+        """A recurrent layer's products of few rows are better left to run in one launch."""
         super().__init__(device)
+        self._is_recurrent = is_recurrent
         self._traits, self.costs = traits, traits.costs
         self.allocation_bytes = traits.allocation_bytes
 
     def lower(self, node: Node, is_invariant: Callable[[Node], bool]) -> Node | list[Node] | None:
         if isinstance(node.op, ops.Dot):
-            return padded_product(node, is_invariant, self._traits.costs)
+            gemv = None if self._is_recurrent else weights.lower_dot(node, self._traits)
+            return gemv or padded_product(node, is_invariant, self._traits.costs)
+        if isinstance(node.op, ops.QuantizedDot):
+            return weights.lower_quantized_dot(node, self._traits)
         if type(node.op) is ops.AttentionGradient and all(x.size for x in node.inputs):
             kinds = QueryGradient, KeyValueGradient
             first, others = (kind(node.op.attention)(*node.inputs) for kind in kinds)
@@ -51,4 +58,4 @@ class GpuTarget(Target):
         return reduction_parts(nest, self._traits)
 
     def arrange(self, steps: Sequence[Step]) -> Sequence[Step]:
-        return merge(with_own_kernels(steps, self.device), self._traits)
+        return chain(merge(with_own_kernels(steps, self.device), self._traits), self._traits)

@@ -11,6 +11,7 @@ from gingham.compiler.kernels import CompositeKernel
 from gingham.gpu.templates.attention.backward import write_key_value_gradient, write_query_gradient
 from gingham.gpu.templates.attention.blocking import KeyValueGradient, QueryGradient
 from gingham.gpu.templates.attention.blocks import blockings_for
+from gingham.gpu.templates.attention.decoding import suits_decoding, write_decoding
 from gingham.gpu.templates.attention.forward import write_attention
 from gingham.gpu.traits import GpuTraits
 from gingham.kernel.statements import Array, Routine
@@ -38,8 +39,20 @@ def _fits_in_blocks(kernel: CompositeKernel, traits: GpuTraits) -> bool:
     return bool(blockings_for(kernel, traits)) and kernel.inputs[0].shape[1] >= _FEWEST_QUERIES
 
 
+def _accepts_attention(kernel: CompositeKernel, traits: GpuTraits) -> bool:
+    is_few = kernel.inputs[0].shape[1] < _FEWEST_QUERIES
+    return suits_decoding(kernel, traits) if is_few else _fits_in_blocks(kernel, traits)
+
+
+def _write_attention(
+    kernel: CompositeKernel, arrays: Sequence[Array], traits: GpuTraits
+) -> Routine:
+    is_few = kernel.inputs[0].shape[1] < _FEWEST_QUERIES
+    return (write_decoding if is_few else write_attention)(kernel, arrays, traits)
+
+
 TEMPLATES: dict[type[ops.Op], Template] = {
-    ops.Attention: Template(write_attention, _fits_in_blocks),
+    ops.Attention: Template(_write_attention, _accepts_attention),
     QueryGradient: Template(write_query_gradient, _fits_in_blocks),
     KeyValueGradient: Template(write_key_value_gradient, _fits_in_blocks),
 }

@@ -46,9 +46,14 @@ class KernelWriter:
         self._literals: dict[Hashable, Value] = {}
         self._turns = [self._code.argument(0, "turn", role="turn") for _ in range(loops)]
 
-    def side_by_side(self) -> Dispatch:
-        """Give each job a range of groups. Jobs with one routine share one copy of it."""
-        code, jobs = self._code, sorted(self._jobs, key=self._family)
+    def side_by_side(self, shared: int = 0) -> Dispatch:
+        """Give each job a range of groups. Jobs with one routine share one copy of it.
+
+        The first `shared` jobs have none: every group runs all of each, before its own.
+        """
+        code, jobs = self._code, sorted(self._jobs[shared:], key=self._family)
+        for job in self._jobs[:shared]:
+            self._run_whole(job, [*self._turns, code.group])
         ends = list(accumulate(job.routine.groups for job in jobs))
         bounds = [code.position(0), *[code.argument(end, "end") for end in ends[:-1]]]
         families = [list(each) for _, each in groupby(jobs, self._family)]
@@ -62,10 +67,13 @@ class KernelWriter:
         code = self._code
         with code.loop(0, code.argument(count, "count")) as turn:
             for job in self._jobs:
-                with code.loop(0, job.routine.groups) as part:
-                    self._run([job], part, self._given(job, [*self._turns, turn, code.group]))
-                code.barrier(orders_global=True)
+                self._run_whole(job, [*self._turns, turn, code.group])
         return self._finish("loop", groups)
+
+    def _run_whole(self, job: Job, counters: Sequence[Value]) -> None:
+        with self._code.loop(0, job.routine.groups) as part:
+            self._run([job], part, self._given(job, counters))
+        self._code.barrier(orders_global=True)
 
     def _family(self, job: Job) -> tuple[str, list[int]]:
         buffers = [] if self._traits.has_pointers else [place.buffer for place in job.places]
@@ -83,7 +91,7 @@ class KernelWriter:
     def _run_family(self, jobs: Sequence[Job], starts: Sequence[Value]) -> None:
         code = self._code
         rows = [
-            [constant(rank, "int32"), start, *self._given(job, self._turns)]
+            [constant(rank, "int32"), start, *self._given(job, [*self._turns, code.group])]
             for rank, (job, start) in enumerate(zip(jobs, starts, strict=True))
         ]
         # What differs between the jobs is chosen first, so that the routine is called only once.

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from gingham import dtypes
+from gingham.dtypes import FLOATS
 from gingham.errors import ShapeError
 from gingham.ops import views
 from gingham.ops.composites.base import Composite
-from gingham.ops.contraction import Dot
+from gingham.ops.contraction import PRODUCTS_PER_UNIT, Dot
 from gingham.ops.elementwise import cast
 from gingham.ops.indexing import Gather
 from gingham.ops.node import Node, Spec, register_op
+from gingham.ops.reductions import accumulator
 
 BYTES = ("int8", "uint8")
-FLOATS = ("float32", *dtypes.HALVES)
 
 
 @register_op
@@ -51,17 +51,20 @@ class QuantizedDot(Composite):
         return Spec((x.shape[0], self.columns), "int32" if dtype == "int8" else dtype)
 
     def weights(self, depth: int, codes: Node, *scaling: Node) -> Node:
-        """Return the weights: as bytes, or if they have scales, in float32."""
+        """Return the weights: as bytes, or if they have scales, in float32 at least."""
         if (axis := self.packed_axis) is not None:
-            shape = views.replaced(codes.shape, axis, codes.shape[axis], 1)
-            pair = [views.reshape(half, shape) for half in ((codes << 4) >> 4, codes >> 4)]
-            shape = views.replaced(codes.shape, axis, 2 * codes.shape[axis])
-            whole = views.reshape(views.concatenate(pair, axis + 1), shape)
+            # A shift that varies, unlike a concatenation, can be part of a GEMM's prologue.
+            extent = codes.shape[axis]
+            pairs = views.reshape(codes, views.replaced(codes.shape, axis, extent, 1))
+            halves = views.positions(views.replaced(codes.shape, axis, extent, 2), axis + 1)
+            pairs = (pairs << cast(4 - 4 * halves, codes.dtype)) >> 4
+            whole = views.reshape(pairs, views.replaced(codes.shape, axis, 2 * extent))
             codes = views.box(whole, (0, 0), (depth, self.columns))
         if not scaling:
             return codes
-        scales, zeros = (cast(Gather()(table, scaling[2]), "float32") for table in scaling[:2])
-        return (cast(codes, "float32") - zeros) * scales
+        wide = accumulator(scaling[0].dtype)
+        scales, zeros = (cast(Gather()(table, scaling[2]), wide) for table in scaling[:2])
+        return (cast(codes, wide) - zeros) * scales
 
     def decompose(self, x: Node, *stored: Node) -> Node:
         dtype = self.infer(x, *stored).dtype
@@ -69,4 +72,4 @@ class QuantizedDot(Composite):
         return Dot("mk", "kn", "mn")(cast(x, dtype), cast(weights, dtype))
 
     def work(self, result: Node) -> int:
-        return max(super().work(result), result.inputs[0].size * self.columns // 32)
+        return max(super().work(result), result.inputs[0].size * self.columns // PRODUCTS_PER_UNIT)

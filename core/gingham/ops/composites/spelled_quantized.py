@@ -9,11 +9,13 @@ import numpy as np
 
 from gingham import dtypes
 from gingham.ops import elementwise, views
-from gingham.ops.composites.quantized import BYTES, FLOATS, QuantizedDot
+from gingham.ops.composites.quantized import BYTES, QuantizedDot
 from gingham.ops.elementwise import Cast, cast
 from gingham.ops.graph import ancestors, run_reference
 from gingham.ops.indexing import Gather
 from gingham.ops.node import Constant, Fusion, Node
+
+_FLOATS = ("float32", *dtypes.HALVES)  # No device has a kernel for float64.
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,7 @@ def spelled_quantized_dot(node: Node) -> Node | None:
     if node.dtype == "int32" and isinstance(x.op, Cast) and x.inputs[0].dtype == "int8":
         x = x.inputs[0]
     batch, rows, _, _ = dot.groups()
-    if batch or x.dtype not in ("int8", *FLOATS):
+    if batch or x.dtype not in ("int8", *_FLOATS):
         return None
     depth = "".join(label for label in dot.right if label in dot.left)
     columns = "".join(label for label in dot.right if label not in depth)
@@ -127,7 +129,7 @@ def _applied(node: Node, weights: _Weights, other: Node, depth_axis: int) -> _We
         is_divisor = divides and table.shape[1] == 1
         return replace(weights, divisors=views.transpose(table, (1, 0))) if is_divisor else None
     table = views.broadcast(table, (table.shape[0], columns))
-    if weights.scales or table.dtype not in (*BYTES, *FLOATS):
+    if weights.scales or table.dtype not in (*BYTES, *_FLOATS):
         return None
     if isinstance(node.op, elementwise.Subtract):
         return None if weights.zeros else replace(weights, zeros=table, groups=groups)
@@ -141,7 +143,7 @@ def _applied(node: Node, weights: _Weights, other: Node, depth_axis: int) -> _We
 def _is_exact(conversion: Node) -> bool:
     source = conversion.inputs[0].dtype
     is_widened = source in dtypes.HALVES and conversion.dtype == "float32"
-    return is_widened or (source in BYTES and conversion.dtype in FLOATS)
+    return is_widened or (source in BYTES and conversion.dtype in _FLOATS)
 
 
 def _same(left: Node | None, right: Node | None, steps: int = 6) -> bool:

@@ -15,7 +15,7 @@ from gingham.ops.elementwise import cast
 from gingham.testing.trial import Case, Inputs
 
 # Rows, depth and columns: for one row, a few and many, in whole vectors and not, and tiny.
-_SIZES = [(1, 288, 192), (3, 341, 267), (29, 800, 139), (7, 131, 64), (2, 5, 3)]
+_SIZES = [(1, 288, 192), (3, 341, 267), (29, 800, 139), (7, 136, 64), (1, 2080, 24), (2, 5, 3)]
 
 
 def _laid_out(inputs: Inputs, values: np.ndarray, dtype: DType, is_transposed: bool) -> Node:
@@ -56,7 +56,7 @@ def _scaled(
     dtype: DType, codes: DType, packed_axis: int | None, is_transposed: bool, inputs: Inputs
 ) -> Iterator[Node]:
     """Groups are even runs, or uneven ones, or in no order and some out of range."""
-    for (rows, depth, columns), run in zip(_SIZES, (128, 0, 0, 23, 2), strict=True):
+    for (rows, depth, columns), run in zip(_SIZES, (128, 0, 0, 23, 128, 2), strict=True):
         shape = [depth, columns]
         if packed_axis is not None:
             shape[packed_axis] = (shape[packed_axis] + 1) // 2
@@ -75,11 +75,36 @@ def _scaled(
         )
 
 
+def _normalized(inputs: Inputs) -> Iterator[Node]:
+    """One row, through small kernels and the products that share them, twice."""
+    x = inputs.normal((1, 128))
+    for _ in range(2):
+        squares = ops.Reduce("sum", (1,))(x * x)
+        normalized = x / ops.Sqrt()(views.reshape(squares, (1, 1)))
+        weights = [inputs.fix(inputs.normal((128, 128))) for _ in range(2)]
+        first, second = (Dot("mk", "kn", "mn")(normalized, each) for each in weights)
+        yield from (first, squares + 1)
+        x = second + normalized
+
+
+def _rotated(inputs: Inputs) -> Iterator[Node]:
+    """The halves of a product change places, as in a rotary embedding."""
+    for dtype, axis in (("float32", 2), ("bfloat16", 2), ("float32", 1)):
+        factors = inputs.whole((3, 8), dtype), inputs.whole((8, 4, 12), dtype)
+        x = Dot("mk", "khd", "mhd")(*factors)
+        half = x.shape[axis] // 2
+        low, high = (views.narrow(x, axis, start, half) for start in (0, half))
+        yield x + views.concatenate([-high, low], axis)
+        yield views.concatenate([low, low], 0)
+
+
 def _case(name: str, build: partial[Iterator[Node]], dtype: DType, quick: bool = False) -> Case:
     return Case(f"weights/{name}", lambda inputs: list(build(inputs)), dtype, quick)
 
 
 def cases() -> Iterator[Case]:
+    yield _case("rotated", partial(_rotated), "float32")
+    yield _case("normalized", partial(_normalized), "float32")
     for is_transposed, layout in enumerate(["", "_transposed"]):
         turned = bool(is_transposed)
         for dtype in ("float32", "float16", "bfloat16"):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -10,8 +9,8 @@ from gingham.plugin import Node, Spec, dtypes, nodes, ops
 from gingham.plugin.compiler import (
     Anchor,
     Dense,
+    MatrixProduct,
     Strided,
-    matrix_view,
     source_and_layout,
     unreshaped,
 )
@@ -45,35 +44,21 @@ class WeightProduct(Anchor):
 
 def lower_dot(node: Node, is_invariant: Callable[[Node], bool], costs: Costs) -> Node | None:
     """Take a product of few rows and a large matrix, and any with half floats for weights."""
-    dot, (x, weights) = node.op, node.inputs
-    batch, rows, columns, depth = dot.groups()
-    if batch or node.dtype not in ("float32", *dtypes.HALVES):
+    if (product := MatrixProduct.of(node)) is None:
         return None
-    extents = dot.extents(x.shape, weights.shape)
-    depth = "".join(label for label in dot.right if label in depth)
-    height, length = (math.prod(map(extents.__getitem__, group)) for group in (rows, depth))
-    matrix = matrix_view(weights, *[list(map(dot.right.index, g)) for g in (depth, columns)])
-    if matrix is None:
-        return None
-    if height <= costs.most_gemv_rows:
-        is_wanted = matrix.spec.nbytes >= costs.least_gemv_bytes * height
+    _, x, weights = product
+    if x.shape[0] <= costs.most_gemv_rows:
+        is_wanted = weights.spec.nbytes >= costs.least_gemv_bytes * x.shape[0]
     else:
-        is_wanted = matrix.dtype in dtypes.HALVES and is_invariant(weights)
-    if not is_wanted:
-        return None
-    x = nodes.transpose(x, [dot.left.index(label) for label in rows + depth])
-    total = _product(nodes.reshape(x, (height, length)), matrix, matrix.shape[1], costs)
-    if total is None:
-        return None
-    order = rows + columns
-    total = nodes.reshape(cast(total, node.dtype), [extents[label] for label in order])
-    return nodes.transpose(total, [order.index(label) for label in dot.out])
+        is_wanted = weights.dtype in dtypes.HALVES and is_invariant(node.inputs[1])
+    total = _product(x, weights, weights.shape[1], costs) if is_wanted else None
+    return None if total is None else product.result(total)
 
 
 def lower_quantized_dot(node: Node, dot: IntegerDot, costs: Costs) -> Node | None:
     op, (x, codes, *scaling) = node.op, node.inputs
     is_exact = x.dtype == "int8"
-    if not x.size:
+    if not x.size or any(each.dtype == "float64" for each in node.inputs):
         return None
     if is_exact and (op.packed_axis is not None or codes.dtype != "int8"):
         return None

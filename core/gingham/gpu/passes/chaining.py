@@ -1,0 +1,115 @@
+"""Have each group of a GEMV run the small kernels before it, which then need no launch.
+
+A decoder normalises or quantizes one row in front of most products. That takes a group less time
+than a launch takes, so every group does all of it, into a copy of the results that is its own.
+Later kernels read the first group's.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+
+from gingham import dtypes
+from gingham.compiler.kernels import Nest
+from gingham.compiler.program import Block, Branch, Launch, Loop, Place, Step, relocated, walk
+from gingham.gpu.passes.launches import Chained, Looped, Parameters, gemv_of, members_of, written_by
+from gingham.gpu.sizes import ceiling, rounded_up
+from gingham.gpu.traits import GpuTraits
+
+_ALIGNMENT = 128  # A cache line, so that no two groups share one.
+
+
+def _writes(step: Step) -> list[Hashable]:
+    if isinstance(step, Launch):
+        return [places[i].buffer for kernel, places in members_of(step) for i in written_by(kernel)]
+    return [] if isinstance(step, Loop | Branch) else [place.buffer for place in step.places]
+
+
+def chain(steps: Sequence[Step], traits: GpuTraits) -> tuple[Step, ...]:
+    if not traits.has_pointers or not any(
+        gemv_of(s.kernel) for s in walk(steps) if isinstance(s, Launch)
+    ):
+        return tuple(steps)
+    chainer = _Chainer(Counter(buffer for step in walk(steps) for buffer in _writes(step)), traits)
+    chained, copies = chainer.chained(steps), chainer.copies
+    return relocated(chained, lambda at: at._replace(buffer=copies.get(at.buffer, at.buffer)))
+
+
+class _Chainer:
+    def __init__(self, writers: Counter[Hashable], traits: GpuTraits) -> None:
+        self._writers, self._traits = writers, traits
+        self.copies: dict[Hashable, Block] = {}
+        """For a block that each group writes, one with room for them all."""
+
+    def chained(self, steps: Sequence[Step]) -> tuple[Step, ...]:
+        done: list[Step] = []
+        for step in steps:
+            if isinstance(step, Loop):
+                step = replace(step, body=self.chained(step.body))
+            elif isinstance(step, Branch):
+                step = replace(step, branches=tuple(map(self.chained, step.branches)))
+            elif isinstance(step, Launch) and gemv_of(step.kernel):
+                before: list[Launch] = []
+                while done and isinstance(last := done[-1], Launch):
+                    if not (self._is_legal(last, step) and self._pays([last, *before], step)):
+                        break
+                    before.insert(0, last)
+                    done.pop()
+                step = self._joined(before, step) if before else step
+            done.append(step)
+        return tuple(done)
+
+    def _is_legal(self, first: Launch, product: Launch) -> bool:
+        """It must be all that writes its results, and read nothing that the product changes."""
+        members = list(members_of(first))
+        return (
+            not isinstance(first, Looped)
+            and all(isinstance(kernel, Nest) for kernel, _ in members)
+            and not any(place.steps for place in first.places)
+            and all(isinstance(x, Block) and self._writers[x] == 1 for x in _writes(first))
+            and not {place.buffer for place in first.places}.intersection(_writes(product))
+        )
+
+    def _pays(self, before: Sequence[Launch], product: Launch) -> bool:
+        """Whether the first of `before` is quicker in every group than in a launch of its own."""
+        traits, costs, cycles = self._traits, self._traits.costs, 0.0
+        waves = ceiling(_groups(product), traits.units)
+        for nest, _ in members_of(before[0]):
+            assert isinstance(nest, Nest)
+            moved = nest.size * sum(
+                dtypes.itemsize(x.dtype) for x in nest.code if x.at and any(x.at.strides)
+            )
+            cycles += costs.latency_cycles + waves * moved / costs.shared_bytes_per_cycle
+        members = [member for launch in (*before, product) for member in members_of(launch)]
+        # A step for the group doubles the room that places take.
+        needed = [
+            Parameters.of(k, [_own(at, 0, 1) for at in places], traits) for k, places in members
+        ]
+        return cycles < costs.launch_cycles and sum(needed, Parameters()).fit(traits)
+
+    def _joined(self, before: Sequence[Launch], product: Launch) -> Chained:
+        depth = max(len(place.steps) for place in product.places)
+        blocks = [buffer for launch in before for buffer in _writes(launch)]
+        steps = {x: rounded_up(x.size, _ALIGNMENT) for x in blocks if isinstance(x, Block)}
+        self.copies |= {block: Block(step * _groups(product)) for block, step in steps.items()}
+        members = [member for launch in (*before, product) for member in members_of(launch)]
+        places = [place for _, own in members for place in own]
+        return Chained(
+            product.kernel,
+            tuple(
+                [_own(at, depth, steps[at.buffer]) if at.buffer in steps else at for at in places]
+            ),
+            tuple([node for launch in (product, *before) for node in launch.nodes]),
+            tuple([(kernel, len(own)) for kernel, own in members]),
+            depth,
+        )
+
+
+def _groups(product: Launch) -> int:
+    return sum(op.groups for kernel, _ in members_of(product) if (op := gemv_of(kernel)))
+
+
+def _own(place: Place, depth: int, step: int) -> Place:
+    return place._replace(steps=(*place.steps, *[0] * (depth - len(place.steps)), step))
