@@ -13,7 +13,6 @@ import numpy as np
 from gingham import dtypes, ops
 from gingham.onnx.operators.convolution import channels_first, channels_last
 from gingham.onnx.operators.registry import integer, integers, operator, values
-from gingham.onnx.operators.shapes import stack
 from gingham.onnx.reading import constant
 from gingham.onnx.structure import Call
 from gingham.tensor import Tensor, apply, arrays
@@ -210,9 +209,8 @@ def spectrogram(
     size = integer(length) if window is None else len(window)  # type: ignore[arg-type]
     wide = widened(signal if signal.ndim == 3 else signal[..., None])
     frames = apply(ops.Windows(1, size, integer(step)), wide)
-    parts = [each if window is None else each * window for each in arrays.moveaxis(frames, -1, 0)]
-    # Not snapped to exact zeros: models take a phase as atan(imaginary / real), and 0 / 0 is NaN.
-    angles = -2 * np.pi / size * np.arange(size)
-    roots = constant(np.array([np.cos(angles), np.sin(angles)], wide.dtype))
-    transform = ops.Fourier(2, size // 2 + 1 if onesided else size)
-    return stack(apply(transform, roots, *parts), -1).astype(signal.dtype)
+    turns = np.outer(np.arange(size), np.arange(size // 2 + 1 if onesided else size)) % size / size
+    cosines, sines = np.cos(2 * np.pi * turns), np.sin(2 * np.pi * turns)
+    waves = np.array([[cosines, -sines], [sines, cosines]], wide.dtype)[: wide.shape[-1]]
+    matrix = constant(waves) if window is None else constant(waves) * window[:, None]
+    return apply(ops.Dot("bfnp", "pqnk", "bfkq"), frames, matrix).astype(signal.dtype)
