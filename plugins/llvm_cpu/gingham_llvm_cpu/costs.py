@@ -23,7 +23,7 @@ class Costs(CostModel):
 
     launch_cycles: int = 6_000
     """Sharing a kernel among threads: the cache lines that start it, and the wait at its end."""
-    task_cycles: int = 2**14  # The least for a task: handing one over takes 4% of that.
+    task_cycles: int = 2**13  # The least for a task: a dozen times what handing one over takes.
     tasks_per_thread: int = 8  # Where tasks cost nothing, enough to even out unequal cores.
     straggle: float = 0.6
     """By how many tasks the last of many threads ends after the others, though counts are equal.
@@ -33,6 +33,10 @@ class Costs(CostModel):
     """
     many_threads: int = 7  # The fewer there are, the less likely that one of them is slow.
 
+    operations_per_cycle: int = 16  # In a nest. Memory holds wider vectors to about this too.
+    part_elements: int = 2**15  # In one part of a long reduction: about a task's worth.
+    shortest_part: int = 64  # Terms. Combining shorter parts would take over 2% of the time.
+    most_parts: int = 64  # Enough for any number of threads, which must not change the sum.
     row_cycles: int = 6  # Setting a nest's loops up for one row.
     lane_fold_cycles: int = 10  # Combining a vector's lanes, each step waiting for the last.
     shuffle_cycles: float = 0.8  # Bringing an element of a short row into its lane.
@@ -60,10 +64,21 @@ class Costs(CostModel):
     gemv_ahead_bytes: int = 8192  # More than memory delivers in its latency.
 
     split_k_results: int = 2**16  # For each thread: with more, blocks of results are work enough.
-    split_k_ratio: int = (
-        12  # Depth over rows plus columns, below which adding the parts costs more.
-    )
+    split_k_ratio: int = 12  # Depth over rows plus columns. Below it, adding parts up costs more.
     split_k_depth: int = 1024  # The shortest part whose sums take 1% of its time to add up.
+
+    # Winograd's times are in multiply-adds of the micro-kernel.
+    winograd_product: float = 1.1  # Its products are small, and their operands further away.
+    winograd_channel: int = 280  # Moving one channel of a tile into its space, or out.
+    winograd_filter: int = 220  # Moving one 3x3 filter.
+    winograd_fewest_tiles: int = 13  # With fewer, the time goes to fetching the moved filters.
+    winograd_margin: float = 0.85  # It must save this much to be worth its lesser accuracy.
+    winograd_kept_bytes: int = 40 * 2**20  # Of a layer's moved filters: those of 512 channels fit.
+    # Its blocks fit 512 KB of second cache. Half or twice these sizes costs up to a fifth.
+    winograd_block: int = 64  # Filters, or channels of a gradient.
+    winograd_long_row: int = 512  # Filters, where the time goes to the epilogue.
+    winograd_moved_channels: int = 256  # Of filters that are moved inside the kernel.
+    winograd_cached_tiles: int = 24
 
     attention_rows: int = 256  # In a block. Packing its keys then takes 4% of its time.
     attention_gradient_rows: int = 128  # The gradient keeps five arrays of them, and two of scores.

@@ -84,9 +84,7 @@ class CpuTarget(Target):
             dot = integer_dot(self.device.machine)
             return weights.lower_quantized_dot(node, dot, self.device.costs)
         if isinstance(node.op, ops.Conv | ops.KernelGradient):
-            return winograd.lower(
-                node, is_invariant, self.device.machine.instructions, self.device.threads
-            )
+            return winograd.lower(node, is_invariant, self.device.costs)
         if lowering := _LOWERINGS.get(type(node.op)):
             return lowering(node, self.device.costs)
         if type(node.op) is not Contract:
@@ -108,4 +106,4 @@ class CpuTarget(Target):
         return blocking.split_k(product, self.device.costs)
 
     def reduction_parts(self, nest: Nest) -> int:
-        return nests.reduction_parts(nest)
+        return nests.reduction_parts(nest, self.device.costs)

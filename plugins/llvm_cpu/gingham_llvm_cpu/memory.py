@@ -14,6 +14,8 @@ SCRATCH_BYTES = 16 * 2**20
 """For each thread. Pages that no kernel touches cost nothing."""
 
 _SMALL_BYTES = 1024  # Too little for alignment to be worth a microsecond.
+# An arena this large is given back once so many runs in a row have needed a quarter of it or less,
+# which is more than a step and its validation take by turns.
 _OVERSIZED_BYTES, _OVERSIZED_RUNS = 2**28, 64
 
 

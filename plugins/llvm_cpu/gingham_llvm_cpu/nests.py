@@ -1,6 +1,6 @@
 """Kernels for nests: maps, epilogues, and reductions along rows or down columns.
 
-The last axis is the vector axis. A task is a range of rows, a range of columns, and a share of the
+The last axis is the vector axis. A task is a range of rows, a range of columns, and a part of the
 reduced space.
 """
 
@@ -21,10 +21,6 @@ from gingham_llvm_cpu.ir import INDEX, POINTER, Function, Module, Value, ceil_di
 from gingham_llvm_cpu.system import InstructionSet
 from gingham_llvm_cpu.tasks import KERNEL
 
-_TASK_WORK = 2**15  # Instruction-elements: a few microseconds, against 0.2 to hand a task over.
-_TASKS_PER_THREAD = 8
-_SHARE_SIZE = 2**15  # Elements in one share of a long reduction.
-_MOST_SHARES = 64
 _MOST_COLUMNS = 4096  # Long runs suit the prefetcher, and these running folds fit the first cache.
 _WINDOW_VECTORS = 4  # Enough independent folds to hide the latency of one.
 
@@ -44,25 +40,25 @@ class Tasks(NamedTuple):
         return ceil_divide(self.rows, self.rows_each) * self.column_tasks * self.parts
 
 
-def reduction_parts(nest: Nest) -> int:
-    """Depends on the nest alone, so that sums do not change with the number of threads."""
+def reduction_parts(nest: Nest, costs: Costs) -> int:
+    """Does not depend on the number of threads, so that sums do not."""
     length = nest.size // nest.kept_size
     abreast = 1 if nest.reduced[-1] else min(nest.extents[-1], _MOST_COLUMNS)
-    already = nest.kept_size // abreast
-    wanted = min(length * abreast // _SHARE_SIZE, length // 64, _MOST_SHARES)
-    long_sums = length > _SHARE_SIZE // 8
-    return max(1, wanted if long_sums or already < _TASKS_PER_THREAD else 1)
+    has_tasks = nest.kept_size // abreast >= costs.tasks_per_thread
+    if has_tasks and length * costs.tasks_per_thread <= costs.part_elements:
+        return 1
+    wanted = length * abreast // costs.part_elements
+    return max(1, min(wanted, length // costs.shortest_part, costs.most_parts))
 
 
 def divide(nest: Nest, costs: Costs) -> Tasks:
-    lanes, threads = costs.lanes, costs.threads
-    work = nest.size * costs.of_element(nest) // 4
-    wanted = min(work // _TASK_WORK, threads * _TASKS_PER_THREAD) if threads > 1 else 1
-    wanted = ceil_divide(max(1, wanted), nest.parts)
+    cycles = nest.size * costs.of_element(nest) // costs.operations_per_cycle
+    wanted, lanes = ceil_divide(costs.task_count(cycles), nest.parts), costs.lanes
     columns = nest.extents[-1]
     rows = nest.kept_size // (1 if nest.reduced[-1] else columns)
     column_tasks = 1 if nest.reduced[-1] else ceil_divide(wanted, rows)
     if any(nest.reduced) and not nest.reduced[-1]:
+        # Narrower strips than a few cache lines would defeat the prefetcher.
         column_tasks = max(min(column_tasks, columns // 64), ceil_divide(columns, _MOST_COLUMNS))
     step = 2 * lanes  # At least a cache line, so that no two tasks write to one.
     columns_each = ceil_divide(ceil_divide(columns, column_tasks), step) * step
@@ -131,10 +127,10 @@ class _NestWriter:
             [body.extents[axis] for axis in self.reduced_axes], start=function.constant(1)
         )
         self.first_row, self.last_row = (
-            self._share(depth) if self.reduced_axes else (depth - 1, depth)
+            self._own_part(depth) if self.reduced_axes else (depth - 1, depth)
         )
         if self.nest.reduced[-1] and not self.reduced_axes:
-            first, last = self._share(ceil_divide(body.extents[-1], body.lanes))
+            first, last = self._own_part(ceil_divide(body.extents[-1], body.lanes))
             self.left, self.right = (
                 first * body.lanes,
                 function.least(last * body.lanes, self.right),
@@ -147,7 +143,7 @@ class _NestWriter:
             else:
                 body.along_row(self.last_stores, body.constants, row, self.left, self.right)
 
-    def _share(self, count: Value) -> tuple[Value, Value]:
+    def _own_part(self, count: Value) -> tuple[Value, Value]:
         return count * self.part // self.parts, count * (self.part + 1) // self.parts
 
     def _identity(self, fold: int, lanes: int) -> Value:

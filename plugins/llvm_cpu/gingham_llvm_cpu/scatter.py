@@ -130,7 +130,7 @@ class _Scatter(Task):
             )
 
         self._in_vectors(size, clear)
-        self._apply_each(*self._own_share(given.updates))
+        self._apply_each(*self._own_part(given.updates))
 
     def write_in_place(self) -> None:
         function, given = self.function, self.given
@@ -144,7 +144,7 @@ class _Scatter(Task):
                 with function.loop(0, given.updates, _LISTED) as first:
                     self._apply_listed(self._list_own(first))
 
-    def _own_share(self, count: Value) -> tuple[Value, Value]:
+    def _own_part(self, count: Value) -> tuple[Value, Value]:
         return count * self.task // self.given.tasks, count * (self.task + 1) // self.given.tasks
 
     def _row_of(self, number: Value) -> Value:
@@ -186,7 +186,7 @@ class _Scatter(Task):
 
     def _list_own(self, first: Value) -> Value:
         function, given, count = self.function, self.given, self.function.variable(0)
-        low, high = self._own_share(given.rows)
+        low, high = self._own_part(given.rows)
         with function.loop(first, function.least(first + _LISTED, given.updates)) as number:
             row = self._row_of(number)
             self._listed[count.get()] = number

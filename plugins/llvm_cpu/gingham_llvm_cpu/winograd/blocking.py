@@ -16,9 +16,7 @@ from gingham_llvm_cpu.winograd.lowering import (
 )
 from gingham_llvm_cpu.winograd.transforms import FLOAT
 
-# Measured on AVX2 with 512 KB of second cache. Half or twice these sizes costs up to a fifth.
-_BLOCK, _LONG_ROW, _MOVED_CHANNELS, _CACHED_TILES = 64, 512, 256, 24
-_MOVED_ELEMENTS = 2**16  # Tiles times channels: 9 MB in Winograd's space.
+_MOVED_ELEMENTS = 2**16  # Tiles times channels: 9 MB of scratch memory in Winograd's space.
 
 
 class Numbers(NamedTuple):
@@ -60,38 +58,47 @@ def winograd_numbers(
     op: Winograd, costs: Costs, addresses: tuple[int, ...]
 ) -> tuple[list[int], int]:
     """Return the kernel's numbers, and how many tasks it has."""
-    instructions, threads = costs.instructions, costs.threads
     known = (*addresses, *op.image[1:], *op.result[1:], op.top, op.left, *op.tile_grid, op.tiles)
     divide: Any = _divide_gradient if isinstance(op, WinogradGradient) else _divide_conv
-    blocks, tasks = divide(op, panel_width(instructions, FLOAT), instructions.tile_rows, threads)
+    blocks, tasks = divide(
+        op, panel_width(costs.instructions, FLOAT), costs.instructions.tile_rows, costs
+    )
     return [*Numbers(*known, *blocks)], tasks
 
 
-def _divide_conv(op: WinogradConv, width: int, height: int, threads: int) -> tuple[list[int], int]:
-    channels, filters = op.image[-1], op.result[-1]
-    most = MOST_TILES_TOGETHER if op.tiles <= MOST_TILES_TOGETHER else _CACHED_TILES
+def _divide_conv(op: WinogradConv, width: int, height: int, costs: Costs) -> tuple[list[int], int]:
+    channels, filters, threads = op.image[-1], op.result[-1], costs.threads
+    most = MOST_TILES_TOGETHER if op.tiles <= MOST_TILES_TOGETHER else costs.winograd_cached_tiles
     blocks = ceil_divide(op.tiles, min(most, _MOVED_ELEMENTS // channels))
     blocks = ceil_divide(blocks, threads) * threads if blocks > 1 else 1
     tiles = ceil_divide(op.tiles, blocks)
     tiles = ceil_divide(tiles, height) * height if blocks > 16 * threads else tiles
     blocks = ceil_divide(op.tiles, tiles)
     span = _even(filters, ceil_divide(filters, ceil_divide(threads, blocks)), width)
-    wide, tasks = _even(span, _BLOCK, width), blocks * ceil_divide(filters, span)
+    wide, tasks = _even(span, costs.winograd_block, width), blocks * ceil_divide(filters, span)
     if op.layout is None:
         return [tiles, channels, wide, span], tasks
     strides = [4 * stride for stride in op.layout.strides]
-    return [tiles, _even(channels, _MOVED_CHANNELS), wide, span, 1, 1, *strides], tasks
+    return [
+        tiles,
+        _even(channels, costs.winograd_moved_channels),
+        wide,
+        span,
+        1,
+        1,
+        *strides,
+    ], tasks
 
 
 def _divide_gradient(
-    op: WinogradGradient, width: int, height: int, threads: int
+    op: WinogradGradient, width: int, height: int, costs: Costs
 ) -> tuple[list[int], int]:
-    channels, filters = op.image[-1], op.result[-1]
+    channels, filters, threads = op.image[-1], op.result[-1], costs.threads
     tiles = _even(ceil_divide(op.tiles, op.parts), MOST_TILES_TOGETHER)
     # With few tiles, the time goes to the epilogue, which wants long rows.
     at_once = tiles * op.parts >= op.tiles
-    wide = _even(filters, _LONG_ROW if at_once else _BLOCK, width)
-    tall = _even(channels, 4 * height if at_once else _BLOCK, 8)
+    wide = _even(filters, costs.winograd_long_row if at_once else costs.winograd_block, width)
+    tall = _even(channels, 4 * height if at_once else costs.winograd_block, 8)
     tall = max(tall, FEWEST_CHANNELS)
     across = op.parts * ceil_divide(filters, wide)
     span = _even(channels, ceil_divide(channels, ceil_divide(threads, across)), tall)

@@ -177,7 +177,7 @@ class _Conv(_Winograd):
 
 
 class _Gradient(_Winograd):
-    """For each block of its channels, a task sums over its share of the tiles, then moves out."""
+    """For each block of its channels, a task sums over its part of the tiles, then moves out."""
 
     def write(self) -> None:
         function, given, width = self.function, self.given, self.tiles.width

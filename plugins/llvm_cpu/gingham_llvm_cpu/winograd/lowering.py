@@ -8,21 +8,14 @@ from dataclasses import dataclass
 from gingham.plugin import Node, Shape, Spec, nodes, ops, precision
 from gingham.plugin.compiler import Affine, Anchor, Dense, source_and_layout
 from gingham.plugin.nodes import cast, select
+from gingham_llvm_cpu.costs import Costs
 from gingham_llvm_cpu.gemm.blocking import in_panels
 from gingham_llvm_cpu.ir import ceil_divide
 from gingham_llvm_cpu.system import InstructionSet
 from gingham_llvm_cpu.winograd.transforms import FLOAT, FROM_FILTER, OUTPUT, POINTS, SPAN, TAPS
 
-FEWEST_CHANNELS, MOST_CHANNELS = 16, 2048
-MOST_TILES_TOGETHER = 64
-_MOST_KEPT_BYTES = (
-    40 * 2**20
-)  # Of one layer's moved filters, which are four times the size of its own.
-_WORTHWHILE = 0.85
-_FETCH_TILES = 13  # With fewer, fetching the moved filters takes longer than using them.
-
-# In multiply-adds of the register tile: moving a tile's channel, and moving one filter.
-_CHANNEL_COST, _FILTER_COST = 280, 220
+FEWEST_CHANNELS = 16  # The widest vector, which the transforms need whole.
+MOST_CHANNELS, MOST_TILES_TOGETHER = 2048, 64  # For which the kernels have scratch memory.
 
 
 @dataclass(frozen=True)
@@ -42,14 +35,16 @@ class Winograd(Anchor):
     def tiles(self) -> int:
         return self.image[0] * self.tile_grid[0] * self.tile_grid[1]
 
-    def pays(self, moves_filters: bool) -> bool:
+    def pays(self, moves_filters: bool, costs: Costs) -> bool:
         batch, height, width, filters = self.result
         channels = self.image[-1]
         if not FEWEST_CHANNELS <= min(channels, filters) <= max(channels, filters) <= MOST_CHANNELS:
             return False
-        each_pair = max(self.tiles, _FETCH_TILES) * POINTS * 1.1 + _FILTER_COST * moves_filters
-        cost = each_pair * channels * filters + self.tiles * (channels + filters) * _CHANNEL_COST
-        return cost < _WORTHWHILE * batch * height * width * TAPS * TAPS * channels * filters
+        each_pair = max(self.tiles, costs.winograd_fewest_tiles) * POINTS * costs.winograd_product
+        each_pair += costs.winograd_filter if moves_filters else 0
+        moves = self.tiles * (channels + filters) * costs.winograd_channel
+        direct = batch * height * width * TAPS * TAPS * channels * filters
+        return each_pair * channels * filters + moves < costs.winograd_margin * direct
 
 
 @dataclass(frozen=True)
@@ -64,7 +59,7 @@ class WinogradConv(Winograd):
 
 @dataclass(frozen=True)
 class WinogradGradient(Winograd):
-    """The filters' gradient, from the image and the result's gradient, summed in `parts` shares."""
+    """The filters' gradient, from the image and the result's gradient, summed in `parts`."""
 
     parts: int
 
@@ -72,9 +67,7 @@ class WinogradGradient(Winograd):
         return Spec((self.parts, TAPS, TAPS, self.image[-1], self.result[-1]), FLOAT)
 
 
-def lower(
-    node: Node, is_invariant: Callable[[Node], bool], instructions: InstructionSet, threads: int
-) -> Node | None:
+def lower(node: Node, is_invariant: Callable[[Node], bool], costs: Costs) -> Node | None:
     """Return a convolution, or its filters' gradient, by Winograd's method, if that is faster."""
     is_forward, (image, other) = isinstance(node.op, ops.Conv), node.inputs
     conv, kernel, result = (node.op, other, node) if is_forward else (node.op.conv, node, other)
@@ -90,26 +83,25 @@ def lower(
     geometry = Winograd(image.shape, result.shape, conv.padding[0][0], conv.padding[1][0])
     operands = cast(image, FLOAT), cast(other, FLOAT)
     if is_forward:
-        small = kernel.size * 4 * 4 <= _MOST_KEPT_BYTES
+        small = kernel.size // TAPS**2 * POINTS * 4 <= costs.winograd_kept_bytes
         beforehand = geometry.tiles > MOST_TILES_TOGETHER or (is_invariant(kernel) and small)
-        if not geometry.pays(not (beforehand and is_invariant(kernel))):
+        if not geometry.pays(not (beforehand and is_invariant(kernel)), costs):
             return None
         filters, layout = (
-            (_moved(operands[1], instructions), None)
+            (_moved(operands[1], costs.instructions), None)
             if beforehand
             else source_and_layout(operands[1])
         )
         return cast(WinogradConv(**vars(geometry), layout=layout)(operands[0], filters), node.dtype)
-    if not geometry.pays(True):
+    if not geometry.pays(True, costs):
         return None
-    few = kernel.shape[-2] * kernel.shape[-1] <= threads * 64 * 64
-    parts = max(1, min(threads, geometry.tiles // MOST_TILES_TOGETHER)) if few else 1
-    lanes = instructions.vector_bytes // 4
-    whole = (*result.shape[:-1], ceil_divide(result.shape[-1], lanes) * lanes)
-    shares = WinogradGradient(**vars(geometry), parts=parts)(
+    few = kernel.shape[-2] * kernel.shape[-1] <= costs.threads * costs.winograd_block**2
+    parts = max(1, min(costs.threads, geometry.tiles // MOST_TILES_TOGETHER)) if few else 1
+    whole = (*result.shape[:-1], ceil_divide(result.shape[-1], costs.lanes) * costs.lanes)
+    sums = WinogradGradient(**vars(geometry), parts=parts)(
         operands[0], nodes.place(operands[1], [0] * 4, whole)
     )
-    return cast(ops.Reduce("sum", (0,))(shares), node.dtype)
+    return cast(ops.Reduce("sum", (0,))(sums), node.dtype)
 
 
 def _moved(filters: Node, instructions: InstructionSet) -> Node:
