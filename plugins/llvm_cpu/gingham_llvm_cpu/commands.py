@@ -63,10 +63,8 @@ class Commands:
 
     def _launch(self, step: Launch) -> None:
         invocation = self._invocations[id(step)]
-        places = [
-            step.places[operand]._replace(offset=step.places[operand].offset + offset)
-            for operand, offset in invocation.pointers
-        ]
+        starts = [(step.places[operand], offset) for operand, offset in invocation.pointers]
+        places = [at._replace(offset=at.offset + offset) if offset else at for at, offset in starts]
         numbers = address_of(invocation.numbers)
         self._add(Command.LAUNCH, invocation.address, numbers, invocation.tasks, places=places)
         if self._pauses:

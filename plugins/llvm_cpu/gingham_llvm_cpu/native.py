@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import llvmlite
 import llvmlite.binding as llvm
@@ -58,10 +58,13 @@ class Library:
     """Loaded code, which is unloaded when this is dropped."""
 
     engine: llvm.ExecutionEngine
+    _addresses: dict[str, int] = field(default_factory=dict, compare=False)
 
     def address(self, function: str) -> int:
-        with _lock:
-            return self.engine.get_function_address(function)
+        if function not in self._addresses:
+            with _lock:
+                self._addresses[function] = self.engine.get_function_address(function)
+        return self._addresses[function]
 
 
 def load(machine: Machine, source: str) -> Library:
