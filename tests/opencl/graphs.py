@@ -71,7 +71,13 @@ def recurrence(inputs, rows=8, width=18, mix=lambda state: state):
     return list(scan(body, [first], [steps], [weights], 3))
 
 
-COOPERATIVE = [product, branches, reductions, padded_sums, scatter, recurrence]
+def attention(inputs):
+    query, key, value = (inputs.normal((1, length, 1, 8)) for length in (9, 35, 35))
+    attend = ops.Attention(0.3, causal=True, has_offset=True)
+    return inputs.with_gradients(attend(query, key, value, inputs.of(26, "int32")).results()[0])
+
+
+COOPERATIVE = [product, branches, reductions, padded_sums, scatter, recurrence, attention]
 
 
 def check_cooperative():

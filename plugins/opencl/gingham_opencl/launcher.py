@@ -16,6 +16,7 @@ from typing import Any
 
 import pyopencl as cl
 
+from gingham.plugin import dtypes
 from gingham.plugin.gpu import Bound, Buffer, Dispatch, Launcher
 from gingham_opencl.building import Built
 from gingham_opencl.language import packed_order
@@ -42,8 +43,10 @@ def _set(slots: Sequence[_Slot], value: Any) -> None:
 def _packed(dispatch: Dispatch) -> ctypes.Array[ctypes.c_char]:
     """Return a dispatch's struct, with the padding that C puts at its end."""
     fields = packed_order(dispatch.arguments, dispatch.loops)
-    codes = "".join("q" if each.name.dtype == "int64" else "i" for each in fields)
-    data = struct.pack(f"@{codes}0{codes[0]}", *[each.value for each in fields])
+    codes = "".join("Q" if each.name.dtype == "int64" else "I" for each in fields)
+    # A count too large for its type belongs to a result that no memory holds, and never runs.
+    words = [each.value % 256 ** dtypes.itemsize(each.name.dtype) for each in fields]
+    data = struct.pack(f"@{codes}0{codes[0]}", *words)
     return ctypes.create_string_buffer(data, len(data))
 
 
