@@ -9,7 +9,8 @@ from gingham.devices import Executable, Roles, precision
 from gingham.gpu.passes.looping import is_recurrent
 from gingham.gpu.passes.target import GpuTarget
 from gingham.gpu.runtime.driver import Driver
-from gingham.gpu.runtime.replay import GpuExecutable
+from gingham.gpu.runtime.replay import GpuExecutable, GroupTooLarge
+from gingham.gpu.sizes import power_below
 from gingham.ops import Graph
 
 # A full and a short batch, or a few sizes, repay kernels of their own. More shapes will not.
@@ -27,6 +28,10 @@ class GpuDevice(Driver):
         graphs = roles.notes[self] = roles.notes.get(self, 0) + 1
         if graphs > _MOST_OWN_BUILDS:
             traits = replace(traits, shapes_vary=True)
-        return GpuExecutable(
-            self, traits, plan(graph, roles, GpuTarget(self, traits, is_recurrent(graph)))
-        )
+        while True:
+            try:
+                target = GpuTarget(self, traits, is_recurrent(graph))
+                return GpuExecutable(self, traits, plan(graph, roles, target))
+            except GroupTooLarge as refusal:  # Smaller groups claim less, so no plan is reused.
+                traits = replace(traits, group_size=power_below(refusal.limit))
+                roles = replace(roles, notes={})

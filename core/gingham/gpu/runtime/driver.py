@@ -33,7 +33,7 @@ class Launcher(ABC):
     """A program's dispatches, built."""
 
     group_limit: int | None = None
-    """Set if a kernel cannot have all its threads. All are then written again for this many."""
+    """Set if a kernel cannot have all its threads. The graph is then compiled again for so many."""
 
     @abstractmethod
     def running(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -15,7 +15,6 @@ from gingham.devices import Buffer, Executable, Run, handwritten
 from gingham.devices.device import StepProfile
 from gingham.gpu.dispatch import to_dispatch
 from gingham.gpu.runtime.driver import Bound, Driver, Turns
-from gingham.gpu.sizes import power_below
 from gingham.gpu.traits import GpuTraits
 from gingham.ops import Spec
 from gingham.ops.graph import run_reference
@@ -101,6 +100,13 @@ class _Pass:
         return alone
 
 
+class GroupTooLarge(Exception):
+    """The driver allows a kernel only `limit` threads, fewer than it was written for."""
+
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+
+
 class _Replay:
     """One program, built."""
 
@@ -111,13 +117,10 @@ class _Replay:
         self._launches: list[Launch] = []
         self._outline = _outline(program.steps, self._launches)
         self._only_launches = all(isinstance(item, range) for item in self._outline)
-        while True:
-            renderer = device.renderer_for(traits)
-            dispatches = [to_dispatch(each, traits, renderer) for each in self._launches]
-            self._launcher = device.build(dispatches)
-            if self._launcher.group_limit is None:
-                break
-            traits = replace(traits, group_size=power_below(self._launcher.group_limit))
+        renderer = device.renderer_for(traits)
+        self._launcher = device.build([to_dispatch(x, traits, renderer) for x in self._launches])
+        if self._launcher.group_limit is not None:
+            raise GroupTooLarge(self._launcher.group_limit)
 
     def bound(self, last_inputs: Sequence[Buffer]) -> Bound:
         return Bound(dict(enumerate(last_inputs, self._inputs - len(last_inputs))))
