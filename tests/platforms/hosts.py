@@ -106,7 +106,7 @@ def intel_opencl(folder):
 
 
 def open_mpi(folder, *options):
-    """Two hosts, 10.0.0.1 and 10.0.0.2, on a network that exists only for this job."""
+    """Two hosts, `first` and `second`, on a network that exists only for this job."""
     # In place of ssh, which is given a host and a command.
     agent = script(
         folder / "agent",

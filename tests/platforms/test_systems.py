@@ -77,7 +77,7 @@ def test_open_mpi_inside_an_interactive_srun(tmp_path, monkeypatch):
 
 def test_two_hosts(tmp_path, monkeypatch):
     monkeypatch.delenv("GINGHAM_THREADS", raising=False)
-    job = hosts.open_mpi(tmp_path, "--host", "10.0.0.1,10.0.0.2", "-n", "2")
+    job = hosts.open_mpi(tmp_path, "--host", "first,second", "-n", "2")
     reports = trained(job, "llvm_cpu")
     assert {report["host"] for report in reports} == {"first", "second"}
     for report in reports:  # Open MPI bound each to one core.
