@@ -35,7 +35,11 @@ class TracingError(GinghamError, TypeError):
 
 
 class DeviceError(GinghamError, RuntimeError):
-    """A device is missing, broken, or cannot run an op."""
+    """A device is missing or broken, or cannot do what is asked of it."""
+
+
+class UnsupportedOpError(DeviceError):
+    """A device has no way to run an op."""
 
 
 class DistributedError(GinghamError, RuntimeError):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from gingham.gpu.micro_kernels.multiply_add import MULTIPLY_ADD
+from gingham.gpu.micro_kernels.multiply_add import LIGHT_MULTIPLY_ADD, MULTIPLY_ADD
 from gingham_opencl.ptx import warpgroups, warps
 
 _TENSOR_CORES = {
@@ -13,12 +13,13 @@ _TENSOR_CORES = {
     "half_warpgroups": warpgroups.HALF_WARPGROUPS,
     "copying_warpgroups": warpgroups.COPYING_WARPGROUPS,
 }
-MICRO_KERNELS = [("multiply_add", MULTIPLY_ADD, "float32")] + [
+_PORTABLE = {"multiply_add": MULTIPLY_ADD, "light": LIGHT_MULTIPLY_ADD}
+MICRO_KERNELS = [(name, each, "float32") for name, each in _PORTABLE.items()] + [
     (name, each, dtype) for name, each in _TENSOR_CORES.items() for dtype in each.takes
 ]
 
 
 def require(device, micro_kernel):
     traits = device.traits
-    if micro_kernel not in (MULTIPLY_ADD, *traits.matrix_units, *traits.tf32_units):
+    if micro_kernel not in (*_PORTABLE.values(), *traits.matrix_units, *traits.tf32_units):
         pytest.skip("needs an NVIDIA GPU that has these tensor cores")

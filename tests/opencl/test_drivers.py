@@ -12,6 +12,7 @@ import pyopencl as cl
 import pytest
 
 import gingham_opencl
+from gingham import ops
 from gingham.devices.hooks import DeviceRegistrar
 from gingham.devices.isolation import isolated
 from gingham.errors import DeviceError, OutOfMemoryError
@@ -19,8 +20,17 @@ from gingham.gpu import tiling
 from gingham.gpu.micro_kernels.multiply_add import MULTIPLY_ADD, MultiplyAdd
 from gingham.ops import Spec, views
 from gingham.testing import Case
-from gingham_opencl import building, nvidia
-from opencl.graphs import COOPERATIVE, as_gpu, check, check_cooperative, product, with_traits
+from gingham_opencl import building, nvidia, vendors
+from opencl.graphs import (
+    COOPERATIVE,
+    PRODUCT,
+    as_gpu,
+    check,
+    check_cooperative,
+    launches_of,
+    product,
+    with_traits,
+)
 
 NVIDIA_EXTENSION = "cl_nv_device_attribute_query"
 
@@ -41,6 +51,8 @@ def card(name="Radeon", **changes):
         "max_work_group_size": 256,
         "max_work_item_sizes": [1024] * 3,
         "max_parameter_size": 1024,
+        "global_mem_size": 2**33,
+        "max_mem_alloc_size": 2**31,
     }
     return SimpleNamespace(name=name, **usual | changes)
 
@@ -82,8 +94,8 @@ def test_an_empty_or_failing_platform_costs_only_its_own_devices(offered):
     broken = SimpleNamespace(name="Broken", get_devices=failing())
     devices, notes = offered(platform("Clover"), broken, platform("ROCm", card()))
     assert [device.name for device in devices] == ["opencl:0"]
-    assert "'Clover' finds no device" in notes[0]
-    assert "'Broken' fails" in notes[1] and "OUT_OF_HOST_MEMORY" in notes[1]
+    assert "'Clover' finds no device" in notes[1]
+    assert "'Broken' fails" in notes[0] and "OUT_OF_HOST_MEMORY" in notes[0]
 
 
 def test_a_card_is_listed_once_but_its_twin_is_kept(offered):
@@ -152,7 +164,25 @@ def test_the_fastest_gpu_is_first_and_a_cpu_is_never_automatic(offered):
 def test_tiles_follow_the_vendor(offered):
     devices, _ = offered(platform("All", card(), card("Iris", vendor_id=0x8086)))
     amd, intel = (tiling.candidates("float32", device.traits) for device in devices)
-    assert (max(each.sums for each in amd), max(each.sums for each in intel)) == (64, 32)
+    assert (max(each.sums for each in amd), max(each.sums for each in intel)) == (32, 16)
+    assert all(each.local_bytes <= 128 * each.threads for each in amd)  # For two waves a SIMD.
+
+
+@pytest.mark.parametrize(
+    ("name", "maker", "lanes"),
+    [
+        ("gfx900:xnack-", 0x1002, 64),
+        ("gfx1030", 0x1002, 128),
+        ("AMD Radeon RX 6800 (radeonsi, navi21)", 0x1002, 64),
+        ("Apple M1 Pro", 0x1027F00, 128),
+        ("Mali-G610", 0x13B5, 8),
+    ],
+)
+def test_lanes_follow_how_the_driver_counts_units(name, maker, lanes):
+    handle = card(name, vendor_id=maker, platform=platform(name.split()[0]))
+    assert vendors.traits_of(handle).units == 32 * lanes // 128
+    tick = vendors.vendor_of(handle).seconds_per_tick
+    assert 1 / tick == pytest.approx(24e6 if "Apple" in name else 1e9)
 
 
 @pytest.mark.parametrize(
@@ -167,19 +197,22 @@ def test_matrix_units_follow_the_card_and_its_driver(offered, generation, driver
     assert (device.traits.local_bytes > device.handle.local_mem_size) == (units == 2)
 
 
-def test_a_driver_that_refuses_hoppers_kernels_gets_plainer_ones(device, monkeypatch, caplog):
+def test_a_driver_that_refuses_ptx_gets_plainer_kernels(device, monkeypatch, caplog):
     class Refused(MultiplyAdd):
         def publish(self, code):
             code.intrinsic("no_such_instruction;")
 
-    monkeypatch.setattr(nvidia, "drives", lambda handle: True)
-    monkeypatch.setattr(nvidia, "documented_traits", lambda handle, traits: device.traits)
-    room = device.handle.local_mem_size + 1
     refused = Refused(MULTIPLY_ADD.takes, MULTIPLY_ADD.pace, MULTIPLY_ADD.tiles)
-    bold = with_traits(device, matrix_units=(refused,), local_bytes=room)
-    check(bold, product)
-    assert bold.traits == device.traits
-    assert "Slower kernels" in caplog.text
+    ampere = with_traits(device, matrix_units=(refused,))
+    hopper = with_traits(ampere, local_bytes=device.handle.local_mem_size + 1)
+    with_ptx = replace(device.renderer, preamble="#error no such instruction\n")
+    monkeypatch.setattr(nvidia, "drives", lambda handle: True)
+    monkeypatch.setattr(nvidia, "documented_traits", lambda handle, traits: ampere.traits)
+    monkeypatch.setattr(nvidia, "renderer", lambda handle: with_ptx)
+    monkeypatch.setattr(nvidia, "NVIDIA_C", device.renderer)
+    check(hopper, product)
+    assert not hopper.traits.matrix_units and hopper.renderer is device.renderer
+    assert caplog.text.count("Slower kernels") == 2
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="ICD files are Linux's")
@@ -265,6 +298,31 @@ def test_a_limit_on_one_allocation_is_named(device, monkeypatch):
     monkeypatch.setattr(cl, "Buffer", failing(cl.status_code.INVALID_BUFFER_SIZE))
     with pytest.raises(OutOfMemoryError, match=r"allocate 2 MB.*allows 1 MB in one piece"):
         fresh.allocate(2**21)
+
+
+def test_temporaries_spread_over_the_allocations_that_a_driver_gives(device, monkeypatch):
+    def layers(inputs):
+        x, weights = inputs.normal((96, 32)), inputs.normal((32, 32), scale=0.2)
+        for _ in range(4):
+            x = ops.Tanh()(PRODUCT(x, weights))
+        return inputs.with_gradients(x)
+
+    small = with_traits(device, allocation_bytes=2**15, arenas=8)
+    reserve = small.session().reserve
+    monkeypatch.setattr(small.session(), "reserve", lambda n: reserve(n) if n <= 2**15 else None)
+    check(small, layers)
+    small.traits = replace(small.traits, allocation_bytes=2**30)
+    with pytest.raises(OutOfMemoryError):
+        check(small, layers)
+
+
+def test_a_long_product_is_launched_in_instalments(device):
+    def tall(inputs):
+        return [PRODUCT(inputs.normal((700, 70)), inputs.normal((70, 20)))]
+
+    hurried = with_traits(device, units=2, costs=replace(device.traits.costs, most_cycles=4000))
+    assert len(launches_of(hurried, tall)) > len(launches_of(device, tall)) == 1
+    check(hurried, tall)
 
 
 def test_running_out_of_memory_changes_no_variable(device):

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import gingham
-from gingham.cli import bench, cache, check, devices, explain, output, run, wizard
+from gingham.cli import bench, cache, check, devices, explain, output, run, tune, wizard
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -20,6 +20,7 @@ app.command()(output.reporting_errors(devices.devices))
 app.command(context_settings=run.PASS_THROUGH)(output.reporting_errors(run.run))
 app.command()(output.reporting_errors(check.check))
 app.command()(output.reporting_errors(explain.explain))
+app.command()(output.reporting_errors(tune.tune))
 app.command()(output.reporting_errors(bench.bench))
 app.command()(output.reporting_errors(cache.cache))
 

@@ -15,7 +15,7 @@ import typer
 from rich.prompt import Confirm, Prompt
 from rich.text import Text
 
-from gingham.cli import keras_default, output
+from gingham.cli import keras_default, measuring, output
 from gingham.cli.devices import TimeoutOption, look_around, requested, show_left_out
 from gingham.cli.output import DeviceOption, JsonOption
 from gingham.devices import self_check, survey
@@ -43,13 +43,16 @@ def setup(
             show_default=False,
         ),
     ] = None,
+    measure: Annotated[
+        bool, typer.Option(help="Whether to measure the chosen GPU's costs, for half a minute.")
+    ] = True,
     undo: Annotated[
         bool, typer.Option("--undo", help="Forget the device, and leave Keras as it was.")
     ] = False,
     timeout: TimeoutOption = survey.PATIENCE_SECONDS,
     as_json: JsonOption = False,
 ) -> None:
-    """Check and time every device, and choose one."""
+    """Check and time every device, choose one, and measure it."""
     if undo:
         if device is not None or default:
             raise typer.BadParameter("It goes with no choice to save.", param_hint="--undo")
@@ -69,8 +72,12 @@ def setup(
         output.say()
         if best is not None and not yes:
             choice, default = _interview(verdicts, best, default)
+    measured = None
     if choice is not None and (yes or not as_json):
         _save(choice, default)
+        (chosen,) = [listing for listing in verdicts if listing.name == choice]
+        if chosen.tunable and measure:
+            measured = measuring.measure(chosen, found.unsafe, timeout)
 
     failure = f"{', '.join(each.name for each in wanted)} failed the check, so nothing was saved."
     if as_json:
@@ -78,11 +85,14 @@ def setup(
             "devices": [asdict(each) | asdict(verdict) for each, verdict in verdicts.items()],
             "unavailable": [asdict(item) for item in found.left_out],
             "recommended": best,
+            "measured": measured,
         }
         output.print_json(report | _state() | ({} if choice else {"error": failure}))
         raise typer.Exit(0 if choice else 1)
     if choice is None:
         raise DeviceError(failure)
+    if measured is not None:
+        measuring.show(measured)
     return _show_next_steps(choice)
 
 

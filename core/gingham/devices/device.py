@@ -11,7 +11,7 @@ import numpy as np
 
 from gingham import dtypes
 from gingham.dtypes import DType
-from gingham.errors import DeviceError
+from gingham.errors import DeviceError, UnsupportedOpError
 from gingham.ops import Graph, Node, Op, Spec
 from gingham.ops.composites.base import decomposed
 
@@ -113,6 +113,9 @@ class Device(ABC):
     takes_composites = False
     """Whether `compile` is given composite ops. If not, it gets their decompositions."""
 
+    is_tunable = False
+    """Whether it has a GPU's cost model, which `gingham setup` and `gingham tune` can measure."""
+
     @property
     def family(self) -> str:
         return self.name.partition(":")[0]
@@ -137,7 +140,7 @@ class Device(ABC):
     def refuse(self, node: Node) -> DeviceError:
         """Return the error for an op that this device has no way to run."""
         specs = ", ".join(str(source.spec) for source in node.inputs)
-        return DeviceError(
+        return UnsupportedOpError(
             f"The device {self.name} cannot run the op {node.op.name!r} on ({specs}): it has no "
             "kernel for it, and the op has no decomposition. Choose another with GINGHAM_DEVICE."
         )

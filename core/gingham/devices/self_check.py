@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -10,9 +11,10 @@ import numpy as np
 
 from gingham import ops
 from gingham.devices.device import Device, Roles
-from gingham.errors import DeviceError
+from gingham.errors import DeviceError, UnsupportedOpError
 from gingham.ops import Graph, Node, Shape, Spec, views
 from gingham.ops.autodiff import backpropagate
+from gingham.ops.control import scan
 from gingham.ops.node import parameter
 
 _TOLERANCE = 5e-3  # Of the largest value. It admits TF32, whose products keep ten bits.
@@ -33,6 +35,7 @@ class Exercise:
     outputs: list[Node] = field(default_factory=list)
     updated: int = 0
     steps: int = 1
+    is_optional: bool = False  # A device may lack its ops or dtypes, but not get them wrong.
 
     def given(self, values: object) -> Node:
         array = np.array(values, "float32")
@@ -91,11 +94,45 @@ def _training(images: Shape = (5, 9, 9, 3), filters: Sequence[int] = (8,)) -> Ex
     return exercise
 
 
+def _half_precision() -> Exercise:
+    """These products take a GPU's matrix units. Their values are small enough to be exact."""
+    exercise, random = Exercise(is_optional=True), np.random.default_rng(0)
+    for dtype, depth in (("float16", 72), ("bfloat16", 61)):  # Rows in whole vectors, and not.
+        shapes = (40, depth), (depth, 48)
+        factors = [ops.Cast(dtype)(exercise.given(random.integers(-1, 2, each))) for each in shapes]
+        exercise.outputs.append(ops.Cast("float32")(_MATMUL(*factors)))
+    return exercise
+
+
+def _scatter() -> Exercise:
+    """An embedding's gradient, in which many updates meet."""
+    exercise = Exercise(is_optional=True)
+    rows = ops.Cast("int32")(exercise.given(np.arange(150) ** 2 % 11))
+    exercise.outputs = [
+        ops.Scatter("sum")(exercise.normal((11, 5)), rows, exercise.normal((150, 5)))
+    ]
+    return exercise
+
+
+def _loop() -> Exercise:
+    """A recurrent layer, which a GPU runs in one launch with barriers between the steps."""
+    exercise = Exercise(is_optional=True)
+    first, inputs = exercise.normal((6, 18)), exercise.normal((7, 6, 18))
+    weights = exercise.normal((18, 18), 18**-0.5)
+    state, step, held = parameter(first.spec), parameter(first.spec), parameter(weights.spec)
+    body = Graph([state, step, held], [ops.Tanh()(_MATMUL(state, held) + step)])
+    exercise.outputs = scan(body, [first], [inputs], [weights], 7)[:1]
+    return exercise
+
+
 CHECKS: dict[str, Callable[[], Exercise]] = {
     "contraction": _contraction,
     "reduction": _reduction,
     "NaN handling": _nan_handling,
     "training": _training,
+    "half precision": _half_precision,
+    "scatter": _scatter,
+    "loop": _loop,
 }
 
 
@@ -115,6 +152,15 @@ def _started(device: Device, exercise: Exercise) -> Callable[[], list[np.ndarray
 
 def verify(device: Device, exercise: Exercise) -> None:
     """Raise `WrongAnswer` unless `device` agrees with the references at every step."""
+    casts = {node.dtype for node in exercise.graph.nodes if isinstance(node.op, ops.Cast)}
+    if not exercise.is_optional:
+        _compare(device, exercise)
+    elif casts.issubset(device.traits.dtypes):
+        with contextlib.suppress(UnsupportedOpError, NotImplementedError):
+            _compare(device, exercise)
+
+
+def _compare(device: Device, exercise: Exercise) -> None:
     step, graph, arrays = _started(device, exercise), exercise.graph, [*exercise.arrays.values()]
     for _ in range(exercise.steps):
         expected = graph.evaluate(arrays)

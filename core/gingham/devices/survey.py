@@ -43,12 +43,15 @@ class Listing:
     gflops: float
     automatic: bool
     plugin_version: str
+    tunable: bool
 
     @classmethod
     def of(cls, device: Device, plugins: Plugins) -> Listing:
         traits, version = device.traits, plugins.version_of(device.family)
         numbers = float(traits.gflops), bool(traits.automatic)
-        return cls(device.name, device.description, traits.kind, *numbers, version)
+        return cls(
+            device.name, device.description, traits.kind, *numbers, version, device.is_tunable
+        )
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """What work costs on one GPU. Every choice between two ways to run something is made from these.
 
-Times are in the GPU's cycles, and rates are those of one unit. The defaults are fitted to an H100.
+Times are in cycles, and rates are those of one unit. The defaults are fitted to an H100, and
+`gingham setup` measures them on the user's own card.
 """
 
 from __future__ import annotations
@@ -9,6 +10,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from gingham.compiler.costs import CostModel
+
+CLOCK = 1.75e9
+"""Cycles a second: an H100's. Measured costs use it too, whatever the card's own clock."""
 
 
 class Pace(NamedTuple):
@@ -20,7 +24,7 @@ class Pace(NamedTuple):
     start_cycles: float = 600
     wait_cycles: float = 440  # In each turn, for memory and at the barrier.
     spare_registers: int = 56  # What a thread needs beside its sums and what it has fetched.
-    busy_threads: int = 1  # With fewer on the unit, the products are slower in proportion.
+    busy_threads: float = 1  # With fewer on the unit, the products are slower in proportion.
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,6 +11,9 @@ from gingham.gpu.passes.target import GpuTarget
 from gingham.gpu.runtime.driver import Driver
 from gingham.gpu.runtime.replay import GpuExecutable, GroupTooLarge
 from gingham.gpu.sizes import power_below
+from gingham.gpu.traits import GpuTraits
+from gingham.gpu.tuning import record
+from gingham.lru import cached_property
 from gingham.ops import Graph
 
 # A full and a short batch, or a few sizes, repay kernels of their own. More shapes will not.
@@ -21,10 +24,21 @@ _MOST_OWN_BUILDS = 4
 class GpuDevice(Driver):
     takes_composites = True
 
-    def compile(self, graph: Graph, roles: Roles) -> Executable:
-        traits = self.traits
+    is_tunable = True
+
+    @cached_property
+    def tuning(self) -> record.Record:
+        return record.load(self)
+
+    def effective_traits(self) -> GpuTraits:
+        """Return the traits with what has been measured, and the units that the user allows."""
+        traits = record.applied(self.tuning, self.traits)
         if precision() == "tf32":
             traits = replace(traits, matrix_units=traits.matrix_units + traits.tf32_units)
+        return traits
+
+    def compile(self, graph: Graph, roles: Roles) -> Executable:
+        traits = self.effective_traits()
         graphs = roles.notes[self] = roles.notes.get(self, 0) + 1
         if graphs > _MOST_OWN_BUILDS:
             traits = replace(traits, shapes_vary=True)

@@ -10,7 +10,15 @@ from dataclasses import replace
 
 from gingham.compiler.kernels import Anchored, CompositeKernel, Kernel, Nest, Scattering, carried_as
 from gingham.compiler.program import Launch, Place
-from gingham.gpu.passes.launches import Chained, Looped, gemv_of, members_of, nest_of, written_by
+from gingham.gpu.passes.launches import (
+    Chained,
+    Instalment,
+    Looped,
+    gemv_of,
+    members_of,
+    nest_of,
+    written_by,
+)
 from gingham.gpu.render.renderer import Renderer
 from gingham.gpu.templates.composites import write_composite
 from gingham.gpu.templates.gemm import write_gemm
@@ -100,4 +108,7 @@ def to_dispatch(launch: Launch, traits: GpuTraits, renderer: Renderer) -> Dispat
         nests = sum(isinstance(kernel, Nest) for kernel, _ in members)
         return KernelWriter(jobs, launch.depth, traits, renderer).side_by_side(nests)
     loops = max(len(place.steps) for place in launch.places)
-    return KernelWriter(jobs, loops, traits, renderer).side_by_side()
+    writer = KernelWriter(jobs, loops, traits, renderer)
+    if isinstance(launch, Instalment):
+        return writer.instalment(launch.number, launch.count)
+    return writer.side_by_side()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ from gingham.dtypes import DType
 from gingham.gpu.micro_kernels.base import MicroKernel, Tile
 from gingham.gpu.micro_kernels.multiply_add import NARROW
 from gingham.gpu.sizes import ceiling
-from gingham.gpu.traits import GpuTraits
+from gingham.gpu.traits import Choice, GpuTraits
 from gingham.kernel.statements import VECTOR, VECTOR_BYTES
 from gingham.ops.reductions import accumulator
 
@@ -94,6 +94,10 @@ class Problem(NamedTuple):
         is_aligned = is_aligned and not product.prologue
         return cls(batch, rows, columns, depth, product.parts, dtype, is_aligned)
 
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        return self[:4]
+
 
 @dataclass(frozen=True)
 class Tiling:
@@ -156,6 +160,11 @@ class Tiling:
         down, across = map(ceiling, (problem.rows, problem.columns), self.tile[:2])
         return problem.parts * problem.batch * down * across
 
+    def as_choice(self, problem: Problem) -> Choice:
+        kind = type(self.micro_kernel).__name__
+        kind = f"Copying{kind}" if self.micro_kernel.copier else kind
+        return Choice(problem.sizes, self.dtype, kind, self.tile, problem.parts)
+
     def fits(self, traits: GpuTraits) -> bool:
         most_sums = max(traits.accumulators, 2 * VECTOR**2 * (self.dtype == "float64"))
         return (
@@ -188,7 +197,7 @@ class Tiling:
         return turns * (multiplying + fetching) + results, waiting
 
 
-def _cycles(jobs: Sequence[tuple[Tiling, Problem]], traits: GpuTraits) -> float:
+def cycles(jobs: Sequence[tuple[Tiling, Problem]], traits: GpuTraits) -> float:
     """Estimate a launch. Groups on one unit take turns to work, but wait at the same time."""
     counts = [tiling.groups(problem) for tiling, problem in jobs]
     queued = ceiling(sum(counts), traits.units)
@@ -228,26 +237,45 @@ def choose_tilings(problems: tuple[Problem, ...], traits: GpuTraits) -> tuple[fl
     options = []
     for whole in candidates(problems[0].dtype, traits, all(each.is_aligned for each in problems)):
         tilings = [whole.trimmed(each.rows, each.columns) for each in problems]
-        options.append((_cycles([*zip(tilings, problems, strict=True)], traits), tilings))
-    return min(options, key=lambda option: option[0])
+        options.append((cycles([*zip(tilings, problems, strict=True)], traits), tilings))
+    least, tilings = min(options, key=lambda option: option[0])
+    if len(problems) == 1 and (timed := _timed(problems[0], traits)):
+        tilings = [timed[0]]
+    return least, tilings
+
+
+def _timed(problem: Problem, traits: GpuTraits) -> tuple[Tiling, int] | None:
+    """Return the tiling and the split-K that the traits' `choices` hold for a product."""
+    for choice in sorted(each for each in traits.choices if each.sizes == problem.sizes):
+        for whole in candidates(problem.dtype, traits, problem.is_aligned):
+            tiling = whole.trimmed(problem.rows, problem.columns)
+            if tiling.as_choice(problem._replace(parts=choice.parts)) == choice:
+                return tiling, min(choice.parts, _MOST_PARTS)
+    return None
+
+
+def options(problem: Problem, traits: GpuTraits) -> Iterator[tuple[float, Tiling, int]]:
+    """Yield the cycles of each tiling of a product, at each split-K that is worth trying."""
+    costs, results = traits.costs, problem.batch * problem.rows * problem.columns
+    problem = problem._replace(parts=1)
+    for whole in candidates(problem.dtype, traits, problem.is_aligned):
+        tiling = whole.trimmed(problem.rows, problem.columns)
+        groups, turns = tiling.groups(problem), ceiling(problem.depth, tiling.tile.depth)
+        # The counts worth trying are those that just fill every unit a whole number of times.
+        for waves in (0, 1, 2, 3, 4, 6, 8) if problem.depth > _SHORT_DEPTH else (0,):
+            parts = min(max(waves * traits.units // groups, 1), _MOST_PARTS)
+            parts = ceiling(turns, ceiling(turns, parts))
+            total = cycles([(tiling, problem._replace(parts=parts))], traits)
+            if parts > 1:
+                total += costs.launch_cycles + 2 * costs.latency_cycles
+                total += parts * results / costs.partial_sums_per_cycle / traits.units
+            yield total, tiling, parts
 
 
 @functools.lru_cache(1024)
 def split_k(problem: Problem, traits: GpuTraits) -> int:
     if problem.depth <= _SHORT_DEPTH:
         return 1
-    costs, options = traits.costs, []
-    results = problem.batch * problem.rows * problem.columns
-    for whole in candidates(problem.dtype, traits, problem.is_aligned):
-        tiling = whole.trimmed(problem.rows, problem.columns)
-        groups, turns = tiling.groups(problem), ceiling(problem.depth, tiling.tile.depth)
-        # The counts worth trying are those that just fill every unit a whole number of times.
-        for waves in (0, 1, 2, 3, 4, 6, 8):
-            parts = min(max(waves * traits.units // groups, 1), _MOST_PARTS)
-            parts = ceiling(turns, ceiling(turns, parts))
-            cycles = _cycles([(tiling, problem._replace(parts=parts))], traits)
-            if parts > 1:
-                cycles += costs.launch_cycles + 2 * costs.latency_cycles
-                cycles += parts * results / costs.partial_sums_per_cycle / traits.units
-            options.append((cycles, parts))
-    return min(options)[1]
+    if timed := _timed(problem, traits):
+        return timed[1]
+    return min((total, parts) for total, _, parts in options(problem, traits))[1]

@@ -4,12 +4,23 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from gingham.devices import Traits
 from gingham.dtypes import DType
 from gingham.gpu.costs import Costs
-from gingham.gpu.micro_kernels.base import MicroKernel
+from gingham.gpu.micro_kernels.base import MicroKernel, Tile
 from gingham.gpu.micro_kernels.multiply_add import MULTIPLY_ADD
+
+
+class Choice(NamedTuple):
+    """The tile and the split-K that a timing has shown to be best for one product."""
+
+    sizes: tuple[int, ...]  # Its batch, rows, columns and depth.
+    dtype: str
+    micro_kernel: str
+    tile: Tile
+    parts: int
 
 
 @dataclass(frozen=True)
@@ -45,6 +56,8 @@ class GpuTraits(Traits):
     shapes_vary: bool = False
     """Of one program: its function keeps meeting new shapes, so no kernel is built for just one."""
     costs: Costs = Costs()  # noqa: RUF009 - It is frozen.
+    choices: frozenset[Choice] = frozenset()
+    """These take the place of the cost model's, wherever the device can still run them."""
 
     @property
     def busy_threads(self) -> int:

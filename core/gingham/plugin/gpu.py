@@ -13,6 +13,7 @@ from gingham.gpu.micro_kernels.base import (
     Tile,
     Worker,
 )
+from gingham.gpu.micro_kernels.multiply_add import LIGHT_MULTIPLY_ADD, MULTIPLY_ADD
 from gingham.gpu.passes.own_kernels import GpuKernel
 from gingham.gpu.render.c import C_TYPES, CRenderer
 from gingham.gpu.render.renderer import Function, KernelSource, Renderer, digest
@@ -25,6 +26,8 @@ from gingham.gpu.traits import GpuTraits
 
 __all__ = [
     "C_TYPES",
+    "LIGHT_MULTIPLY_ADD",
+    "MULTIPLY_ADD",
     "Bound",
     "Buffer",
     "CRenderer",

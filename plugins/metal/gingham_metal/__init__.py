@@ -2,6 +2,7 @@
 
 import platform
 import sys
+from dataclasses import replace
 
 from gingham.plugin import DeviceRegistrar, hookimpl
 
@@ -32,7 +33,9 @@ def register_devices(register: DeviceRegistrar) -> None:
     for gpu in gpus:
         name = f"metal:{gpu.index}"
         description = f"{gpu.name} ({system}): {_STANDING}. Check it with: {_check_command(name)}"
-        register(MetalDevice(name, description, TRAITS, renderer=MSL, gpu=gpu))
+        # The binding does not give Metal's limit on a buffer. It is seldom under half the memory.
+        traits = replace(TRAITS, allocation_bytes=gpu.memory_bytes // 2, arenas=4)
+        register(MetalDevice(name, description, traits, renderer=MSL, gpu=gpu))
 
 
 def _check_command(name: str) -> str:

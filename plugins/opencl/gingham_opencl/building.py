@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import base64
-import os
 import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
@@ -15,7 +14,7 @@ import pyopencl as cl
 
 from gingham.plugin import find_device
 from gingham.plugin.gpu import GpuBuilder, KernelSource, Renderer
-from gingham.plugin.support import cached, isolated
+from gingham.plugin.support import cached, isolated, processor_count
 from gingham_opencl import nvidia
 
 _MOST_PROCESSES = 8
@@ -29,21 +28,21 @@ class Built:
 
 
 class Builder(GpuBuilder[Built]):
-    def __init__(self, name: str, context: cl.Context, renderer: Renderer) -> None:
+    def __init__(self, name: str, context: cl.Context, renderer: Callable[[], Renderer]) -> None:
         self._context, self._renderer = context, renderer
         self._handle = handle = context.devices[0]
         processes = None
         if nvidia.drives(handle):  # Its compiler serves one thread of a process at a time.
             room = handle.global_mem_size // _BYTES_PER_PROCESS
-            processes = max(1, min(_MOST_PROCESSES, (os.cpu_count() or 1) // 2, room))
+            processes = max(1, min(_MOST_PROCESSES, processor_count() // 2, room))
         super().__init__(name, processes)
-        self._in_this_process = threading.Semaphore(1 if processes else os.cpu_count() or 1)
+        self._in_this_process = threading.Semaphore(1 if processes else processor_count())
         self._options = "-cl-std=CL1.2 -w"  # Some drivers print a count of their warnings.
         if handle.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
             self._options += " -cl-fp32-correctly-rounded-divide-sqrt"
 
     def build_program(self, kernels: list[KernelSource]) -> dict[str, Built]:
-        program = self._program(self._renderer.program(kernels))
+        program = self._program(self._renderer().program(kernels))
         return {each.name: Built(program, self._limit(program, each.name)) for each in kernels}
 
     def _limit(self, program: cl._Program, name: str) -> int:
@@ -101,5 +100,5 @@ def _binary_of(program: cl._Program) -> bytes:
 
 def _compile_file(name: str, path: str) -> Iterator[str]:
     device: Any = find_device(name)
-    builder = Builder(name, cl.Context([device.handle]), device.renderer)
+    builder = Builder(name, cl.Context([device.handle]), lambda: device.renderer)
     yield base64.b64encode(_binary_of(builder.compile(Path(path).read_text()))).decode()

@@ -6,14 +6,15 @@ A batch takes a few hundred microseconds, to which the locks of a `ThreadPoolExe
 from __future__ import annotations
 
 import itertools
-import os
 import threading
 from collections.abc import Callable
 from queue import SimpleQueue
 
 import numpy as np
 
-_MOST_THREADS = min(8, os.cpu_count() or 1)  # More take longer to wake than they save.
+from gingham.plugin.support import processor_count
+
+_MOST_THREADS = min(8, processor_count())  # More take longer to wake than they save.
 _SHARE_BYTES = 3 * 2**18  # Less than this is copied sooner than a thread wakes.
 
 _Jobs = SimpleQueue[tuple[np.ndarray, np.ndarray, SimpleQueue[Exception | None]]]

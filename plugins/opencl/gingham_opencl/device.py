@@ -26,7 +26,7 @@ class OpenCLDevice(GpuDevice):
 
     def _open(self) -> tuple[Session, Builder]:
         session = Session(self.name, self.handle)
-        return session, Builder(self.name, session.context, self.renderer)
+        return session, Builder(self.name, session.context, lambda: self.renderer)
 
     def session(self) -> Session:
         return self._opened()[0]
@@ -48,18 +48,20 @@ class OpenCLDevice(GpuDevice):
                 cl.enqueue_copy(session.queue, *handles, byte_count=size, **offsets)
 
     def compile(self, graph: Graph, roles: Roles) -> Executable:
-        """Do without what NVIDIA's driver does not promise, if a program fails only with that."""
+        """Do without NVIDIA's own instructions, by degrees, if a program fails only with them."""
         try:
             return super().compile(graph, roles)
         except DeviceError as error:
-            bold = self.traits
-            if not nvidia.drives(self.handle) or bold.local_bytes <= self.handle.local_mem_size:
+            bold = self.traits, self.renderer
+            plainer = nvidia.drives(self.handle) and nvidia.plainer(self.handle, self.traits)
+            if not plainer:
                 raise
-            self.traits = nvidia.documented_traits(self.handle, bold)
+            self.traits, self.renderer = plainer
+            roles.notes.clear()  # They hold plans that were made for the bolder traits.
             try:
-                executable = super().compile(graph, roles)
+                executable = self.compile(graph, roles)
             except BaseException:
-                self.traits = bold
+                self.traits, self.renderer = bold
                 raise
             logging.getLogger("gingham").warning("%s\nSlower kernels are used instead.", error)
             return executable

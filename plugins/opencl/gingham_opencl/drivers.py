@@ -13,18 +13,14 @@ from pathlib import Path
 
 import pyopencl as cl
 
-from gingham.plugin import DeviceRegistrar, dtypes
-from gingham.plugin.gpu import GpuTraits, power_below
+from gingham.plugin import DeviceRegistrar
+from gingham.plugin.gpu import GpuTraits
 from gingham_opencl import nvidia
 from gingham_opencl.device import OpenCLDevice
 from gingham_opencl.language import OPENCL_C, OPENCL_C_ON_CPU
 from gingham_opencl.loader import bus_address
+from gingham_opencl.vendors import traits_of
 
-_AMD, _INTEL = 0x1002, 0x8086
-_LANES_PER_UNIT = 128
-_LANES = {_AMD: 64, _INTEL: 8}  # In what each vendor's driver calls a compute unit.
-_UNKNOWN_LANES = 32
-_CPU_LANES = 8
 _FEWEST_LOCAL_BYTES = 16384
 _INSTALL = (
     "Install your GPU's OpenCL driver: on Debian and Ubuntu, `sudo apt install intel-opencl-icd` "
@@ -119,28 +115,3 @@ def _lack(handle: cl.Device) -> str:
     if handle.local_mem_size < _FEWEST_LOCAL_BYTES:
         return f"has {handle.local_mem_size} bytes of local memory, not {_FEWEST_LOCAL_BYTES}"
     return ""
-
-
-def traits_of(handle: cl.Device) -> GpuTraits:
-    is_gpu = bool(handle.type & cl.device_type.GPU)
-    is_nvidia = nvidia.drives(handle)
-    lanes = _LANES_PER_UNIT if is_nvidia else _LANES.get(handle.vendor_id, _UNKNOWN_LANES)
-    lanes = handle.max_compute_units * (lanes if is_gpu else _CPU_LANES)
-    has_double = "cl_khr_fp64" in handle.extensions
-    limit = min(handle.max_work_group_size, handle.max_work_item_sizes[0])
-    traits = GpuTraits(
-        kind="gpu" if is_gpu else "cpu",
-        dtypes=tuple([dtype for dtype in dtypes.ALL if has_double or dtype != "float64"]),
-        gflops=2 * lanes * handle.max_clock_frequency / 1000,
-        automatic=is_gpu,  # On a CPU, code that is generated for it is several times faster.
-        units=max(1, lanes // _LANES_PER_UNIT) if is_gpu else handle.max_compute_units,
-        group_size=power_below(min(limit, 256 if is_gpu else 64)),
-        # Half of the usual 64 KB, so that two groups fit on a unit.
-        local_bytes=min(handle.local_mem_size, 32768),
-        # Intel's threads have 128 registers of 32 bytes, shared by 8 to 32 lanes.
-        accumulators=64 if is_gpu and handle.vendor_id != _INTEL else 32,
-        most_buffers=handle.max_parameter_size // 8,
-        parameter_bytes=min(handle.max_parameter_size, 4096) - 64,  # Some go to loops' turns.
-        barriers_in_branches=is_gpu,  # PoCL 3 optimises them into wrong results.
-    )
-    return nvidia.traits(handle, traits) if is_nvidia else traits

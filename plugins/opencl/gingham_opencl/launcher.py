@@ -116,4 +116,4 @@ class OpenCLLauncher(Launcher):
         session.finish()
         event = cl.enqueue_nd_range_kernel(session.timing_queue, *self._kernels[dispatch])
         event.wait()
-        return (event.profile.end - event.profile.start) / 1e9
+        return (event.profile.end - event.profile.start) * session.seconds_per_tick

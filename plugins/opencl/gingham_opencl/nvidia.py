@@ -69,11 +69,19 @@ def documented_traits(handle: cl.Device, general: GpuTraits) -> GpuTraits:
     return replace(
         general,
         local_bytes=handle.local_mem_size - 64,  # The compiler keeps a few bytes for itself.
-        accumulators=128,
         subgroup_size=32 if has_units else 1,
         matrix_units=(COPYING_WARPS, HALF_WARPS) if has_units else (),
         tf32_units=(TF32_WARPS,) if has_units else (),
     )
+
+
+def plainer(handle: cl.Device, traits: GpuTraits) -> tuple[GpuTraits, Renderer] | None:
+    """Return what to try if a build fails: first only what is documented, and then no PTX."""
+    if traits.local_bytes > handle.local_mem_size:
+        return documented_traits(handle, traits), renderer(handle)
+    if traits.matrix_units:
+        return replace(traits, subgroup_size=1, matrix_units=(), tf32_units=()), NVIDIA_C
+    return None
 
 
 def traits(handle: cl.Device, general: GpuTraits) -> GpuTraits:

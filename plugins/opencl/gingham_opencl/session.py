@@ -12,6 +12,7 @@ import pyopencl as cl
 from gingham.plugin import DeviceError
 from gingham.plugin.gpu import Buffer, GpuSession
 from gingham_opencl.uploading import Uploader
+from gingham_opencl.vendors import vendor_of
 
 _NO_ROOM = (
     cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE,
@@ -26,6 +27,7 @@ class Session(GpuSession):
 
     def __init__(self, name: str, handle: cl.Device) -> None:
         super().__init__(name, handle.global_mem_size, handle.max_mem_alloc_size)
+        self.seconds_per_tick = vendor_of(handle).seconds_per_tick
         with self.explaining():
             self.context = cl.Context([handle])
             self.queue, self._uploader = cl.CommandQueue(self.context), Uploader(self.context)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gingham import dtypes
 from gingham.dtypes import DType
@@ -126,6 +126,33 @@ MULTIPLY_ADD = MultiplyAdd(
         Tile(16, 16, 0, 4, 16),
     ),
 )
+
+_LIGHT_TILES = (
+    Tile(128, 64, 8, 16, 16),
+    Tile(64, 128, 8, 16, 16),
+    Tile(64, 64, 16, 16, 16),
+    Tile(64, 64, 8, 16, 16),
+    Tile(128, 32, 16, 32, 8),
+    Tile(32, 128, 16, 8, 32),
+    Tile(128, 16, 16, 32, 8),
+    Tile(64, 32, 16, 16, 16),
+    Tile(32, 64, 16, 8, 32),
+    Tile(32, 32, 32, 8, 16, 2),
+    Tile(16, 16, 64, 4, 8, 8),
+)
+
+LIGHT_MULTIPLY_ADD = replace(
+    MULTIPLY_ADD,
+    tiles=_LIGHT_TILES,
+    attention_tiles=(Tile(32, 16, 0, 8, 16),),
+)
+"""For GPUs with fewer registers than NVIDIA's: many threads, each with little to hold.
+
+Two waves share a SIMD of AMD's GCN only if each has at most 128 registers, and 128 bytes of local
+memory for each thread. Its GEMMs keep to both.
+"""
+
+EVERY_TILE = MULTIPLY_ADD.tiles + _LIGHT_TILES
 
 NARROW = MultiplyAdd(
     MULTIPLY_ADD.takes,

@@ -53,6 +53,14 @@ class Chained(Merged):
     depth: int
 
 
+@dataclass(frozen=True)
+class Instalment(Launch):
+    """One of `count` launches that run a kernel's groups between them."""
+
+    number: int
+    count: int
+
+
 def gemv_of(kernel: Kernel) -> gemv.Gemv | None:
     return kernel.op if isinstance(kernel, Anchored) and isinstance(kernel.op, gemv.Gemv) else None
 

@@ -17,6 +17,7 @@ from gingham.gpu.passes.chaining import chain
 from gingham.gpu.passes.merging import merge
 from gingham.gpu.passes.own_kernels import with_own_kernels
 from gingham.gpu.passes.padding import padded_product
+from gingham.gpu.passes.watchdog import in_instalments
 from gingham.gpu.templates.attention.blocking import KeyValueGradient, QueryGradient
 from gingham.gpu.templates.composites import TEMPLATES
 from gingham.gpu.templates.nest import reduction_parts
@@ -58,4 +59,5 @@ class GpuTarget(Target):
         return reduction_parts(nest, self._traits)
 
     def arrange(self, steps: Sequence[Step]) -> Sequence[Step]:
-        return chain(merge(with_own_kernels(steps, self.device), self._traits), self._traits)
+        merged = merge(with_own_kernels(steps, self.device), self._traits)
+        return in_instalments(chain(merged, self._traits), self._traits)

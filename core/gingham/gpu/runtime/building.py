@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import threading
 import weakref
 from abc import ABC, abstractmethod
@@ -14,6 +13,7 @@ from gingham.compiler.progress import compiling
 from gingham.errors import DeviceError
 from gingham.gpu.render.renderer import KernelSource
 from gingham.gpu.sizes import ceiling
+from gingham.processors import processor_count
 
 _CHARACTERS_PER_PROGRAM = 60_000  # About a second's work, beside 50 ms to start a build.
 _COSTLY_START = 3  # Starting a process and opening the device takes as long as this many programs.
@@ -43,7 +43,7 @@ class GpuBuilder(ABC, Generic[Built]):
             if self._most_programs:
                 count = min(count, self._most_programs) if count > _COSTLY_START else 1
             batches = _batches(missing, count)
-            pool = ThreadPoolExecutor(os.cpu_count())
+            pool = ThreadPoolExecutor(processor_count())
             try:
                 for future in compiling([pool.submit(self.build_program, b) for b in batches]):
                     found.update(future.result())

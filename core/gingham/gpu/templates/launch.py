@@ -62,6 +62,13 @@ class KernelWriter:
             self._run_family(families[number], bounds[firsts[number] : firsts[number + 1]])
         return self._finish(jobs[0].routine.kind if len(families) == 1 else "merged", ends[-1])
 
+    def instalment(self, number: int, count: int) -> Dispatch:
+        """Run one of `count` equal ranges of the only job's groups."""
+        code, (job,) = self._code, self._jobs
+        first, end = (job.routine.groups * each // count for each in (number, number + 1))
+        self._run([job], code.group + code.argument(first, "first"), self._given(job, self._turns))
+        return self._finish(job.routine.kind, end - first)
+
     def in_turns(self, count: int, groups: int) -> Dispatch:
         """Have every group run all the groups of each job, one after another, `count` times."""
         code = self._code

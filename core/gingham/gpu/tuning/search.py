@@ -1,0 +1,121 @@
+"""Try other tiles and splits for one graph's heaviest products: what `gingham tune` does."""
+
+from __future__ import annotations
+
+import time
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+from gingham.compiler.kernels import Anchored
+from gingham.compiler.lowered import Contract
+from gingham.compiler.program import Launch, walk
+from gingham.devices import Roles
+from gingham.gpu import tiling
+from gingham.gpu.costs import CLOCK
+from gingham.gpu.passes.launches import Instalment, Merged
+from gingham.gpu.runtime.driver import Driver
+from gingham.gpu.tiling import Problem
+from gingham.gpu.traits import Choice, GpuTraits
+from gingham.gpu.tuning.bench import Bench, Candidate, Job
+from gingham.ops import Graph, Node
+
+_ROUND = 6  # Candidates that are built side by side for one product.
+_GAIN = 1.03  # Less is within the noise of a timing.
+_HEAVY_SHARE = 0.005  # Of the estimated time of all products. A lighter one is left alone.
+
+
+@dataclass
+class Search:
+    """One product, with the candidates still to try, the likeliest first."""
+
+    node: Node
+    count: int  # Of its launches in the graph.
+    waiting: list[Candidate]  # At first, the one that is in use leads them.
+    usual_seconds: float = 0
+    best_seconds: float = 0
+    tried: int = 0
+    wrong: list[Choice] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.usual = self.best = self.waiting[0].choice
+
+    @property
+    def gain(self) -> bool:
+        return self.best != self.usual
+
+
+def merged(known: Sequence[Choice], searches: Sequence[Search]) -> tuple[Choice, ...]:
+    """Return the choices of earlier searches, with these in place of those that they beat."""
+    beaten = {each.usual for each in searches if each.gain}
+    return (*[each for each in known if each not in beaten], *[s.best for s in searches if s.gain])
+
+
+def heavy_products(device: Driver, traits: GpuTraits, graph: Graph, roles: Roles) -> list[Search]:
+    """Return the GEMMs that have launches of their own, the heaviest first."""
+    found: dict[tuple[object, ...], tuple[Launch, Contract, Problem]] = {}
+    counts: Counter[tuple[object, ...]] = Counter()
+    for step in walk(Bench(device).plan(Job(graph, traits), roles).main.steps):
+        if isinstance(step, Launch) and not isinstance(step, Merged):
+            kernel = step.kernel
+            if (
+                isinstance(kernel, Anchored)
+                and type(kernel.op) is Contract
+                and not kernel.op.prologue
+            ):
+                problem = Problem.of(kernel)
+                key = problem.sizes, problem.dtype
+                found.setdefault(key, (step, kernel.op, problem))
+                counts[key] += not (isinstance(step, Instalment) and step.number)
+    cycles = {
+        key: counts[key] * tiling.choose_tilings((found[key][2],), traits)[0] for key in found
+    }
+    return [
+        Search(found[key][0].nodes[0], counts[key], _ranked(*found[key][1:], traits))
+        for key in sorted(cycles, key=cycles.__getitem__, reverse=True)
+        if cycles[key] >= _HEAVY_SHARE * sum(cycles.values())
+    ]
+
+
+def _ranked(product: Contract, problem: Problem, traits: GpuTraits) -> list[Candidate]:
+    """The cost model's own choice comes first, then each tile at its best split, then the rest."""
+    usual = tiling.choose_tilings((problem,), traits)[1][0], product.parts
+    options = sorted(tiling.options(problem, traits), key=lambda option: option[0])
+    bests = {each: (each, parts) for _, each, parts in reversed(options)}.values()
+    ranked = sorted([option[1:] for option in options], key=lambda option: option not in bests)
+    return [
+        Candidate(replace(product, parts=parts), each)
+        for each, parts in dict.fromkeys([usual, *ranked])
+    ]
+
+
+def search(
+    device: Driver, traits: GpuTraits, searches: Sequence[Search], seconds: float
+) -> Iterator[Search]:
+    """Go round the products until time is up, and yield each when it has had a turn."""
+    bench, deadline, count = Bench(device), time.monotonic() + seconds, 2
+    while unfinished := [each for each in searches if each.waiting]:
+        for each in unfinished:
+            start = time.monotonic()
+            batch, each.waiting = each.waiting[:count], each.waiting[count:]
+            _try(bench, traits, each, batch)
+            yield each
+            pace = (time.monotonic() - start) / len(batch)
+            if (count := min(_ROUND, int((deadline - time.monotonic()) / pace))) < 1:
+                return
+
+
+def _try(bench: Bench, traits: GpuTraits, search: Search, batch: Sequence[Candidate]) -> None:
+    built = bench.build([each.job(traits) for each in batch])
+    for candidate, executable in zip(batch, built, strict=True):
+        search.tried += 1
+        if executable is None or not bench.is_right(candidate, executable):
+            search.wrong.append(candidate.choice)
+            continue
+        seconds = bench.kernel_seconds(executable)
+        if candidate.product.parts > 1:
+            seconds += traits.costs.launch_cycles / CLOCK
+        if candidate.choice == search.usual:
+            search.usual_seconds = seconds
+        if not search.best_seconds or seconds * _GAIN < search.best_seconds:
+            search.best, search.best_seconds = candidate.choice, seconds
