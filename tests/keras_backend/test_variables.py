@@ -10,6 +10,7 @@ from keras import layers, ops
 
 import gingham
 from gingham.devices import current_device
+from gingham.tensor import evaluation
 from keras_backend.oracles import assert_close, normal
 
 
@@ -93,3 +94,17 @@ def test_keras_device():
             assert current_device().name == "numpy"
     with pytest.raises(gingham.DeviceError, match=r"'gpu:7'.*cpu:0"), keras.device("gpu:7"):
         pass
+
+
+def test_initial_weights_that_are_replaced_are_never_computed(monkeypatch):
+    layer = keras.layers.Dense(512)
+    layer.build((None, 512))
+    computed, evaluate = [], evaluation.evaluate
+    monkeypatch.setattr(
+        evaluation, "evaluate", lambda nodes: computed.extend(nodes) or evaluate(nodes)
+    )
+    assert float(keras.ops.sum(keras.ops.ones((300, 300)))) == 90_000
+    layer.set_weights([np.ones((512, 512)), np.zeros(512)])
+    assert float(layer(np.ones((1, 512)))[0, 0]) == 512
+    assert computed
+    assert all(node.shape != (512, 512) for node in computed)

@@ -67,6 +67,20 @@ def entered(scope: Scope | None, trace: Tracer | None) -> Iterator[None]:
         context.scope, context.trace = before
 
 
+@contextlib.contextmanager
+def set_aside() -> Iterator[None]:
+    """Keep what a block puts off out of the thread's backlog, so that it waits until it is read."""
+    backlog = context.pending, context.pending_inputs, context.pending_ops, context.pending_bytes
+    context.pending, context.pending_inputs = (weakref.WeakValueDictionary() for _ in range(2))
+    context.pending_ops = context.pending_bytes = 0
+    try:
+        yield
+    finally:
+        context.pending, context.pending_inputs, context.pending_ops, context.pending_bytes = (
+            backlog
+        )
+
+
 def untraced() -> contextlib.AbstractContextManager[None]:
     """Run a block eagerly, on the variables' real values, even inside a trace."""
     return entered(None, None)

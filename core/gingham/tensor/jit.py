@@ -125,6 +125,8 @@ class Compiled:
         versions = [state.version for state in traced.reads]
         if versions != self._versions:
             self._run, self._prepared, self._versions = None, (), None  # Free them first.
+            for state in (*traced.reads, *traced.writes):
+                state.join_backlog()
             fixed = [storage.on(device) for storage in traced.constants]
             fixed += [state.buffer_to_read(device) for state in traced.reads]
             prepared, saved = self._shared.merged(executable.prepare(fixed), fixed)

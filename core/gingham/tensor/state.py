@@ -70,7 +70,13 @@ class State:
             if not isinstance(self._value, Tensor):
                 self._value = Tensor(Storage.of_buffer(self.spec, *self._value))
                 ledger.last_writer = 0
+            self.join_backlog()
             return self._value
+
+    def join_backlog(self) -> None:
+        """Have a value that was set aside computed with the next work that is put off."""
+        if isinstance(self._value, Tensor) and self._value.storage is None:
+            context.pending[id(self._value)] = self._value
 
     def write_now(self, value: Tensor) -> None:
         if value.traced_by is not None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +13,7 @@ from keras.src.backend.common.stateless_scope import get_stateless_scope
 from keras.src.backend.common.symbolic_scope import in_symbolic_scope
 
 from gingham.tensor import State, Tensor, arithmetic, scalar, untraced
-from gingham.tensor.context import context
+from gingham.tensor.context import context, set_aside
 from keras_gingham.src.distribution_lib import require_no_sharding
 from keras_gingham.src.ops.core.tensors import convert_to_tensor
 
@@ -22,6 +23,15 @@ class Variable(KerasVariable):
 
     __array_priority__ = 100  # So that `array * variable` is a tensor.
     _state: State | None = None  # None until the StatelessScope that made the variable ends.
+
+    def __init__(self, initializer: Any, *args: Any, **kwargs: Any) -> None:
+        # Random weights that a saved model's replace are then never computed.
+        with set_aside() if callable(initializer) else contextlib.nullcontext():
+            super().__init__(initializer, *args, **kwargs)
+
+    def _deferred_initialize(self) -> None:
+        with set_aside():
+            super()._deferred_initialize()
 
     @property
     def _value(self) -> Tensor | None:
