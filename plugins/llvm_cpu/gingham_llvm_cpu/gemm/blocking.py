@@ -191,15 +191,16 @@ def gemm_numbers(
     )
     # In a narrow block, listing the next rows takes longer than waiting for them.
     is_wide = block.columns >= 2 * UNROLL * height
+    has_turns = block.depth >= 2 * UNROLL * height  # A shallow one has too few to fetch them in.
     numbers = [
         *(*epilogue, *prologue, batches, rows, columns, depth, product.parts, *block),
         height * max(1, costs.strip_elements // (height * block.columns)),
         costs.packed_tiles * height if packs_left else 0,
         problem.right_is_packed,
-        is_wide and not is_transposed and is_far(rows * depth),
+        is_wide and has_turns and not is_transposed and is_far(rows * depth),
         is_far(columns * depth) and not prologue.address,
     ]
-    streams = streams[:MOST_STREAMS] if is_far(rows * columns * len(streams)) else []
+    streams = streams[:MOST_STREAMS] if has_turns and is_far(rows * columns * len(streams)) else []
     groups = [
         [(axis.extent, axis.left) for axis in product.batch],
         [(axis.extent, axis.right) for axis in product.batch],
