@@ -4,13 +4,14 @@ import math
 
 import numpy as np
 import pytest
-from keras import ops
+from keras import layers, losses, ops
 
 import gingham
 from gingham.compiler import Target, plan
 from gingham.compiler.kernels import Anchored, Nest
 from gingham.compiler.program import Branch, Launch, Loop
 from gingham.devices import find_device, using
+from gingham.ops.pruning import prune
 from gingham.tensor import remat
 
 
@@ -167,6 +168,16 @@ def test_a_value_with_no_path_to_the_loss_adds_nothing(program, order):
     with using("numpy"):
         found = gingham.jit(derivative(ops))(x)
     np.testing.assert_allclose(found, expected, rtol=2e-3, atol=1e-4)
+
+
+def test_a_recurrent_layer_whose_every_path_is_live_carries_no_flags():
+    layer, x = layers.LSTM(2), np.ones((2, 5, 3), "float32")
+    layer.build(x.shape)
+    step = gingham.jit(gingham.grad(lambda x: losses.MeanSquaredError()(x[:, 0, :2], layer(x))))
+    graph = prune(step.compiled_for(x).traced.graph)
+    loops = [node for node in graph.nodes if node.op.name == "scan"]
+    assert len(loops) == 2
+    assert all(source.dtype != "bool" for loop in loops for source in loop.inputs)
 
 
 def turns(x):

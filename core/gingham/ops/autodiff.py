@@ -7,10 +7,9 @@ from typing import Any
 
 from gingham import dtypes
 from gingham.ops import views
-from gingham.ops.elementwise import Select, StopGradient, select
 from gingham.ops.graph import ancestors
-from gingham.ops.node import Constant, Fusion, Node, Op, Result, constant, next_serial, on_behalf_of
-from gingham.ops.terms import Patch, Term, Terms, anywhere, either, total
+from gingham.ops.node import Constant, Fusion, Node, Op, Result, next_serial, on_behalf_of
+from gingham.ops.terms import Patch, Term, Terms, anywhere, either, guarded, is_guard, total
 
 
 class Termwise(Op):
@@ -85,14 +84,13 @@ def _through(node: Node, upstream: list[Terms], active: set[Node]) -> list[Terms
     values, first_serial = list(map(_value_of, upstream)), next_serial()
     gradients = op.gradient(values if node.has_several_results else values[0], node, *node.inputs)
     found: list[Terms] = []
-    for index, (source, gradient) in enumerate(zip(node.inputs, gradients, strict=True)):
+    for source, gradient in zip(node.inputs, gradients, strict=True):
         if gradient is None or source not in active:
             found.append([])
             continue
         if when is not None and not _keeps_zeros(gradient, values, first_serial):
-            zero = constant(0, gradient.dtype)
-            gradient = select(when, gradient, StopGradient()(zero) if when.rank else zero)
-        own = _when_chosen(node, index, when) if isinstance(op, Select) else when
+            gradient = guarded(gradient, when)
+        own = _both(when, node.inputs[0]) if is_guard(node) else when
         if is_elementwise:
             gradient = views.sum_to(views.broadcast(gradient, node.shape), source.shape)
         found.append([Term(gradient, own if source.shape == node.shape else anywhere(own))])
@@ -110,10 +108,5 @@ def _keeps_zeros(gradient: Node, upstream: Sequence[Node | None], first_serial: 
     )
 
 
-def _when_chosen(node: Node, index: int, when: Node | None) -> Node | None:
-    """A choice is a branch if one bool decides it, or if it only lets a gradient through or not."""
-    condition, _, otherwise = node.inputs
-    if condition.rank and not isinstance(otherwise.op, StopGradient):
-        return when
-    taken = condition if index == 1 else ~condition
-    return taken if when is None else when & taken
+def _both(first: Node | None, second: Node) -> Node:
+    return second if first is None else first & second

@@ -13,7 +13,6 @@ from functools import partial
 from gingham import dtypes
 from gingham.ops.autodiff import gradient_terms
 from gingham.ops.contraction import Dot
-from gingham.ops.elementwise import Select, select
 from gingham.ops.graph import Graph, ancestors
 from gingham.ops.indexing import window_positions
 from gingham.ops.node import REGISTRY, Node, Parameter, Spec, constant, parameter
@@ -25,6 +24,8 @@ from gingham.ops.terms import (
     anywhere,
     dense_and_patches,
     either,
+    guarded,
+    is_guard,
     joined,
     total,
 )
@@ -194,12 +195,12 @@ class BackwardLoop:
     def _all_products(self, value: Node) -> Callable[[], Node] | None:
         core = value.inputs[0] if isinstance(value.op, Reshape) else value
         operands = core.inputs
-        if isinstance(core.op, Select) and not operands[0].rank and _is_masked_product(core):
+        if _is_guarded_product(core):
             when, core, _ = operands
             # The older factor is the forward value, which may be infinite. The upstream is left as
             # it is, so that its other products can share its stack.
             forward = min(core.inputs, key=lambda factor: factor.serial)
-            operands = tuple([select(when, x, 0) if x is forward else x for x in core.inputs])
+            operands = tuple([guarded(x, when) if x is forward else x for x in core.inputs])
         op = core.op
         if isinstance(op, Dot):
             time = op.unused_labels()[0]
@@ -233,10 +234,12 @@ class BackwardLoop:
         stacks.update(zip(outputs[len(followers) :], results[len(followers) :], strict=True))
 
 
-def _is_masked_product(choice: Node) -> bool:
-    _, chosen, otherwise = choice.inputs
-    is_zero = otherwise.op == constant(0, choice.dtype).op
-    return isinstance(chosen.op, Dot) and is_zero
+def _is_guarded_product(node: Node) -> bool:
+    if not is_guard(node):
+        return False
+    when, chosen, otherwise = node.inputs
+    is_zero = otherwise.inputs[0].op == constant(0, node.dtype).op
+    return is_zero and not when.rank and isinstance(chosen.op, Dot)
 
 
 class _Results:

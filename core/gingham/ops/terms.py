@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from gingham.ops import views
-from gingham.ops.elementwise import Not
+from gingham.ops.elementwise import Select, StopGradient
 from gingham.ops.indexing import DynamicSlice, DynamicUpdate, Scatter
 from gingham.ops.node import REGISTRY, Constant, Node, Shape, constant
 
@@ -40,11 +40,19 @@ def anywhere(when: Node | None) -> Node | None:
 def either(terms: Terms) -> Node | None:
     """Return when at least one of the terms counts."""
     conditions = list(dict.fromkeys(term.when for term in terms if term.when is not None))
-    if any(term.when is None for term in terms) or any(
-        isinstance(each.op, Not) and each.inputs[0] in conditions for each in conditions
-    ):
+    if any(term.when is None for term in terms):
         return None
     return functools.reduce(operator.or_, conditions) if conditions else constant(False, "bool")
+
+
+def guarded(value: Node, when: Node) -> Node:
+    """Return `value` where `when` holds and zero elsewhere, with no path through the rest."""
+    return Select()(when, value, StopGradient()(constant(0, value.dtype)))
+
+
+def is_guard(node: Node) -> bool:
+    """Whether a choice is between a value and one that can have no gradient, as in `guarded`."""
+    return isinstance(node.op, Select) and isinstance(node.inputs[2].op, StopGradient)
 
 
 def joined(terms: Terms) -> Term | None:
