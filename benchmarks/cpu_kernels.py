@@ -152,9 +152,11 @@ def long_attention(seconds: float) -> None:
     def loss(*operands: Any) -> Any:
         return ops.sum(ops.square(ops.dot_product_attention(*operands)))
 
+    differentiated = gingham.jit(gingham.grad(loss, argnums=(0, 1, 2)))
+    differentiated(*[normal(1, 256, 1, 32)] * 3)  # LLVM itself takes 80 MB.
     operands = [ops.convert_to_tensor(normal(1, 32_768, 1, 32)) for _ in range(3)]
     before, start = peak_megabytes(), time.perf_counter()
-    gingham.jit(gingham.grad(loss, argnums=(0, 1, 2)))(*operands)
+    differentiated(*operands)
     figures = f"{peak_megabytes() - before:.0f} MB, in {time.perf_counter() - start:.1f} s"
     print(f"One head of 32 over 32,768 tokens, with its gradient, adds {figures}.\n")
 

@@ -25,6 +25,7 @@ VARIANTS = [ops.Attention(0.3, masked=True), dataclasses.replace(EVERYTHING, dro
 def small_blocks(name):
     device = CpuDevice(device_for(name).machine, threads=3)
     blocks = {"attention_rows": 32, "attention_gradient_rows": 32, "attention_keys": 22}
+    blocks["attention_sums_bytes"] = 40_000
     device.costs = device.maker.costs = dataclasses.replace(device.costs, **blocks)
     return device
 
@@ -136,14 +137,17 @@ def test_the_unfilled_part_of_a_cache_is_not_read(queries):
     np.testing.assert_allclose(found.numpy(), exact, atol=1e-5)
 
 
-def test_every_run_gives_the_same_bits():
-    rng = np.random.default_rng(0)
-    operands = [rng.standard_normal((1, 500, 1, 16), "float32") for _ in range(4)]
-    operands.append(np.ones((1, 1, 1, 500), bool))
+@pytest.mark.parametrize("keys", [100, 500])
+def test_tasks_that_take_turns_at_the_keys_give_the_same_right_bits_on_every_run(keys):
+    rng, op = np.random.default_rng(0), VARIANTS[0]
+    operands = [rng.standard_normal((1, n, 1, 19), "float32") for n in (500, 500, keys, keys)]
+    operands.append(np.tri(500, keys, dtype=bool)[None, None])
     with using(small_blocks("AVX2")):
-        function = with_gradients(VARIANTS[0])
-        runs = {b"".join(x.numpy().tobytes() for x in function(*operands)) for _ in range(10)}
-    assert len(runs) == 1
+        function = with_gradients(op)
+        runs = [[x.numpy() for x in function(*operands)] for _ in range(10)]
+    assert len({b"".join(x.tobytes() for x in run) for run in runs}) == 1
+    for ours, exact in zip(runs[0], oracle(op, *operands), strict=True):
+        np.testing.assert_allclose(ours, exact, atol=1e-5 * abs(exact).max())
 
 
 @pytest.mark.parametrize("threads", [2, 64])
@@ -151,4 +155,4 @@ def test_a_long_head_and_its_gradient_plan_for_little_memory(threads):
     x = np.empty((1, 32_768, 1, 32), "float32")
     with using(CpuDevice(device_for("AVX2").machine, threads)):
         compiled = with_gradients(ops.Attention(0.2, causal=True)).compiled_for(x, x, x, x)
-        assert compiled.executable.memory_bytes < 80 * 2**20
+        assert compiled.executable.memory_bytes < 32 * 2**20

@@ -65,8 +65,8 @@ class Commands:
         invocation = self._invocations[id(step)]
         starts = [(step.places[operand], offset) for operand, offset in invocation.pointers]
         places = [at._replace(offset=at.offset + offset) if offset else at for at, offset in starts]
-        numbers = address_of(invocation.numbers)
-        self._add(Command.LAUNCH, invocation.address, numbers, invocation.tasks, places=places)
+        for numbers in map(address_of, invocation.rounds):
+            self._add(Command.LAUNCH, invocation.address, numbers, invocation.tasks, places=places)
         if self._pauses:
             self._stop(Command.RETURN, step)
 

@@ -83,7 +83,7 @@ class Costs(CostModel):
     attention_rows: int = 256  # In a block. Packing its keys then takes 4% of its time.
     attention_gradient_rows: int = 128  # The gradient keeps five arrays of them, and two of scores.
     attention_keys: int = 256  # A panel of their scores is half of the first cache.
-    attention_sums_bytes: int = 48 * 2**20  # For all parts' copies of the keys' gradients.
+    attention_sums_bytes: int = 8 * 2**20  # Larger copies of the keys' gradients leave the cache.
     most_decoded_rows: int = 8  # With more, packing the keys for the micro-kernel pays.
 
     heap_cycles: int = 400  # For each of the top k: the several that enter before it, and its exit.

@@ -57,7 +57,7 @@ COMPOSITES: dict[type, Callable[[CompositeKernel, Costs], Job]] = {
 @dataclass(frozen=True)
 class Invocation:
     address: int
-    numbers: np.ndarray
+    rounds: np.ndarray  # A row of numbers for each launch.
     tasks: int
     pointers: list[tuple[int, int]]  # An operand's index, and an offset in bytes.
     needs: tuple[object, ...]  # The code and numbers that must outlive it.
@@ -97,14 +97,12 @@ class KernelMaker:
         return self._composite(kernel)
 
     def _invoke(self, job: Job, pointers: list[tuple[int, int]], *needs: object) -> Invocation:
-        library, numbers = self._library(job.write, *job.settings), job.numbers
+        library, rounds = self._library(job.write, *job.settings), [job.numbers, *job.later_rounds]
         if job.multiplies:
             gemm, routines = self._routines()
-            numbers, needs = [*routines, *numbers], (gemm, *needs)
-        address = library.address("kernel")
-        return Invocation(
-            address, np.array(numbers, "int64"), job.tasks, pointers, (library, *needs)
-        )
+            rounds, needs = [[*routines, *numbers] for numbers in rounds], (gemm, *needs)
+        address, needs = library.address("kernel"), (library, *needs)
+        return Invocation(address, np.array(rounds, "int64"), job.tasks, pointers, needs)
 
     def _routines(self) -> tuple[native.Library, Routines]:
         gemm = self._library(gemm_source, self._instructions, "float32", None)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 from gingham_llvm_cpu.gemm.tiles import Tiles
@@ -21,6 +21,7 @@ class Job(NamedTuple):
     numbers: list[int]
     tasks: int
     multiplies: bool = False  # If so, the addresses of the GEMM's `Routines` go before the numbers.
+    later_rounds: Sequence[list[int]] = ()  # The numbers of more launches, each after the last.
 
 
 class Task:

@@ -1,7 +1,8 @@
 """Attention's gradient, in one pass. No two tasks add to one sum, so every run gives the same bits.
 
-A task takes some blocks of rows, each through all the keys that it sees. A block's gradient is
-complete after that, and the keys' and values' gradients gather in the task's own part.
+A task takes some blocks of rows through the keys that they see, and adds to those keys' and values'
+gradients. Where a problem needs several tasks, each part has its own copy of those. If copies would
+be large, several tasks have seats at one: each round gives every seat other blocks of keys.
 """
 
 from __future__ import annotations
@@ -35,24 +36,36 @@ class _Backward(BlockTask):
         self.to_queries = self.floats(rows * self.padded_depth)
 
     def write(self) -> None:
-        function, given, lanes = self.function, self.given, self.tiles.lanes
-        self.batch, self.key_head, part = self.locate(given.parts)
+        function, given = self.function, self.given
+        tasks = given.parts * given.seats
+        self.batch, self.key_head, number = self.locate(tasks)
+        part, first_keys = number // given.seats, (number + given.round) % given.seats
         problem = (part * given.batches + self.batch) * given.key_heads + self.key_head
         depths = self.padded_depth, self.padded_value_depth
         to_keys, to_values = (
             Sums(result.at(problem * given.keys * depth, FLOAT), depth, function.constant(1))
             for result, depth in zip(self.results[1:], depths, strict=True)
         )
-        for sums in (to_keys, to_values):
-            self.fill(sums.start, given.keys * sums.stride, 0, lanes)
-        with function.loop(part, ceil_divide(self.rows, given.block_rows), given.parts) as block:
+        is_first = given.round.equals(0)
+        with function.when(is_first):
+            self._clear(first_keys, to_keys, to_values)
+        with function.loop(number, ceil_divide(self.rows, given.block_rows), tasks) as block:
             self._begin(block)
-            with self.key_blocks():
+            with self.key_blocks(first_keys, given.seats):
                 with self.row_panels() as panel:
                     self._differentiate(panel)
                 self._add_over_rows(self.to_products, self.query_rows, to_keys)
                 self._add_over_rows(self.weights, self.upstream_rows, to_values)
-            self.write_rows(self.to_queries, self.padded_depth, given.depth, None)
+            for condition, adds in ((is_first, False), (~is_first, True)):
+                with function.when(condition):
+                    self.write_rows(self.to_queries, given.depth, None, adds)
+
+    def _clear(self, first_block: Value, *all_sums: Sums) -> None:
+        function, keys, size = self.function, self.given.keys, self.given.block_keys
+        with function.loop(first_block * size, keys, self.given.seats * size) as first:
+            for sums in all_sums:
+                count = function.least(keys - first, size) * sums.stride
+                self.fill(self.tiles.below(sums, first).start, count, 0, self.tiles.lanes)
 
     def _begin(self, block: Value) -> None:
         given, arrays = self.given, self.arrays

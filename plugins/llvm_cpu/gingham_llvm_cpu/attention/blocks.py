@@ -130,11 +130,13 @@ class BlockTask(AttentionTask):
         self.tiles.pack_right(columns, into.start, into.stride)
 
     @contextlib.contextmanager
-    def key_blocks(self) -> Iterator[None]:
+    def key_blocks(self, first: Value | int = 0, step: Value | int = 1) -> Iterator[None]:
         """Loop over the blocks of keys that some row sees, with their keys and values packed."""
         function, given = self.function, self.given
         end = self.keys_seen(self.times[self.row_count - 1])
-        with function.loop(0, end, given.block_keys) as self.first_key:
+        with function.loop(
+            first * given.block_keys, end, step * given.block_keys
+        ) as self.first_key:
             count = self._find_limits()
             with function.when(count > 0):
                 for array, into in ((self.arrays.key, self.keys), (self.arrays.value, self.values)):
@@ -260,15 +262,18 @@ class BlockTask(AttentionTask):
         bits = threefry(low, high, counters, self.function.constant(0, "uint32"))
         return bits >= self.given.threshold.resized("uint32")
 
-    def write_rows(self, sums: Value, padded: Value, depth: Value, factors: Value | None) -> None:
-        """Write the block's rows of the first result, each times its factor."""
+    def write_rows(
+        self, sums: Value, depth: Value, factors: Value | None, adds: bool = False
+    ) -> None:
+        """Write the block's rows of the first result, each times its factor, or add to them."""
         function, given, lanes = self.function, self.given, self.tiles.lanes
         with function.loop(0, self.row_count) as row:
-            index = (self.batch * given.queries + self.times[row]) * self.heads + self.row_heads[
-                row
-            ]
-            source, target = sums.at(row * padded, FLOAT), self.results[0].at(index * depth, FLOAT)
+            time = self.batch * given.queries + self.times[row]
+            target = self.results[0].at((time * self.heads + self.row_heads[row]) * depth, FLOAT)
+            source = sums.at(row * ceil_divide(depth, lanes) * lanes, FLOAT)
             factor = 1 if factors is None else vector_at(factors, row, 1)
             for start, end, count in ((0, depth & -lanes, lanes), (depth & -lanes, depth, 1)):
                 with function.loop(start, end, count) as column:
-                    target.at(column, FLOAT).store(vector_at(source, column, count) * factor)
+                    value = vector_at(source, column, count) * factor
+                    value = value + vector_at(target, column, count) if adds else value
+                    target.at(column, FLOAT).store(value)

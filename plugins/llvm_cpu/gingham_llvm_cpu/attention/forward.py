@@ -85,4 +85,4 @@ class _Forward(BlockTask):
             self.factors.at(row, FLOAT).store(inverse)
             for result, statistic in zip(self.results[1:], (peak, inverse), strict=True):
                 result.at(self.statistic_index(row), FLOAT).store(statistic)
-        self.write_rows(self.sums, self.padded_value_depth, self.given.value_depth, self.factors)
+        self.write_rows(self.sums, self.given.value_depth, self.factors)

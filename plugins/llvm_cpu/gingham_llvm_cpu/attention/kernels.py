@@ -14,6 +14,7 @@ from gingham_llvm_cpu.attention.lowering import (
     FlashDecoding,
     FlashGradient,
     problem_size,
+    tasks_wanted,
 )
 from gingham_llvm_cpu.attention.scores import attention_numbers, variant
 from gingham_llvm_cpu.costs import Costs
@@ -31,15 +32,25 @@ def attention_job(kernel: CompositeKernel, costs: Costs) -> Job:
     if isinstance(flash, FlashDecoding):
         numbers = [*Routines(0, 0), *attention_numbers(kernel, rows, DECODED_KEYS)]
         return Job(decoding_source, (*settings, given.key.dtype), numbers, problems * flash.parts)
-    block_rows, block_keys = _blocks(flash, given, costs)
-    numbers = attention_numbers(kernel, block_rows, block_keys)
     if isinstance(flash, FlashGradient):
-        return Job(backward_source, settings, numbers, problems * flash.parts, multiplies=True)
-    tasks = problems * ceil_divide(rows, block_rows)
-    return Job(forward_source, settings, numbers, tasks, multiplies=True)
+        seats = _seats(flash, given, costs)
+        blocks = _blocks(flash, given, seats, costs)
+        first, *later = [attention_numbers(kernel, *blocks, seats, turn) for turn in range(seats)]
+        tasks = problems * flash.parts * seats
+        return Job(backward_source, settings, first, tasks, multiplies=True, later_rounds=later)
+    blocks = _blocks(flash, given, 1, costs)
+    tasks = problems * ceil_divide(rows, blocks[0])
+    return Job(forward_source, settings, attention_numbers(kernel, *blocks), tasks, multiplies=True)
 
 
-def _blocks(flash: Flash, given: Operands, costs: Costs) -> tuple[int, int]:
+def _seats(flash: Flash, given: Operands, costs: Costs) -> int:
+    """Return how many tasks each part needs, if each is to have a full block in every round."""
+    by_rows = problem_size(given)[1] // (flash.parts * costs.attention_gradient_rows)
+    by_keys = given.key.shape[1] // costs.attention_keys
+    return max(1, min(ceil_divide(tasks_wanted(given, costs), flash.parts), by_rows, by_keys))
+
+
+def _blocks(flash: Flash, given: Operands, seats: int, costs: Costs) -> tuple[int, int]:
     """Return a block's rows, in whole panels, and its keys. Their operands fit the second cache."""
     (problems, rows), keys = problem_size(given), given.key.shape[1]
     width, depths = (
@@ -55,8 +66,9 @@ def _blocks(flash: Flash, given: Operands, costs: Costs) -> tuple[int, int]:
         each = size * width / costs.multiply_adds(FLOAT) + costs.pack_right_cycles
         block, blocks = each * keys * depths + costs.block_cycles, ceil_divide(panels, size)
         if is_gradient:
-            return ceil_divide(blocks, flash.parts) * block
+            return ceil_divide(blocks, flash.parts * seats) * block
         return costs.finish_cycles(problems * blocks, block)
 
     size = min(range(1, min(panels, max(1, most_rows // width)) + 1), key=cycles)
-    return size * width, ceil_divide(keys, ceil_divide(keys, min(fitting, costs.attention_keys)))
+    key_blocks = seats * ceil_divide(keys, seats * min(fitting, costs.attention_keys))
+    return size * width, ceil_divide(keys, key_blocks)

@@ -85,8 +85,8 @@ def problem_size(given: Operands) -> tuple[int, int]:
     return batch * key_heads, queries * heads // key_heads
 
 
-def _parts_wanted(given: Operands, costs: Costs) -> int:
-    """Two tasks for each thread leave something to steal."""
+def tasks_wanted(given: Operands, costs: Costs) -> int:
+    """For each problem. Two for each thread leave something to steal."""
     return ceil_divide(2 * costs.threads, problem_size(given)[0]) if costs.threads > 1 else 1
 
 
@@ -107,7 +107,7 @@ def _suits_decoding(op: ops.Attention, given: Operands, costs: Costs) -> bool:
 
 
 def _decoded(op: ops.Attention, given: Operands, costs: Costs) -> list[Node]:
-    parts = min(_parts_wanted(given, costs), ceil_divide(given.key.shape[1], DECODED_KEYS))
+    parts = min(tasks_wanted(given, costs), ceil_divide(given.key.shape[1], DECODED_KEYS))
     query = cast(given.query, FLOAT)
     given = given._replace(query=query if _is_contiguous(query) else Dense()(query))
     sums, peaks, totals = FlashDecoding(op, parts)(*given.present()).results()
@@ -125,7 +125,7 @@ def _decoded(op: ops.Attention, given: Operands, costs: Costs) -> list[Node]:
 def _gradients(op: ops.Attention, given: Operands, costs: Costs) -> list[Node]:
     affordable = costs.attention_sums_bytes // (given.key.spec.nbytes + given.value.spec.nbytes)
     panels = ceil_divide(problem_size(given)[1], panel_width(costs.instructions, FLOAT))
-    parts = min(_parts_wanted(given, costs), panels, max(2, affordable))
+    parts = min(tasks_wanted(given, costs), panels, max(1, affordable))
     flash = FlashGradient(op, parts, costs.lanes)
     to_query, *sums = flash(*given.present()).results()
     totals = [nodes.transpose(ops.Reduce("sum", (0,))(x), (0, 2, 1, 3)) for x in sums]

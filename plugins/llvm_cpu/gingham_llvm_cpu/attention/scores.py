@@ -33,6 +33,8 @@ class Numbers(NamedTuple):
     block_rows: Any
     block_keys: Any
     parts: Any
+    seats: Any  # The tasks that take turns at one part's sums, in as many rounds.
+    round: Any
     threshold: Any
     scale: Any  # This and the rest are the bits of a float32.
     soft_cap: Any
@@ -45,7 +47,9 @@ def variant(op: ops.Attention) -> ops.Attention:
     return ops.Attention(1.0, op.causal, op.biased, op.masked, op.has_offset, dropout, soft_cap)
 
 
-def attention_numbers(kernel: CompositeKernel, block_rows: int, block_keys: int) -> list[int]:
+def attention_numbers(
+    kernel: CompositeKernel, block_rows: int, block_keys: int, seats: int = 1, round: int = 0
+) -> list[int]:
     """Return those that follow the addresses of the GEMM's routines."""
     flash = kernel.op
     assert isinstance(flash, Flash)
@@ -53,7 +57,7 @@ def attention_numbers(kernel: CompositeKernel, block_rows: int, block_keys: int)
     (batches, queries, heads, depth), (_, keys, key_heads, value_depth) = query.shape, value.shape
     floats = np.array([op.scale, op.soft_cap, 1 / (1 - op.dropout)], FLOAT).view("int32").tolist()
     sizes = batches, queries, keys, key_heads, heads // key_heads, depth, value_depth
-    numbers = [*sizes, block_rows, block_keys, flash.parts, op.threshold, *floats]
+    numbers = [*sizes, block_rows, block_keys, flash.parts, seats, round, op.threshold, *floats]
     for view in kernel.inputs:
         numbers += [n * dtypes.itemsize(view.dtype) for n in (*view.strides, *[0] * _RANK)[:_RANK]]
     return numbers
