@@ -8,10 +8,9 @@ import pytest
 
 from gingham import ops
 from gingham.devices import Roles
-from gingham.gpu.runtime import session
+from gingham.gpu.runtime import copying, session
 from gingham.ops import Graph, Spec
 from gingham.ops.node import parameter
-from gingham_opencl import copying
 from gingham_opencl.launcher import OpenCLLauncher
 
 BATCH, TOTAL = Spec((64,), "int32"), Spec((), "int32")

@@ -18,6 +18,7 @@ from gingham.gpu.passes.own_kernels import GpuKernel
 from gingham.gpu.render.c import C_TYPES, CRenderer
 from gingham.gpu.render.renderer import Function, KernelSource, Renderer, digest
 from gingham.gpu.runtime.building import GpuBuilder
+from gingham.gpu.runtime.copying import copy_in_threads
 from gingham.gpu.runtime.driver import Bound, Launcher, Turns
 from gingham.gpu.runtime.session import Buffer, GpuSession, OnFirstUse
 from gingham.gpu.sizes import power_below
@@ -54,6 +55,7 @@ __all__ = [
     "Tile",
     "Turns",
     "Worker",
+    "copy_in_threads",
     "digest",
     "power_below",
 ]

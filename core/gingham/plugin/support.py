@@ -6,9 +6,11 @@ from gingham.devices.isolation import isolated
 from gingham.forking import lock_that_fork_awaits
 from gingham.lru import LruCache, cached_property
 from gingham.processors import processor_count
+from gingham.tensor.interrupts import Uninterrupted
 
 __all__ = [
     "LruCache",
+    "Uninterrupted",
     "cached",
     "cached_property",
     "compiling",

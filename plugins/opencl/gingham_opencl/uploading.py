@@ -9,7 +9,7 @@ from collections.abc import Callable
 import numpy as np
 import pyopencl as cl
 
-from gingham_opencl.copying import copy_in_threads
+from gingham.plugin.gpu import copy_in_threads
 
 _BLOCK_BYTES = 2**24
 _MOST_BLOCKS = 3  # One is filled while the device fetches the others.
