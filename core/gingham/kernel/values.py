@@ -17,7 +17,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from gingham import dtypes
@@ -145,7 +145,7 @@ class Value:
         if dtype == "bool":
             return self.differs(0)
         known = self.known
-        if type(known) is int and dtype in _INTEGERS and 0 <= known <= dtypes.highest(dtype):
+        if type(known) is int and dtype in _INTEGERS and 0 <= known < 2**31:
             return constant(known, dtype)
         return Value("cast", _scalar(dtype), self)
 
@@ -242,6 +242,16 @@ def _require(what: str, value: Value, takes: frozenset[DType]) -> DType:
     return value.dtype
 
 
+def _pair(left: Number, right: Number) -> Sequence[Value]:
+    """Do as `_alike` does, sooner in the usual cases: this is much of a start's time."""
+    if isinstance(left, Value):
+        if not isinstance(right, Value):
+            return left, constant(right, left.dtype)
+        if left.dtype == right.dtype:
+            return left, right
+    return _alike(left, right)
+
+
 def _alike(*numbers: Number) -> list[Value]:
     dtype = None
     for each in numbers:
@@ -253,12 +263,12 @@ def _alike(*numbers: Number) -> list[Value]:
 
 
 def _binary(op: str, takes: frozenset[DType], left: Number, right: Number) -> Value:
-    left, right = _alike(left, right)
+    left, right = _pair(left, right)
     return Value(op, _require(op, left, takes), left, right)
 
 
 def _add(left: Number, right: Number) -> Value:
-    left, right = _alike(left, right)
+    left, right = _pair(left, right)
     if _require("+", left, _NUMBERS) in _UNSIGNED:
         if left.op == "constant":
             left, right = right, left
@@ -273,14 +283,14 @@ def _add(left: Number, right: Number) -> Value:
 
 
 def _subtract(left: Number, right: Number) -> Value:
-    left, right = _alike(left, right)
+    left, right = _pair(left, right)
     if left.dtype in _UNSIGNED and right.known is not None:
         return left + -right.known
     return _binary("subtract", _NUMBERS, left, right)
 
 
 def _multiply(left: Value, right: Number) -> Value:
-    left, right = _alike(left, right)
+    left, right = _pair(left, right)
     if _require("*", left, _NUMBERS) in _UNSIGNED:
         if left.op == "constant":
             left, right = right, left
@@ -293,7 +303,7 @@ def _multiply(left: Value, right: Number) -> Value:
 
 
 def _divide_positions(op: str, left: Value, right: Number) -> Value:
-    left, right = _alike(left, right)
+    left, right = _pair(left, right)
     dtype, divisor = _require("//", left, _INTEGERS), right.known
     if divisor is not None and left.known is not None:
         return constant(divmod(left.known, divisor)[op == "remainder"], dtype)
@@ -304,7 +314,7 @@ def _divide_positions(op: str, left: Value, right: Number) -> Value:
 
 
 def _logical(op: str, left: Value, right: Number, neutral: bool) -> Value:
-    left, right = _alike(left, right)
+    left, right = _pair(left, right)
     dtype = _require(op, left, _BITS)
     for one, other in ((left, right), (right, left)):
         if dtype == "bool" and one.known is not None and (op != "xor" or not one.known):
@@ -322,7 +332,7 @@ def _shift(op: str, value: Value, count: Number) -> Value:
 
 
 def _compare(op: str, holds: Callable[[Any, Any], bool], left: Number, right: Number) -> Value:
-    left, right = _alike(left, right)
+    left, right = _pair(left, right)
     if left.op == right.op == "constant" and left.dtype not in _FLOATS:
         return constant(holds(left.known, right.known), "bool")
     return Value(op, "bool", left, right)

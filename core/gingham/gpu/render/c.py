@@ -126,16 +126,15 @@ class CRenderer(Renderer):
                 bits = exact.view(f"uint{8 * exact.itemsize}")
                 return self.value(constant(int(bits), bits.dtype.name).bitcast(dtype))
             return f"({float(exact)!r}{_SUFFIXES[dtype]})"
-        if dtype not in _SUFFIXES or number == dtypes.lowest(dtype) != 0:
+        if dtype not in _SUFFIXES or number in (-(2**31), -(2**63)):
             return f"(({C_TYPES[dtype]}){int(number) % 2**64:#x}UL)"
         return f"{number}{_SUFFIXES[dtype]}" if number >= 0 else f"({number}{_SUFFIXES[dtype]})"
 
     def simple(self, statement: ir.Statement) -> str:
         match statement:
-            case ir.Let(name, None):
-                return f"{self._declared(name)};"
-            case ir.Let(name, Value() as value):
-                return f"{self._declared(name)} = {self.value(value)};"
+            case ir.Let():
+                first = "" if statement.value is None else f" = {self.value(statement.value)}"
+                return f"{self._declared(statement.name)}{first};"
             case ir.Load((name,), source):
                 return f"{self._declared(name)} = {self._element(source, name.dtype, 1)};"
             case ir.Load(names, source):

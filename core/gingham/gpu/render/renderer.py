@@ -6,7 +6,7 @@ import hashlib
 import re
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from gingham.kernel import statements as ir
@@ -29,6 +29,7 @@ _OPERATORS = {
     "less_equal": "<=",
 }
 _ON_BOOLS = _OPERATORS | {"and": "&&", "or": "||", "xor": "!="}
+_STRUCTURAL = (ir.When, ir.For, ir.Repeat, ir.Break, ir.Intrinsic)
 _PLACEHOLDER = re.compile(r"\$(\d+)")
 
 
@@ -107,32 +108,32 @@ class Renderer(ABC):
         return self.special(value)
 
     def block(self, body: Sequence[ir.Statement]) -> str:
-        return "\n".join(self._lines(body, "  "))
+        lines: list[str] = []
+        self._write(body, "  ", lines)
+        return "\n".join(lines)
 
-    def _lines(self, body: Sequence[ir.Statement], indent: str) -> Iterator[str]:
-        deeper = indent + "  "
-        for statement in body:
-            match statement:
-                case ir.Assign(variable, value):
-                    yield f"{indent}{self.value(variable)} = {self.value(value)};"
-                case ir.When(condition, chosen, otherwise):
-                    yield f"{indent}if ({self.value(condition)}) {{"
-                    yield from self._lines(chosen, deeper)
-                    if otherwise:
-                        yield f"{indent}}} else {{"
-                        yield from self._lines(otherwise, deeper)
-                    yield f"{indent}}}"
-                case ir.For() | ir.Repeat():
-                    before, after = self.loop(statement)
-                    yield indent + before
-                    yield from self._lines(statement.body, deeper)
-                    yield indent + after
-                case ir.Break():
-                    yield f"{indent}break;"
-                case ir.Intrinsic():
-                    yield indent + self._intrinsic(statement)
-                case _:
-                    yield indent + self.simple(statement)
+    def _write(self, body: Sequence[ir.Statement], indent: str, lines: list[str]) -> None:
+        for each in body:
+            if isinstance(each, ir.Assign):
+                lines.append(f"{indent}{self.value(each.variable)} = {self.value(each.value)};")
+            elif not isinstance(each, _STRUCTURAL):
+                lines.append(indent + self.simple(each))
+            elif isinstance(each, ir.When):
+                lines.append(f"{indent}if ({self.value(each.condition)}) {{")
+                self._write(each.body, indent + "  ", lines)
+                if each.otherwise:
+                    lines.append(f"{indent}}} else {{")
+                    self._write(each.otherwise, indent + "  ", lines)
+                lines.append(f"{indent}}}")
+            elif isinstance(each, ir.Break):
+                lines.append(f"{indent}break;")
+            elif isinstance(each, ir.Intrinsic):
+                lines.append(indent + self._intrinsic(each))
+            else:
+                before, after = self.loop(each)
+                lines.append(indent + before)
+                self._write(each.body, indent + "  ", lines)
+                lines.append(indent + after)
 
     def _intrinsic(self, intrinsic: ir.Intrinsic) -> str:
         operands = [

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from gingham.collector import collector_paused
 from gingham.compiler.program import Branch, Call, Launch, Loop, Place, Plan, Program, Step
 from gingham.compiler.report import profiles
 from gingham.devices import Buffer, Executable, Run, handwritten
@@ -110,6 +111,7 @@ class GroupTooLarge(Exception):
 class _Replay:
     """One program, built."""
 
+    @collector_paused()
     def __init__(self, device: Driver, traits: GpuTraits, program: Program) -> None:
         self._device, self._inputs = device, len(program.inputs)
         self._sizes = [*[spec.nbytes for spec in program.outputs], *program.arenas]

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from gingham.compiler.affine import Affine
 from gingham.compiler.kernels import Instruction, Nest, needed_by
 from gingham.dtypes import itemsize
-from gingham.gpu.templates.numbers import Numbers, literal_arguments
+from gingham.gpu.templates.numbers import Numbers
 from gingham.kernel import functions
 from gingham.kernel.statements import VECTOR, Array
 from gingham.kernel.values import Number, Value, constant
@@ -57,7 +57,7 @@ class Evaluation:
     def run(self, roots: Iterable[int], store_offset: Number = 0) -> None:
         """Write what `roots` need and is not in scope yet, with the stores last."""
         code = self.nest.code
-        needed, given = needed_by(code, roots, self.values), literal_arguments(self.nest)
+        needed, given = needed_by(code, roots, self.values), self.numbers.given_literals(self.nest)
         for index in needed:
             if index in given:
                 self.values[index] = [

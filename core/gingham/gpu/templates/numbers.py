@@ -47,6 +47,7 @@ class Numbers:
     def __init__(self, code: Builder, are_fixed: bool) -> None:
         self.code, self.are_fixed = code, are_fixed
         self._known: dict[Hashable, Value] = {}
+        self._literals: dict[int, set[int]] = {}  # By identity: hashing a nest walks all its code.
 
     def one(self, number: int, hint: str, owner: Hashable = None) -> Value:
         """Return a number. Equal ones of one owner share an argument."""
@@ -60,6 +61,11 @@ class Numbers:
     def row(self, numbers: Sequence[int], hint: str) -> list[Value]:
         """Return some extents or strides. Only equal rows share arguments."""
         return [self.one(n, hint, (axis, *numbers)) for axis, n in enumerate(numbers)]
+
+    def given_literals(self, nest: Nest) -> set[int]:
+        if id(nest) not in self._literals:
+            self._literals[id(nest)] = literal_arguments(nest)
+        return self._literals[id(nest)]
 
     def literal(self, literal: Constant) -> Value:
         """Return a constant that is given as an argument."""
