@@ -11,10 +11,13 @@ import gingham
 from gingham import dtypes, ops
 from gingham.compiler.program import walk
 from gingham.devices import using
+from gingham.plugin.compiler import Axis, Contract
 from gingham.tensor import as_tensor
 from gingham.testing import Inputs
 from gingham_llvm_cpu import native, system
+from gingham_llvm_cpu.costs import Costs
 from gingham_llvm_cpu.device import CpuDevice
+from gingham_llvm_cpu.gemm.blocking import gemm_numbers
 from gingham_llvm_cpu.winograd.lowering import WinogradConv, WinogradGradient
 from llvm_cpu.guard_pages import guarded
 
@@ -62,6 +65,15 @@ def test_a_short_last_batch_compiles_no_new_contraction(monkeypatch):
     with using(cpu(2)):
         assert contractions_compiled(32)
         assert not contractions_compiled(27)
+
+
+@pytest.mark.parametrize("sizes", [(2048, 2048, 2048), (1024, 1024, 256), (128, 3072, 768)])
+def test_a_product_leaves_tasks_for_fast_cores_to_steal(sizes):
+    rows, columns, depth = sizes
+    axes = Axis(rows, depth, 0), Axis(columns, 0, 1), Axis(depth, 1, columns)
+    product = Contract((), *[(axis,) for axis in axes])
+    _, tasks = gemm_numbers(product, "float32", Costs(system.AVX2, threads=16), (0, 0), [])
+    assert tasks >= 3 * 16
 
 
 def test_reductions_give_the_same_bits_on_any_number_of_threads():

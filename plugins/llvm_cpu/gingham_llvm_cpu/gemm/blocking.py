@@ -138,7 +138,9 @@ def _candidates(problem: _Problem, costs: Costs) -> Iterator[_Block]:
         open_rows = costs.open_sums_bytes // (wide * itemsize)
         tallest = MOST_ROWS if deep == problem.depth else min(MOST_ROWS, open_rows)
         fewest_down = ceil_divide(problem.rows, tallest - height)
-        for down in range(fewest_down, fewest_down + 8 * costs.threads):
+        beside = problem.matrices * ceil_divide(problem.columns, wide)
+        more = min(costs.tasks_per_thread * costs.threads // beside, problem.rows // height)
+        for down in range(fewest_down, fewest_down + more + 2):
             tall = ceil_divide(problem.rows, down)
             # Rounding up to whole tiles would leave the last of some short blocks far shorter.
             yield _Block(
