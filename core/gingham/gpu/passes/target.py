@@ -33,6 +33,7 @@ class GpuTarget(Target):
         super().__init__(device)
         self._is_recurrent = is_recurrent
         self._traits, self.costs = traits, traits.costs
+        self.most_operands = min(self.most_operands, traits.most_buffers)
         self.allocation_bytes = traits.allocation_bytes
 
     def lower(self, node: Node, is_invariant: Callable[[Node], bool]) -> Node | list[Node] | None:
