@@ -73,7 +73,7 @@ def products(seconds: float) -> None:
     for (labels, m, n, k), (ours, theirs) in zip(PRODUCTS, times, strict=True):
         rates = [f"{2 * m * n * k / each / 1e9:.0f}" for each in (ours, theirs)]
         rows.append([f"{labels}: {m}, {n}, {k}", *rates, f"{theirs / ours:.2f}x"])
-    print(table(["m, n, k; GFLOP/s", "gingham", "NumPy's BLAS", "speed-up"], rows))
+    print(table(["m, n, k; GFLOP/s", "gingham", "NumPy's BLAS", "ratio"], rows))
     print(f"products: geometric mean {statistics.geometric_mean(times[:, 1] / times[:, 0]):.2f}x\n")
 
 
@@ -143,7 +143,7 @@ def others(seconds: float) -> None:
         [name, f"{1e3 * ours:.3f}", f"{1e3 * theirs:.3f}", f"{theirs / ours:.2f}x"]
         for name, (ours, theirs) in zip(cases, times, strict=True)
     ]
-    print(table(["ms", "gingham", "jax", "speed-up"], rows))
+    print(table(["ms", "gingham", "jax", "ratio"], rows))
 
 
 def long_attention(seconds: float) -> None:

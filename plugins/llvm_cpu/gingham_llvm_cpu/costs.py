@@ -42,7 +42,7 @@ class Costs(CostModel):
     shuffle_cycles: float = 0.8  # Bringing an element of a short row into its lane.
     fewest_unrolled: int = 2**14  # Elements. A smaller nest would not repay a kernel of its own.
 
-    fetch_left_cycles: float = 0.12  # For an element of a GEMM's operand, from the last cache.
+    fetch_left_cycles: float = 0.2  # For an element of a GEMM's operand, from the last cache.
     fetch_right_cycles: float = 0.4  # Weights that were packed beforehand come from memory.
     pack_left_cycles: float = 0.8  # Copied in runs of a tile's height.
     pack_right_cycles: float = 0.7  # Copied in whole vectors.

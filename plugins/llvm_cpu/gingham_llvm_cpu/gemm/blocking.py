@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, chain
@@ -20,6 +21,7 @@ from gingham_llvm_cpu.system import CACHE_LINE, InstructionSet
 # The largest blocks, for which the kernel sets scratch memory aside. Past these sizes, what a block
 # spends on fetching and packing is already under 2% of its work.
 MOST_ROWS, MOST_COLUMNS, MOST_DEPTH = 1536, 256, 768
+_PAGE = 4096  # Addresses this far apart fall in one set of the first cache.
 MOST_STREAMS = 8  # More would not fit among the prefetches of a block of ordinary depth.
 
 
@@ -185,11 +187,13 @@ def gemm_numbers(
     def is_far(elements: int) -> bool:
         return batches * elements * itemsize > costs.threads * costs.panels_bytes
 
-    # Packing pays if several panels use the rows, and their lines would crowd the first cache.
+    # Packing pays if several panels use the rows, and their lines would crowd the first cache. A
+    # stride that is a power of two leaves them few of its sets.
+    crowding = max(CACHE_LINE, math.gcd(product.depth[-1].left * itemsize, _PAGE))
     packs_left = (
         is_transposed
         and block.columns > 2 * panel_width(costs.instructions, dtype)
-        and block.depth * CACHE_LINE > costs.first_cache_bytes // 4
+        and block.depth * crowding > costs.first_cache_bytes // 4
     )
     # In a narrow block, listing the next rows takes longer than waiting for them.
     is_wide = block.columns >= 2 * UNROLL * height
