@@ -85,7 +85,7 @@ def transformer():
 
 def test_images_of_any_size_use_the_ops_of_onnx(tmp_path):
     found = exported(convolutional(), tmp_path, sizes=[(1, 9), (5, 22), (2, 47)])
-    own = {"Conv": 2, "BatchNormalization": 1, "MaxPool": 1, "AveragePool": 1, "Transpose": 2}
+    own = {"Conv": 2, "BatchNormalization": 1, "MaxPool": 1, "AveragePool": 1, "Transpose": 1}
     assert {name: found[name] for name in own} == own
 
 
@@ -120,6 +120,15 @@ def test_axes_share_a_name_only_if_they_must_be_equal(tmp_path):
     assert lengths == ["a_axis1", "b_axis1", "b_axis1", "a_axis1"]
 
 
+def test_named_inputs_and_a_short_table_of_positions_as_in_bert(tmp_path):
+    inputs = {name: keras.Input((None,), dtype="int32", name=name) for name in ("ids", "mask")}
+    placed = layers.Lambda(lambda x: x + ops.array(normal(48, 8))[: x.shape[1]], (None, 8))
+    x = placed(layers.Embedding(5, 8)(inputs["ids"]))
+    y = layers.MultiHeadAttention(2, 4)(x, x, attention_mask=inputs["mask"][:, None])
+    found = exported(keras.Model(inputs, {"all": y, "first": y[:, 0]}), tmp_path, [(3, 2), (1, 48)])
+    assert found["Attention"] == 1
+
+
 def u_net():
     image = keras.Input((None, None, 3))
     down = layers.MaxPooling2D()(layers.Conv2D(4, 3, padding="same")(image))
@@ -148,6 +157,7 @@ MODELS = {
         layers.Resizing(26, 7, "bicubic"),
         layers.Resizing(9, 9, antialias=True),
     ),
+    "adaptive_pool": lambda: stack((None, None, 2), layers.AdaptiveAveragePooling2D(1)),
     "group_norm": lambda: stack((None, None, 4), layers.GroupNormalization(2)),
     "over_time": lambda: stack(
         (None, 4),
@@ -241,14 +251,6 @@ def test_weights_that_no_protobuf_holds_go_beside_it(tmp_path, monkeypatch):
 def test_other_formats_are_refused_with_the_route(tmp_path, format):
     with pytest.raises(NotImplementedError, match=r"format='onnx'.*model\.save.*KERAS_BACKEND="):
         stack((3,), layers.Dense(2)).export(tmp_path / "model", format=format)
-
-
-@pytest.mark.full
-def test_a_keras_hub_bert(tmp_path):
-    import keras_hub
-
-    model = keras_hub.models.BertBackbone(50, 2, 2, 16, 32, max_sequence_length=64)
-    assert exported(model, tmp_path, sizes=[(3, 2), (5, 22), (1, 64)])["Attention"] == 2
 
 
 @pytest.mark.full

@@ -134,3 +134,15 @@ def test_shapes_that_do_not_fit_name_the_node():
     model = load(parsed("net (float[N, M] x) => (float[N, N] y) { [square] y = MatMul (x, x) }"))
     with pytest.raises(ValueError, match=r"In the MatMul node 'square', given float32\[2, 3\]"):
         model.run({"x": normal(2, 3)})
+
+
+def test_a_length_past_the_table_of_positions_is_an_error():
+    text = """net (float[T] x) => (float[T, 300] y) {
+        start = Constant <value_int = 0> ()
+        step = Constant <value_int = 1> ()
+        length = Size (x)
+        positions = Range (start, length, step)
+        y = Gather (table, positions)
+    }"""
+    with pytest.raises(ValueError, match="from 0 to 10 do not fit an axis of 10"):
+        load(parsed(text, table=TABLE)).run({"x": normal(11)})

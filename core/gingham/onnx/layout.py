@@ -26,6 +26,8 @@ def sink_transposes(graph: Graph, anchors: tuple[type[ops.Op], ...]) -> Graph:
             return _merged(node)
         for source in node.inputs:
             is_transposed = isinstance(source.op, ops.Transpose) and source.inputs[0] in anchored
+            if is_transposed and isinstance(node.op, ops.Reduce) and not node.op.first_wins:
+                return _reduced_in_place(node.op, source)
             if is_transposed and (moved := _before_transpose(node, source)) is not None:
                 return views.transpose(moved, source.op.axes)
         follows = not isinstance(node.op, _REORDERING) and not anchored.isdisjoint(node.inputs)
@@ -41,6 +43,13 @@ def _merged(node: Node) -> Node | None:
     if not isinstance(source.op, ops.Transpose):
         return None
     return views.transpose(source.inputs[0], [source.op.axes[axis] for axis in node.op.axes])
+
+
+def _reduced_in_place(op: ops.Reduce, transposed: Node) -> Node:
+    axes = transposed.op.axes
+    reduced = replace(op, axes=tuple(sorted(axes[axis] for axis in op.axes)))(*transposed.inputs)
+    kept = [own for axis, own in enumerate(axes) if axis not in op.axes]
+    return views.transpose(reduced, [sorted(kept).index(own) for own in kept])
 
 
 def _before_transpose(node: Node, transposed: Node) -> Node | None:

@@ -10,7 +10,7 @@ from gingham.onnx.operators import EXPANDED, OPERATORS
 from gingham.onnx.structure import Body, Call
 
 NEWEST_OPSET = 28  # A later one may change what an op means.
-_PLACES_SHOWN = 5  # For each fault, so that a deep model's list stays readable.
+_PLACES_SHOWN = 24  # One for each layer of a large transformer. More would bury the other faults.
 
 
 def require_support(body: Body, unsupported_types: list[tuple[str, str]], name: str) -> None:

@@ -93,8 +93,9 @@ class Patterns:
             scale, variance, epsilon = factor, constant(1, x.dtype), 0.0
         vectors = [
             views.reshape(views.broadcast(each, factor.shape), [mean.size])
-            for each in (scale, constant(0, x.dtype), views.reshape(mean, factor.shape), variance)
+            for each in (scale, views.reshape(mean, factor.shape), variance)
         ]
+        vectors.insert(1, views.full([mean.size], 0, x.dtype))
 
         def make(first: Node, spec: Spec) -> Node:
             return Spatial("BatchNormalization", spec, (("epsilon", epsilon),))(first, *vectors)
@@ -113,7 +114,9 @@ class Patterns:
         if not kind.startswith(("Conv", "Batch")) or self._channel_axis(bias, y) != order.index(1):
             return None
         vector, inputs = views.reshape(bias, [bias.size]), source.inputs
-        result = source.op(*inputs[:2], inputs[2] + vector if inputs[2:] else vector, *inputs[3:])
+        if inputs[2:] and match(inputs[2], ("broadcast", 0)) is None:
+            vector = inputs[2] + vector
+        result = source.op(*inputs[:2], vector, *inputs[3:])
         return views.transpose(result, order)
 
 

@@ -156,8 +156,14 @@ class _Writer:
 
     def _stored(self, storages: list[Storage]) -> Symbol:
         first, arrays = storages[0], [storage.array() for storage in storages]
-        if all(s is first or s.array().tobytes() == arrays[0].tobytes() for s in storages):
+        if all(s is first or _are_equal(s, first) for s in storages):
             return Fixed(arrays[0], self._weight_names.get(first, "constant"))
+        if all(array.size and (array == array.flat[0]).all() for array in arrays):
+            fill = self._extents.scalar(
+                [array.flat[0].item() for array in arrays], first.spec.dtype
+            )
+            shape = list(zip(*[array.shape for array in arrays], strict=True))
+            return self.builder.add("Expand", fill, self._extents.vector(shape))
         if arrays[0].dtype.kind == "f" or _common([array.shape for array in arrays])[1:]:
             raise NoFormula
         sizes = self._extents.vector(list(zip(*[a.ravel().tolist() for a in arrays], strict=True)))
@@ -268,6 +274,10 @@ class _Writer:
         }
         is_last = self.builder.add("GreaterOrEqual", index, Fixed(np.array(len(earlier), "int32")))
         return self.builder.add_several("If", [is_last], len(outputs), **bodies)
+
+
+def _are_equal(one: Storage, other: Storage) -> bool:
+    return one.spec == other.spec and one.array().tobytes() == other.array().tobytes()
 
 
 def _folded(nodes: Row, operands: list[Any]) -> Fixed | None:

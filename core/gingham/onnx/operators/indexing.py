@@ -6,7 +6,8 @@ import math
 from typing import Any, Literal
 
 from gingham import dtypes, ops
-from gingham.onnx.operators.registry import integer, operator
+from gingham.errors import ShapeError
+from gingham.onnx.operators.registry import integer, operator, values
 from gingham.onnx.operators.shapes import unsqueeze
 from gingham.tensor import Tensor, apply, arithmetic, arrays
 from gingham.tensor.arguments import positions
@@ -21,6 +22,12 @@ _SCATTERS: dict[str, Any] = {"none": "replace", "add": "sum", "mul": "prod"}
 def gather(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     if indices.storage is not None and not indices.ndim:
         return x[(*[slice(None)] * normalize_axis(axis, x.ndim), integer(indices))]
+    if indices.traced_by is None and indices.size:  # Such as positions past the end of their table.
+        known, extent = values(indices), x.shape[axis]
+        if not -extent <= known.min() <= known.max() < extent:
+            raise ShapeError(
+                f"Indices from {known.min()} to {known.max()} do not fit an axis of {extent}."
+            )
     return arrays.take(x, indices, axis)
 
 
