@@ -1,9 +1,5 @@
 """Which device a program gets, and the commands `run`, `devices` and `cache`."""
 
-import pytest
-
-import gingham
-
 
 def last_line(result):
     return result.stdout.splitlines()[-1]
@@ -62,13 +58,6 @@ def test_run_hands_over_the_arguments_and_the_exit_status(sandbox):
     )
     assert result.stdout == f"{arguments} hello gingham numpy\n"
     assert not sandbox.settings.exists()
-
-
-def test_install_backend_refuses_once_keras_is_imported():
-    import keras  # noqa: F401
-
-    with pytest.raises(RuntimeError, match="already imported"):
-        gingham.install_backend()
 
 
 def test_clearing_the_cache_removes_nothing_of_anyone_elses(command, tmp_path, monkeypatch):

@@ -40,7 +40,7 @@ def test_ranks_are_counted_from_the_launchers_environment(environment, ranks):
 def test_a_launch_without_mpi4py_says_what_to_install(monkeypatch):
     monkeypatch.setenv("PMI_SIZE", "2")
     monkeypatch.setitem(sys.modules, "mpi4py", None)
-    with pytest.raises(DistributedError, match=r"one of 2 (?s:.*)gingham\[mpi\]"):
+    with pytest.raises(DistributedError, match=r"one of 2 (?s:.*)pip install mpi4py"):
         joining.current_world.__wrapped__()
 
 

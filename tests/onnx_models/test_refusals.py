@@ -1,5 +1,7 @@
 """Files and feeds that cannot be used get one error that names the cause."""
 
+import os
+
 import numpy as np
 import onnx
 import pytest
@@ -16,6 +18,8 @@ LOOKUP = """net (int64[N, T] ids, float[N, 3, 2, 4] image)
 }"""
 TABLE = normal(10, 300)
 FEED = {"ids": np.array([[1, 2], [3, 4]]), "image": normal(2, 3, 2, 4)}
+
+links = pytest.mark.skipif(os.name == "nt", reason="Symbolic links need an administrator.")
 
 
 def saved(folder, location="weights.bin"):
@@ -79,7 +83,7 @@ def test_external_data_must_be_there_and_whole(tmp_path):
         load(path)
 
 
-@pytest.mark.parametrize("way", ["relative", "absolute", "link"])
+@pytest.mark.parametrize("way", ["relative", "absolute", pytest.param("link", marks=links)])
 def test_external_data_outside_the_folder_is_not_read(tmp_path, way):
     outside = saved(tmp_path / "other").with_name("weights.bin")
     location = {"relative": "../other/weights.bin", "absolute": str(outside), "link": "link"}[way]
@@ -90,6 +94,7 @@ def test_external_data_outside_the_folder_is_not_read(tmp_path, way):
         load(path)
 
 
+@links
 def test_a_cache_that_links_both_files_is_read(tmp_path):
     saved(tmp_path / "blobs")
     for name in ("model.onnx", "weights.bin"):

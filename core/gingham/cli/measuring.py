@@ -11,33 +11,36 @@ from gingham.devices.isolation import isolated
 from gingham.devices.survey import Listing
 from gingham.devices.verdicts import reopened
 
-_SECONDS = 30.0  # With the checks before it, and the step that is under way, that is a minute.
+# With the checks before it and the step that is under way at the end, `setup` takes under a minute.
+_ALL_SECONDS = 45.0
+_LEAST_SECONDS, _MOST_SECONDS = 15.0, 30.0
 
 Report = dict[str, Any]
 
 
-def measure(device: Listing, unsafe: Mapping[str, str], timeout: float) -> Report:
+def measure(device: Listing, unsafe: Mapping[str, str], timeout: float, spent: float) -> Report:
     """Measure and save. If that fails, the device keeps the costs that it had."""
+    seconds = min(max(_ALL_SECONDS - spent, _LEAST_SECONDS), _MOST_SECONDS)
     with output.working(f"Measuring {device.name}") as update:
 
         def show(item: str | Report) -> None:
             if isinstance(item, str):
                 update(f"Measuring {device.name}: {item}")
 
-        account = isolated(_calibrate, device.name, unsafe, seconds=timeout, watch=show)
+        account = isolated(_calibrate, device.name, unsafe, seconds, seconds=timeout, watch=show)
     if account.failure is None:
         return account.items[-1]
     stage = f"while measuring {account.items[-1]}, " if account.items else ""
     return {"error": stage + account.failure}
 
 
-def _calibrate(name: str, unsafe: Mapping[str, str]) -> Iterator[str | Report]:
+def _calibrate(name: str, unsafe: Mapping[str, str], seconds: float) -> Iterator[str | Report]:
     from gingham.gpu.device import GpuDevice  # Deferred, so that other commands start sooner.
     from gingham.gpu.tuning import calibration, record
 
     device = reopened(name, unsafe)
     assert isinstance(device, GpuDevice)
-    found = yield from calibration.calibrate(device, _SECONDS)
+    found = yield from calibration.calibrate(device, seconds)
     path = record.save(device, replace(found.record, choices=device.tuning.choices))
     yield {
         "launch_seconds": found.launch_seconds,

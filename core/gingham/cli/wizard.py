@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import os
 import sys
+import time
 from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Annotated, Any
@@ -58,6 +59,7 @@ def setup(
             raise typer.BadParameter("It goes with no choice to save.", param_hint="--undo")
         return _undo(as_json)
     saved_device()  # A file that could not be replaced is refused before the wait.
+    start = time.monotonic()
     found = look_around(timeout)
     wanted = found.devices if device is None else [requested(found, Request(device, "--device"))]
     verdicts = {}
@@ -65,6 +67,7 @@ def setup(
         with output.working(f"Checking {listing.name}"):
             verdicts[listing] = examine(listing, found.unsafe, timeout)
     choice = best = _recommended(verdicts)
+    spent = time.monotonic() - start
 
     if not as_json:
         _show(verdicts, best if device is None else None)
@@ -77,7 +80,7 @@ def setup(
         _save(choice, default)
         (chosen,) = [listing for listing in verdicts if listing.name == choice]
         if chosen.tunable and measure:
-            measured = measuring.measure(chosen, found.unsafe, timeout)
+            measured = measuring.measure(chosen, found.unsafe, timeout, spent)
 
     failure = f"{', '.join(each.name for each in wanted)} failed the check, so nothing was saved."
     if as_json:

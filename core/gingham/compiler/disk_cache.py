@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import os
+import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -23,8 +24,10 @@ def _kernel_directory() -> Path:
 
 def _is_private(directory: Path) -> bool:
     """Entries are executable code, so nobody else may be able to write them."""
+    if sys.platform == "win32":
+        return True
     status = directory.stat()
-    return os.name != "posix" or (status.st_uid == os.geteuid() and not status.st_mode & 0o022)
+    return status.st_uid == os.geteuid() and not status.st_mode & 0o022
 
 
 def cached(key: tuple[str, ...], build: Callable[[], bytes]) -> bytes:

@@ -8,9 +8,15 @@ rounding or speed.
 """
 
 import contextlib
+import platform
 import sys
 from collections.abc import Iterator
 from types import ModuleType
+
+if (platform.system(), platform.machine()) != ("Linux", "x86_64"):
+    import pytest
+
+    pytest.skip("The stand-in for Metal needs Linux on x86-64.", allow_module_level=True)
 
 from . import metalcompute
 from .hardware import Fault, Gpu, machine
