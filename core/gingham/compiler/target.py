@@ -29,6 +29,8 @@ class Target:
     costs = CostModel()
     most_operands = 24
     """That one kernel may have. Metal, which allows the fewest, has 31 slots for all arguments."""
+    most_reads = 10
+    """The arrays that one expression may read, so that two of them fit in a kernel."""
     alignment = 64
     """In bytes, of the arrays in the arena. The slices that a loop steps through may have less."""
     allocation_bytes: float = math.inf

@@ -13,7 +13,6 @@ from gingham.gpu.micro_kernels.base import (
     Tile,
     Worker,
 )
-from gingham.gpu.micro_kernels.matrices import SubgroupMatrices
 from gingham.gpu.micro_kernels.multiply_add import LIGHT_MULTIPLY_ADD, MULTIPLY_ADD
 from gingham.gpu.passes.own_kernels import GpuKernel
 from gingham.gpu.render.c import C_TYPES, CRenderer
@@ -52,7 +51,6 @@ __all__ = [
     "Renderer",
     "Run",
     "Spacing",
-    "SubgroupMatrices",
     "Sums",
     "Tile",
     "Turns",

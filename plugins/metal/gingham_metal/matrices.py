@@ -4,33 +4,75 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from gingham.plugin.gpu import Pace, SubgroupMatrices, Tile
-from gingham.plugin.kernel import Array, Builder, Variable
+from gingham.plugin.gpu import MicroKernel, Pace, Panel, Spacing, Sums, Tile, Worker
+from gingham.plugin.kernel import Array, Builder, Value, Variable
 
+_SIDE = 8
+_PADDING = 4  # It keeps the lines of a matrix on different banks.
 _MATRIX = "simdgroup_float8x8"
 
 
 @dataclass(frozen=True, eq=False)
-class SimdgroupMatrices(SubgroupMatrices):
-    """Half floats are staged as float32, since all operands of a product have one type."""
+class SimdgroupMatrices(MicroKernel):
+    """Half floats are staged as float32, since all operands of a product have one type.
 
-    lanes, block_rows, block_columns = 32, 8, 8
+    A panel keeps the orientation of its operand, and `simdgroup_load` transposes where it must.
+    MSL does not say which lane holds which element, so each of its sums is a whole matrix.
+    """
 
-    def zero(self, code: Builder) -> Variable:
-        total = code.variable(_MATRIX, None, "sum")
-        code.intrinsic(f"$0 = {_MATRIX}(0.0f);", total)
-        return total
+    lanes, block_rows, block_columns = 32, _SIDE, _SIDE
 
-    def load(self, code: Builder, side: int, at: Array, pitch: int, by_rows: bool) -> Variable:
-        matrix, flip = code.variable(_MATRIX, None, "factor"), "false" if by_rows else "true"
-        code.intrinsic(f"simdgroup_load($0, $1, {pitch}, ulong2(0, 0), {flip});", matrix, at)
-        return matrix
+    def panel(self, extent: int, depth: int, along_depth: bool) -> Panel:
+        if along_depth:
+            return Panel(Spacing(depth + _PADDING), Spacing(1), extent * (depth + _PADDING))
+        return Panel(Spacing(1), Spacing(extent + _PADDING), depth * (extent + _PADDING))
 
-    def accumulate(self, code: Builder, total: Variable, left: Variable, right: Variable) -> None:
-        code.intrinsic("simdgroup_multiply_accumulate($0, $1, $2, $0);", total, left, right)
+    def zeros(self, code: Builder, tile: Tile, dtype: str, worker: Worker) -> Sums:
+        def zero() -> Variable:
+            total = code.variable(_MATRIX, None, "sum")
+            code.intrinsic(f"$0 = {_MATRIX}(0.0f);", total)
+            return total
 
-    def store(self, code: Builder, total: Variable, at: Array, pitch: int) -> None:
-        code.intrinsic(f"simdgroup_store($0, $1, {pitch});", total, at)
+        blocks = range(tile.columns // (tile.across * _SIDE))
+        return [[zero() for _ in blocks] for _ in range(tile.rows // (tile.down * _SIDE))]
+
+    def multiply(
+        self, code: Builder, tile: Tile, dtype: str, worker: Worker, sums: Sums, *panels: Panel
+    ) -> None:
+        (left, right), span = panels, tile.depth // tile.slices
+
+        def factor(panel: Panel, block: Value, depth: Value, is_flipped: bool) -> Variable:
+            own, deep = panel.own.stride, panel.depth.stride
+            matrix, flip = code.variable(_MATRIX, None, "factor"), str(is_flipped).lower()
+            text = f"simdgroup_load($0, $1, {max(own, deep)}, ulong2(0, 0), {flip});"
+            code.intrinsic(text, matrix, panel.array + (block * (_SIDE * own) + depth * deep))
+            return matrix
+
+        with code.loop(0, span, _SIDE, unroll=span // _SIDE) as step:
+            depth = worker.slice * span + step
+            rights = [
+                factor(right, worker.across + block * tile.across, depth, right.along_depth)
+                for block in range(len(sums[0]))
+            ]
+            for band, totals in enumerate(sums):
+                rows = factor(left, worker.down + band * tile.down, depth, not left.along_depth)
+                for total, columns in zip(totals, rights, strict=True):
+                    text = "simdgroup_multiply_accumulate($0, $1, $2, $0);"
+                    code.intrinsic(text, total, rows, columns)
+
+    def spill(
+        self,
+        code: Builder,
+        tile: Tile,
+        worker: Worker,
+        sums: Sums,
+        band: int,
+        to: Array,
+        pitch: int,
+    ) -> None:
+        for block, total in enumerate(sums[band]):
+            at = (worker.down * pitch + worker.across + block * tile.across) * _SIDE
+            code.intrinsic(f"simdgroup_store($0, $1, {pitch});", total, to + at)
 
 
 SIMDGROUP_MATRICES = SimdgroupMatrices(

@@ -14,7 +14,6 @@ from gingham_webgpu.native import Handle, ffi, lib, new, text_of
 FEATURES: dict[str, int] = {
     "f16": lib.WGPUFeatureName_ShaderF16,
     "int64": lib.WGPUNativeFeature_ShaderInt64,
-    "matrices": lib.WGPUNativeFeature_CooperativeMatrix,
     "subgroups": lib.WGPUNativeFeature_Subgroup,
     "timestamps": lib.WGPUFeatureName_TimestampQuery,
 }

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import threading
-from dataclasses import replace
 from typing import Any
 
 from gingham.plugin import DeviceError
@@ -39,14 +38,7 @@ class Gpu:
             ffi.callback("WGPUUncapturedErrorCallback", self._on_error),
             ffi.callback("WGPUDeviceLostCallback", self._on_loss),
         )
-        try:
-            self.device = self._request()
-        except Refusal as error:
-            if "matrices" not in adapter.features:
-                raise
-            self.refused = error.log
-            self.adapter = replace(adapter, features=adapter.features - {"matrices"})
-            self.device = self._request()
+        self.device = self._request()
         self.queue = lib.wgpuDeviceGetQueue(self.device)
 
     def _request(self) -> Handle:

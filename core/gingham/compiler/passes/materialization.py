@@ -25,7 +25,6 @@ from gingham.ops.graph import ancestors
 MOST_UNROLLED = 16  # A reduction over a window of this many elements is written out term by term.
 
 _MOST_NODES = 96  # Bounds the size of a kernel, and the depth to which expressions recurse.
-_MOST_READS = 10  # So that two such expressions fit the operands of one kernel.
 # A value that outgrows the second cache, and has this many times the elements of anything that it
 # is made from, is computed again for each user: all pairs of two matrices' rows may not even fit.
 _CACHED_ELEMENTS = 2**18
@@ -76,7 +75,9 @@ def _repeats(node: Node, source: Node) -> bool:
     return node.op.fusion is Fusion.ELEMENTWISE and node.size > source.size
 
 
-def choose_materialized(graph: Graph, calls: set[Node], costs: CostModel) -> set[Node]:
+def choose_materialized(
+    graph: Graph, calls: set[Node], costs: CostModel, most_reads: int
+) -> set[Node]:
     materialized = {*graph.inputs, *graph.outputs}
     users: Counter[Node] = Counter()
     repeats: Counter[Node] = Counter()  # How often some user reads each element, if not once.
@@ -112,7 +113,7 @@ def choose_materialized(graph: Graph, calls: set[Node], costs: CostModel) -> set
         if (
             too_large
             or _narrows_a_product(node)
-            or len(expression.reads) > _MOST_READS
+            or len(expression.reads) > most_reads
             or (
                 not is_free
                 and (

@@ -67,7 +67,7 @@ def lower_dot(node: Node, target: Target, is_invariant: Callable[[Node], bool]) 
         )
 
     product = Contract(*map(axes, (batch, rows, columns, depth)), left.offset, right.offset)  # type: ignore[call-arg, arg-type]
-    fused = not is_invariant(right.source) and with_prologue(product, right.source, target.costs)
+    fused = not is_invariant(right.source) and with_prologue(product, right.source, target)
     product, rights = fused or (product, [right.source])
     split_k = partial(target.split_k, dtype=left.node.dtype)
     product = replace(product, parts=decided(split_k, product, math.prod(product.sizes)))

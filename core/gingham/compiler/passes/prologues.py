@@ -8,11 +8,11 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import replace
 
-from gingham.compiler.costs import CostModel
 from gingham.compiler.kernels import Nest
 from gingham.compiler.lowered import Contract, unreshaped
 from gingham.compiler.passes.materialization import is_inlinable, memory_inputs
 from gingham.compiler.passes.statements import StatementWriter
+from gingham.compiler.target import Target
 from gingham.ops import Node
 from gingham.ops.graph import ancestors
 
@@ -20,10 +20,10 @@ _MOST_NODES = 32  # Its code is repeated for each vector that a thread fetches.
 
 
 def with_prologue(
-    product: Contract, right: Node, costs: CostModel
+    product: Contract, right: Node, target: Target
 ) -> tuple[Contract, list[Node]] | None:
     """Return the contraction with a prologue, and its inputs after the left, if that pays."""
-    if not is_inlinable(right) or product.sizes[1] > costs.prologue_rows:
+    if not is_inlinable(right) or product.sizes[1] > target.costs.prologue_rows:
         return None
     nodes = ancestors([right], lambda node: not is_inlinable(node))
     if len(nodes) > _MOST_NODES:
@@ -35,6 +35,8 @@ def with_prologue(
     users = Counter(source for node in nodes for source in node.inputs)
     (statement,) = StatementWriter({*in_memory, right}, users).statements(right)
     sources = list(dict.fromkeys(load.detail for load in statement.loads))
+    if len(sources) + 2 > target.most_operands:  # With the left operand and the result.
+        return None
     if not sources or 4 * sum(each.spec.nbytes for each in sources) > 3 * right.spec.nbytes:
         return None
     numbers = {right: 1} | {source: number for number, source in enumerate(sources, 1)}

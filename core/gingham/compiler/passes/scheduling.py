@@ -86,7 +86,9 @@ class _Scheduler:
 
     def _fuse(self) -> None:
         nodes, fuser = self._graph.nodes, self._fuser
-        materialized = choose_materialized(self._graph, self._calls, self._target.costs)
+        materialized = choose_materialized(
+            self._graph, self._calls, self._target.costs, self._target.most_reads
+        )
         writer = StatementWriter(
             materialized, Counter(source for node in nodes for source in node.inputs)
         )

@@ -34,6 +34,9 @@ class GpuTarget(Target):
         self._is_recurrent = is_recurrent
         self._traits, self.costs = traits, traits.costs
         self.most_operands = min(self.most_operands, traits.most_buffers)
+        self.most_reads = min(
+            self.most_reads, (traits.most_buffers - 1) // 3
+        )  # A select has three.
         self.allocation_bytes = traits.allocation_bytes
 
     def lower(self, node: Node, is_invariant: Callable[[Node], bool]) -> Node | list[Node] | None:
@@ -51,7 +54,8 @@ class GpuTarget(Target):
 
     def claims(self, kernel: CompositeKernel) -> bool:
         template = TEMPLATES.get(type(kernel.op))
-        return template is not None and template.accepts(kernel, self._traits)
+        fits = len(kernel.inputs) + len(kernel.results) <= self._traits.most_buffers
+        return template is not None and fits and template.accepts(kernel, self._traits)
 
     def split_k(self, product: Contract, dtype: DType) -> int:
         return tiling.split_k(tiling.Problem.of_product(product, dtype), self._traits)

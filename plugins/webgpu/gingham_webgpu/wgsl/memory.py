@@ -15,11 +15,9 @@ from gingham.plugin import dtypes
 from gingham.plugin.kernel import Value, constant, statements
 
 WORD, QUAD = 4, 16  # In bytes.
-SCRATCH, HALVES = "scratch", "halves"
-"""Local memory, and the part of it from which cooperative matrices are loaded."""
+SCRATCH = "scratch"
 
-_ACCESS = re.compile(rf"\b(b\d+|{SCRATCH}|{HALVES})_(load\d|store\d|merge)\(")
-_ELEMENT_BYTES = {"f16": 2, "vec4<u32>": QUAD}
+_ACCESS = re.compile(rf"\b(b\d+|{SCRATCH})_(load\d|store\d|merge)\(")
 
 
 class Location(NamedTuple):
@@ -82,10 +80,6 @@ def words_type(count: int) -> str:
     return "u32" if count == 1 else f"vec{count}<u32>"
 
 
-_LOADS = {"atomic<u32>": "atomicLoad(&{})", "f32": "bitcast<u32>({})"}
-_STORES = {"atomic<u32>": "atomicStore(&{}, {});", "f32": "{} = bitcast<f32>({});"}
-
-
 class View(NamedTuple):
     """How a kernel sees one memory."""
 
@@ -93,14 +87,13 @@ class View(NamedTuple):
     element: str
     accesses: Collection[str]
 
-    def array_type(self, size: int) -> str:
-        return f"array<{self.element}, {-(-size // _ELEMENT_BYTES.get(self.element, WORD))}>"
-
     def functions(self) -> Iterator[str]:
         for access in sorted(self.accesses):
             head = f"fn {self.name}_{access}(quads: i32, words: i32"
-            if access == "merge":
-                yield f"{head}, shift: u32, mask: u32, bits: u32) {{ {self._merge()} }}"
+            if access == "merge":  # Other threads may be writing the rest of the word.
+                word = f"&{self._word(0)}"
+                body = f"atomicAnd({word}, ~(mask << shift)); atomicOr({word}, bits << shift);"
+                yield f"{head}, shift: u32, mask: u32, bits: u32) {{ {body} }}"
             elif access.startswith("load"):
                 count = int(access[-1])
                 yield f"{head}) -> {words_type(count)} {{ return {self._load(count)}; }}"
@@ -113,9 +106,6 @@ class View(NamedTuple):
             return f"{self._quad}[(words & 3) + {number}]"
         return f"{self.name}[4 * quads + words + {number}]"
 
-    def _half(self, number: object) -> str:
-        return f"{self.name}[8 * quads + 2 * words + {number}]"
-
     @property
     def _quad(self) -> str:
         return f"{self.name}[(words >> 2u) + quads]"
@@ -123,25 +113,15 @@ class View(NamedTuple):
     def _load(self, count: int) -> str:
         if self.element == words_type(count) == "vec4<u32>":
             return self._quad
-        words = [_LOADS.get(self.element, "{}").format(self._word(n)) for n in range(count)]
-        return f"{words_type(count)}({', '.join(words)})"
+        form = "atomicLoad(&{})" if self.element == "atomic<u32>" else "{}"
+        return f"{words_type(count)}({', '.join(form.format(self._word(n)) for n in range(count))})"
 
     def _store(self, count: int) -> str:
         if self.element == words_type(count) == "vec4<u32>":
             return f"{self._quad} = bits;"
+        form = "atomicStore(&{}, {});" if self.element == "atomic<u32>" else "{} = {};"
         parts = ["bits"] if count == 1 else [f"bits[{number}]" for number in range(count)]
-        if self.element == "f16":
-            halves = [f"f16(unpack2x16float({part}).{which})" for part in parts for which in "xy"]
-            return " ".join(f"{self._half(n)} = {half};" for n, half in enumerate(halves))
-        form = _STORES.get(self.element, "{} = {};")
         return " ".join(form.format(self._word(n), part) for n, part in enumerate(parts))
-
-    def _merge(self) -> str:
-        """Store part of a word, while other threads may be storing the rest."""
-        if self.element == "f16":
-            return f"{self._half('i32(shift >> 4u)')} = f16(unpack2x16float(bits).x);"
-        word = f"&{self._word(0)}"
-        return f"atomicAnd({word}, ~(mask << shift)); atomicOr({word}, bits << shift);"
 
 
 def views_in(text: str, stores_components: bool) -> dict[str, View]:
@@ -150,12 +130,10 @@ def views_in(text: str, stores_components: bool) -> dict[str, View]:
     for name, access in _ACCESS.findall(text):
         used[name].add(access)
 
-    def element(name: str, accesses: set[str]) -> str:
-        if name in (SCRATCH, HALVES) and HALVES in used:  # Matrices need their own elements.
-            return "f16" if name == HALVES else "f32"
+    def element(accesses: set[str]) -> str:
         if "merge" in accesses:
             return "atomic<u32>"
         is_safe = stores_components or not accesses & {"store1", "store2"}
         return "vec4<u32>" if is_safe and accesses & {"load4", "store4"} else "u32"
 
-    return {name: View(name, element(name, accesses), accesses) for name, accesses in used.items()}
+    return {name: View(name, element(accesses), accesses) for name, accesses in used.items()}

@@ -17,16 +17,15 @@ from gingham.plugin.kernel import Kernel, Routine, Value
 from gingham.plugin.kernel import statements as ir
 from gingham_webgpu.wgsl import functions, memory
 from gingham_webgpu.wgsl.expressions import TYPES, Expressions
-from gingham_webgpu.wgsl.memory import HALVES, QUAD, SCRATCH, WORD, Location, words_type
+from gingham_webgpu.wgsl.memory import QUAD, SCRATCH, WORD, Location, words_type
 
 ENTRY_POINT = "main"
 TURNS_BYTES = 256
 
 _OWN_WORDS = 2
-_MATRICES = "coopMultiplyAdd("
 _BUFFER = re.compile(r"var<storage, (\w+)>")
 _NAME = re.compile(r"\b\w+_\d+\b")
-_OWN_MEMORY = re.compile(r"`(\w+)`")  # In a routine, for the memory that an array will be in.
+_OWN_MEMORY = re.compile(r"<(\w+)>(?=_)")  # In a routine, for the buffer that an array will be in.
 
 
 def packed_numbers(dispatch: Dispatch) -> bytes:
@@ -90,7 +89,6 @@ class Wgsl(Expressions):
         name, rest = self.function(run.routine)
         pairs = zip(run.routine.arrays, run.arrays, strict=True)
         homes = {array.name: f"b{binding.buffers[0]}" for array, binding in pairs}
-        homes |= {each.array.name: _home(each, rest) for each in run.routine.locals}
         name = f"{name}_in_{digest(' '.join(homes.values()))}"
         return Function(name, f"fn {name}{_OWN_MEMORY.sub(lambda own: homes[own[1]], rest)}")
 
@@ -134,12 +132,9 @@ class Wgsl(Expressions):
         )
 
     def address(self, address: ir.Address) -> str:
-        return f"&`{address.array.name}`[{self.value(_position(address))}]"
-
-    def _access(self, kind: str, address: ir.Address, *rest: str) -> str:
+        """Write the first two arguments of a memory's functions."""
         location = _located(address)
-        given = self.value(location.quads), self.value(location.words), *rest
-        return f"`{address.array.name}`_{kind}({', '.join(given)})"
+        return f"{self.value(location.quads)}, {self.value(location.words)}"
 
     def _declared(self, name: Value) -> str:
         return f"{self.value(name)}: {TYPES.get(name.dtype, name.dtype)}"
@@ -157,34 +152,31 @@ class Wgsl(Expressions):
         else:
             values = [word.bitcast(dtype) for word in words]
         parts = [self.simple(ir.Let(*pair)) for pair in zip(names, values, strict=True)]
-        load = self._access(f"load{count}", source)
+        load = f"{_memory_of(source)}_load{count}({self.address(source)})"
         return " ".join([f"let {whole} = {load};", *parts])
 
     def _store(self, values: Sequence[Value], target: ir.Address) -> str:
-        size = dtypes.itemsize(values[0].dtype)
+        size, name = dtypes.itemsize(values[0].dtype), _memory_of(target)
         if size < WORD:
             shift, bits = _located(target).shift, values[0].cast(f"uint{8 * size}")
-            mask = f"{256**size - 1}u"
-            return self._access("merge", target, self.value(shift), mask, self.value(bits)) + ";"
+            given = f"{self.value(shift)}, {256**size - 1}u, {self.value(bits)}"
+            return f"{name}_merge({self.address(target)}, {given});"
         if size > WORD:
             words = [(value >> shift).cast("uint32") for value in values for shift in (0, 32)]
         else:
             words = [value.bitcast("uint32") for value in values]
         vector = f"{words_type(len(words))}({', '.join(map(self.value, words))})"
-        return self._access(f"store{len(words)}", target, vector) + ";"
+        return f"{name}_store{len(words)}({self.address(target)}, {vector});"
 
 
-def _home(local: ir.Local, routine: str) -> str:
-    return HALVES if local.array.dtype == "uint16" and _MATRICES in routine else SCRATCH
-
-
-def _position(address: ir.Address) -> Value:
-    array, at = address
-    return Value("name", "int32", array.name) * memory.elements_per_unit(array) + at
+def _memory_of(address: ir.Address) -> str:
+    return SCRATCH if address.array.space == "local" else f"<{address.array.name}>"
 
 
 def _located(address: ir.Address) -> Location:
-    return Location.of(_position(address), dtypes.itemsize(address.array.dtype))
+    array, at = address
+    start = Value("name", "int32", array.name) * memory.elements_per_unit(array)
+    return Location.of(start + at, dtypes.itemsize(array.dtype))
 
 
 def _joined(low: Value, high: Value) -> Value:
@@ -205,8 +197,6 @@ def _arguments(kernel: Kernel) -> tuple[dict[str, str], int]:
 
 
 def _declarations(kernel: Kernel, views: dict[str, memory.View], words: int) -> Iterator[str]:
-    if HALVES in views:
-        yield "enable f16; enable wgpu_cooperative_matrix;"
     yield f"@group(0) @binding(0) var<uniform> numbers: array<vec4<u32>, {-(-words // 4)}>;"
     if kernel.loops:
         yield f"@group(1) @binding(0) var<uniform> turns: array<vec4<i32>, {TURNS_BYTES // QUAD}>;"
@@ -214,12 +204,9 @@ def _declarations(kernel: Kernel, views: dict[str, memory.View], words: int) -> 
         element = views[f"b{number}"].element if f"b{number}" in views else "u32"
         space = f"storage, {'read_write' if is_written else 'read'}"
         yield f"@group(0) @binding({number + 1}) var<{space}> b{number}: array<{element}>;"
-    sizes = {SCRATCH: 0, HALVES: 0}
-    for local in [each for routine in kernel.routines for each in routine.locals]:
-        name = HALVES if HALVES in views and local.array.dtype == "uint16" else SCRATCH
-        sizes[name] = max(sizes[name], local.offset + local.size)
-    for name in sorted(sizes.keys() & views.keys()):
-        yield f"var<workgroup> {name}: {views[name].array_type(sizes[name])};"
+    if view := views.get(SCRATCH):
+        count = -(-kernel.local_bytes // QUAD) * (1 if view.element == words_type(4) else 4)
+        yield f"var<workgroup> {SCRATCH}: array<{view.element}, {count}>;"
 
 
 def _walk(body: Sequence[ir.Statement]) -> Iterator[ir.Statement]:
