@@ -7,9 +7,10 @@ import pytest
 from gingham import ops
 from gingham.testing import DeviceConformance
 from gingham_metal import language
-from gingham_metal.matrices import SIMDGROUP_MATRICES
+from gingham_metal.matrices import DEALT_MATRICES, SIMDGROUP_MATRICES
 from metal.macs import AMD, APPLE, UNRULY, cooperative, opened, shared, trial_of
 from metal.standin import Fault, machine
+from opencl.graphs import attention
 
 pytestmark = pytest.mark.usefixtures("faults")
 
@@ -62,6 +63,18 @@ def test_every_tile_of_matrices(tile, monkeypatch):
     monkeypatch.setattr(device, "build", lambda d, build=device.build: tried.extend(d) or build(d))
     trial_of(products).check(device)
     assert any("simdgroup_load" in text for each in tried for text in each.kernel.routines)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("tile", DEALT_MATRICES.attention_tiles, ids=str)
+def test_every_block_of_attention_on_matrices(tile, monkeypatch):
+    device, tried = shared(APPLE), []
+    units = (replace(DEALT_MATRICES, attention_tiles=(tile,)),)
+    monkeypatch.setattr(device, "traits", replace(device.traits, matrix_units=units))
+    monkeypatch.setattr(device, "build", lambda d, build=device.build: tried.extend(d) or build(d))
+    trial_of(attention).check(device)
+    texts = [text for each in tried for text in each.kernel.routines]
+    assert sum("simdgroup_load" in text for text in texts) == 3
 
 
 def test_idle_threads_do_not_read_what_another_group_updates():

@@ -7,7 +7,7 @@ import pytest
 
 from gingham.errors import DeviceError
 from gingham_metal import language
-from gingham_metal.matrices import SIMDGROUP_MATRICES
+from gingham_metal.matrices import DEALT_MATRICES, SIMDGROUP_MATRICES
 from metal.macs import AMD, APPLE, UNRULY, cooperative, offered, opened, trial_of
 from metal.standin import machine
 
@@ -20,7 +20,7 @@ def test_a_device_is_probed_when_it_is_first_used_and_only_then(caplog):
         [device] = register.devices
         assert machine.launches == before and not device.traits.matrix_units
         device.upload(np.zeros(3, "float32"))
-    assert device.traits.matrix_units == (SIMDGROUP_MATRICES,)
+    assert device.traits.matrix_units == (SIMDGROUP_MATRICES, DEALT_MATRICES)
     assert device.traits.group_size == 256 and not caplog.messages
     before = machine.launches
     device.upload(np.zeros(3, "float32"))

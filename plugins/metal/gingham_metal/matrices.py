@@ -4,12 +4,23 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from gingham.plugin.gpu import MicroKernel, Pace, Panel, Spacing, Sums, Tile, Worker
+from gingham.plugin.gpu import (
+    Coordinate,
+    MicroKernel,
+    Pace,
+    Panel,
+    Run,
+    Spacing,
+    Sums,
+    Tile,
+    Worker,
+)
 from gingham.plugin.kernel import Array, Builder, Value, Variable
 
 _SIDE = 8
 _PADDING = 4  # It keeps the lines of a matrix on different banks.
 _MATRIX = "simdgroup_float8x8"
+_MEET = "simdgroup_barrier(mem_flags::mem_threadgroup);"
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,6 +86,41 @@ class SimdgroupMatrices(MicroKernel):
             code.intrinsic(f"simdgroup_store($0, $1, {pitch});", total, to + at)
 
 
+@dataclass(frozen=True, eq=False)
+class DealtMatrices(SimdgroupMatrices):
+    """For attention, which works on single scores: each product is dealt out through local memory.
+
+    A lane takes two neighbours in one row of each matrix.
+    """
+
+    lanes_across, scratch_bytes = 4, 4 * _SIDE * _SIDE
+
+    def rows(self, tile: Tile, worker: Worker) -> list[Coordinate]:
+        place = worker.down * _SIDE + worker.lane // 4
+        return [Coordinate(place, band) for band in range(0, tile.rows, tile.down * _SIDE)]
+
+    def columns(self, tile: Tile, worker: Worker) -> list[Run]:
+        place = worker.lane % 4 * 2
+        return [Run(Coordinate(place, block), 2) for block in range(0, tile.columns, _SIDE)]
+
+    def zeros(self, code: Builder, tile: Tile, dtype: str, worker: Worker) -> Sums:
+        return MicroKernel.zeros(self, code, tile, dtype, worker)
+
+    def multiply(
+        self, code: Builder, tile: Tile, dtype: str, worker: Worker, sums: Sums, *panels: Panel
+    ) -> None:
+        matrices = super().zeros(code, tile, dtype, worker)
+        super().multiply(code, tile, dtype, worker, matrices, *panels)
+        own = code.local("float32", tile.workers * _SIDE**2) + worker.down * _SIDE**2
+        for band, totals in zip(matrices, sums, strict=True):
+            for block, matrix in enumerate(band):
+                code.intrinsic(f"simdgroup_store($0, $1, {_SIDE}); {_MEET}", matrix, own)
+                pair = code.load_vector(own, worker.lane * 2, 2)
+                code.intrinsic(_MEET)
+                for total, term in zip(totals[2 * block :], pair, strict=False):
+                    code.assign(total, total + term)
+
+
 SIMDGROUP_MATRICES = SimdgroupMatrices(
     ("float32", "float16", "bfloat16"),
     # Not measured. These are the figures of plain multiply-adds, whose arithmetic units it shares.
@@ -88,4 +134,10 @@ SIMDGROUP_MATRICES = SimdgroupMatrices(
         Tile(32, 32, 32, 2, 2),
         Tile(16, 16, 64, 1, 1, 4),
     ),
+)
+DEALT_MATRICES = DealtMatrices(
+    SIMDGROUP_MATRICES.takes,
+    SIMDGROUP_MATRICES.pace,
+    tiles=(),
+    attention_tiles=(Tile(32, 32, 0, 4, 1), Tile(32, 16, 0, 4, 1), Tile(16, 16, 0, 2, 1)),
 )

@@ -15,7 +15,7 @@ from gingham.plugin import DeviceError, Node, ops
 from gingham.plugin.gpu import GpuDevice
 from gingham.plugin.testing import Case, Inputs, Mismatch
 from gingham_metal.binding import Gpu
-from gingham_metal.matrices import SIMDGROUP_MATRICES
+from gingham_metal.matrices import DEALT_MATRICES, SIMDGROUP_MATRICES
 
 # Other GPUs are not even tried: the binding leaves an encoder open when it cannot make a pipeline,
 # and Metal may answer that by ending the process.
@@ -68,7 +68,7 @@ def examine(device: GpuDevice, gpu: Gpu) -> None:
                 f"{case.name} found: {_first_line(error)}"
             ) from error
     if device.traits.group_size > 1 and _APPLE_SILICON.match(gpu.name):
-        device.traits = replace(device.traits, matrix_units=(SIMDGROUP_MATRICES,))
+        device.traits = replace(device.traits, matrix_units=(SIMDGROUP_MATRICES, DEALT_MATRICES))
         try:
             Case("SIMD-group matrices", _products).check(device)
         except (Mismatch, DeviceError) as error:

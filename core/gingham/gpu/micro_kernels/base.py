@@ -155,6 +155,8 @@ class MicroKernel(ABC):
     block_rows: ClassVar[int]
     block_columns: ClassVar[int]
     lanes_across: ClassVar[int] = 1  # The neighbouring lanes that hold one row between them.
+    scratch_bytes: ClassVar[int] = 0
+    """For each worker of attention. They come first in local memory, and are its own to use."""
     is_asynchronous: ClassVar[bool] = False
     """Whether `multiply` only starts the products, which then need two stages or more."""
 

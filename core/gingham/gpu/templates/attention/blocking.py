@@ -67,6 +67,10 @@ class Blocking:
         return replace(panel, size=0) if self.micro_kernel.multiplies_registers else panel
 
     @property
+    def scratch_bytes(self) -> int:
+        return self.tile.workers * self.micro_kernel.scratch_bytes
+
+    @property
     def sharers(self) -> int:
         """How many neighbouring threads hold one row of scores."""
         return self.tile.across * self.micro_kernel.lanes_across
@@ -82,9 +86,8 @@ class Blocking:
         tile, panels = self.tile, [*self.own_panels, self.weights_panel]
         panels += self.streamed_panels * tile.stages
         itemsize = dtypes.itemsize(self.micro_kernel.staged_dtype(self.dtype))
-        local_bytes = itemsize * sum(panel.size for panel in panels) + 4 * self.exchange_size(
-            traits
-        )
+        local_bytes = itemsize * sum(panel.size for panel in panels)
+        local_bytes += self.scratch_bytes + 4 * self.exchange_size(traits)
         row = {
             ops.Attention: tile.columns + self.value_depth,
             QueryGradient: 2 * tile.columns + self.depth,

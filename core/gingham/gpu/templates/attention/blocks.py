@@ -97,7 +97,7 @@ class Blocks:
 
         self._worker = self._micro_kernel.worker(code, self.tile)
         self.rows = [self.first_row + row.value for row in self._own_rows]
-        self._local_bytes = 0
+        self._local_bytes = self.blocking.scratch_bytes
         self._weights = self._placed(self.blocking.weights_panel)
         self._streamed = [self._placed(p, self.tile.stages) for p in self.blocking.streamed_panels]
         self._own = list(map(self._placed, self.blocking.own_panels))
