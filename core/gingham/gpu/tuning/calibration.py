@@ -11,8 +11,6 @@ import time
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass, field, replace
 
-import numpy as np
-
 from gingham import ops
 from gingham.compiler.program import walk
 from gingham.errors import DeviceError
@@ -27,6 +25,7 @@ from gingham.gpu.tiling import Tiling
 from gingham.gpu.traits import GpuTraits
 from gingham.gpu.tuning import record
 from gingham.gpu.tuning.bench import Bench, Candidate, Job, matrix_product
+from gingham.gpu.tuning.fitting import fitted_pace
 from gingham.gpu.tuning.record import Record
 from gingham.ops import Graph, Node, Spec
 from gingham.ops.control import scan
@@ -42,7 +41,6 @@ _MOST_SUMS = 128  # For each thread, in any tile.
 # A larger tile exists to fetch less. If it is this much slower than a smaller, it lacks registers.
 _SPILLING = 1.2
 _SHARING = 1.25  # Two groups on one unit take at least this much longer than one.
-_PULL = 0.05  # How hard a pace is held to its first guess, where the timings say little about it.
 
 
 @dataclass
@@ -73,6 +71,7 @@ class _Calibration:
             shapes_vary=True,  # So that one kernel serves a tile at every size.
             costs=replace(device.traits.costs, most_cycles=math.inf),
         )
+        self._side = 0  # Of a product that fills the device, once that is known.
         self._timings: list[tuple[Candidate, float]] = []
 
     def _share_used(self) -> float:
@@ -94,17 +93,19 @@ class _Calibration:
             if self._share_used() < 1:
                 self._time_shapes(each, units)
         peak = found.flops / 2 / units / CLOCK
+        bandwidth = found.bytes_per_second / units / CLOCK
         costs = {
             "launch_cycles": found.launch_seconds * CLOCK,
             "turn_cycles": max(0, turn_seconds - found.launch_seconds) * CLOCK,
-            "partial_sums_per_cycle": found.bytes_per_second / 4 / units / CLOCK,
+            "partial_sums_per_cycle": bandwidth / 4,
             "streamed_products_per_cycle": peak,
         }
         shape = Record(units, self._tiles(rates, kept))
         if self._share_used() < 1:
             yield "recurrent loops"
             costs |= self._recurrences(record.applied(shape, self._defaults))
-        pace = self._fitted_pace(kept, units, peak)
+        timings = [(each, t * CLOCK) for each, t in self._timings if each.tiling in kept]
+        pace = fitted_pace(timings, replace(self._traits, units=units), peak, bandwidth)
         found.record = replace(shape, pace=record.bounded(pace), costs=record.bounded(costs))
         return found
 
@@ -161,7 +162,7 @@ class _Calibration:
             key=lambda each: (each.tile[:-1] not in usual, -_area(each)),
         )
         rates: dict[Tiling, float] = {}
-        total, count, self._side = len(waiting), 1, 0
+        total, count = len(waiting), 1
         while waiting and count:
             before, batch, waiting = self._share_used(), waiting[:count], waiting[count:]
             yield f"tiles, {total - len(waiting)} of {total}"
@@ -210,41 +211,6 @@ class _Calibration:
         for down in (1, 2):
             self._time(self._candidate(tiling, down, units))
 
-    def _fitted_pace(self, kept: Sequence[Tiling], units: int, peak: float) -> dict[str, float]:
-        from scipy.optimize import least_squares  # Deferred: it is slow to import.
-
-        timings = [
-            (each, seconds * CLOCK) for each, seconds in self._timings if each.tiling in kept
-        ]
-        traits, plain = replace(self._traits, units=units), self._traits.multiply_add
-        bandwidth = self._found.bytes_per_second / units / CLOCK
-        # Caches serve most fetches, memory takes the results, and a wait is a trip to memory.
-        guess = [1.5 * peak, 4 * bandwidth, bandwidth / 4, 500, 500, traits.group_size]
-        start = np.log([*guess, min(cycles for _, cycles in timings) / 2])
-
-        def errors(logarithms: np.ndarray) -> list[float]:
-            *numbers, overhead = np.exp(logarithms)
-            paced = replace(
-                plain, pace=plain.pace._replace(**dict(zip(record.PACE, numbers, strict=True)))
-            )
-            ratios = [
-                (
-                    tiling.cycles(
-                        [(replace(each.tiling, micro_kernel=paced), each.problem)], traits
-                    )
-                    + overhead
-                )
-                / cycles
-                for each, cycles in timings
-            ]
-            return [*np.log(ratios), *_PULL * (logarithms - start)]
-
-        # Errors past a tenth count less than squarely, since some timings are disturbed.
-        fit = least_squares(
-            errors, start, bounds=(start - 7, start + 7), loss="soft_l1", f_scale=0.1
-        )
-        return dict(zip(record.PACE, np.exp(fit.x), strict=False))
-
     def _tiles(self, rates: dict[Tiling, float], kept: Sequence[Tiling]) -> tuple[Tile, ...]:
         """Those that there was no time to try stay as the defaults have them."""
         tried = {each.tile[:-1] for each in rates} | {each[:-1] for each in self._found.wrong}
@@ -259,9 +225,8 @@ class _Calibration:
         traits = replace(traits, costs=free)  # So that it is one launch, of as many groups.
         cycles = []
         for executable in self._bench.build([Job(_recurrence(*each), traits) for each in shapes]):
-            if not (
-                executable and any(type(s) is Looped for s in walk(executable.plan.main.steps))
-            ):
+            steps = walk(executable.plan.main.steps if executable else ())
+            if executable is None or Looped not in map(type, steps):
                 return {}
             cycles.append(self._bench.kernel_seconds(executable) * CLOCK / _LAUNCHES)
         idle, alone, shared, wider = cycles
@@ -283,15 +248,12 @@ def _area(tiling: Tiling) -> int:
 
 
 def _spills(tiling: Tiling, rates: dict[Tiling, float]) -> bool:
-    tile = tiling.tile
-    within = [
-        r
-        for t, r in rates.items()
-        if t.tile.rows <= tile.rows
-        and t.tile.columns <= tile.columns
-        and t.tile.slices >= tile.slices
-    ]
-    return max(within) > _SPILLING * rates[tiling]
+    rows, columns, slices = tiling.tile.rows, tiling.tile.columns, tiling.tile.slices
+    return any(
+        rate > _SPILLING * rates[tiling]
+        for other, rate in rates.items()
+        if other.tile.rows <= rows and other.tile.columns <= columns and other.tile.slices >= slices
+    )
 
 
 def _recurrence(rows: int, width: int) -> Graph:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -53,27 +53,27 @@ def merged(known: Sequence[Choice], searches: Sequence[Search]) -> tuple[Choice,
 
 def heavy_products(device: Driver, traits: GpuTraits, graph: Graph, roles: Roles) -> list[Search]:
     """Return the GEMMs that have launches of their own, the heaviest first."""
-    found: dict[tuple[object, ...], tuple[Launch, Contract, Problem]] = {}
-    counts: Counter[tuple[object, ...]] = Counter()
+    alike: defaultdict[tuple[object, ...], list[tuple[Node, Contract, Problem]]] = defaultdict(list)
     for step in walk(Bench(device).plan(Job(graph, traits), roles).main.steps):
-        if isinstance(step, Launch) and not isinstance(step, Merged):
+        is_repeat = isinstance(step, Instalment) and step.number
+        if isinstance(step, Launch) and not (isinstance(step, Merged) or is_repeat):
             kernel = step.kernel
             if (
                 isinstance(kernel, Anchored)
-                and type(kernel.op) is Contract
-                and not kernel.op.prologue
+                and type(product := kernel.op) is Contract
+                and not product.prologue
             ):
                 problem = Problem.of(kernel)
-                key = problem.sizes, problem.dtype
-                found.setdefault(key, (step, kernel.op, problem))
-                counts[key] += not (isinstance(step, Instalment) and step.number)
-    cycles = {
-        key: counts[key] * tiling.choose_tilings((found[key][2],), traits)[0] for key in found
-    }
+                alike[problem.sizes, problem.dtype].append((step.nodes[0], product, problem))
+    weighed = [
+        (len(each) * tiling.choose_tilings((each[0][2],), traits)[0], len(each), *each[0])
+        for each in alike.values()
+    ]
+    least = _HEAVY_SHARE * sum(cycles for cycles, *_ in weighed)
     return [
-        Search(found[key][0].nodes[0], counts[key], _ranked(*found[key][1:], traits))
-        for key in sorted(cycles, key=cycles.__getitem__, reverse=True)
-        if cycles[key] >= _HEAVY_SHARE * sum(cycles.values())
+        Search(node, count, _ranked(product, problem, traits))
+        for cycles, count, node, product, problem in sorted(weighed, key=lambda each: -each[0])
+        if cycles >= least
     ]
 
 
