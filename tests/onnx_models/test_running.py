@@ -82,6 +82,38 @@ def test_shape_arithmetic_is_folded_and_attention_is_found():
     assert ops.Concatenate not in kinds
 
 
+def test_only_the_pixels_that_a_strided_convolution_reads_are_computed():
+    text = """net (float[N, 4, H, W] x) => (float[N, 4, A, B] y) {
+        a = Conv <pads = [1, 1, 1, 1]> (x, wide)
+        b = Conv (a, narrow)
+        c = Add (b, x)
+        d = Relu (c)
+        e = Conv <strides = [2, 3]> (d, narrow)
+        f = Conv <strides = [2, 3]> (d, narrow, bias)
+        y = Mul (e, f)
+    }"""
+    weights = {"wide": normal(4, 4, 3, 3), "narrow": normal(4, 4, 1, 1), "bias": normal(4)}
+    feeds = [{"x": normal(2, 4, *size)} for size in [(9, 9), (8, 7), (1, 3), (2, 4)]]
+    graph = graph_of(assert_agrees(parsed(text, **weights), *feeds), feeds[0])
+    assert {n.shape for n in graph.nodes if isinstance(n.op, ops.Conv)} == {(2, 5, 3, 4)}
+
+
+def test_only_the_token_that_a_classifier_reads_is_computed():
+    text = """net (float[N, T, 4] x) => (float[N, 4] y) {
+        a = MatMul (x, w)
+        axes = Constant <value_ints = [-1]> ()
+        mean = ReduceMean (a, axes)
+        b = Sub (a, mean)
+        c = LayerNormalization (b, scale)
+        d = Softmax (c)
+        last = Constant <value_int = -1> ()
+        y = Gather <axis = 1> (d, last)
+    }"""
+    feed = {"x": normal(2, 5, 4)}
+    graph = graph_of(assert_agrees(parsed(text, w=normal(4, 4), scale=normal(4)), feed), feed)
+    assert [n.shape for n in graph.nodes if isinstance(n.op, ops.Dot)] == [(2, 1, 4)]
+
+
 def test_threads_share_a_model():
     model, feeds = gingham.onnx.load(ATTENTION), [tokens(2, 5), tokens(3, 17)] * 4
     with ThreadPoolExecutor(4) as pool:

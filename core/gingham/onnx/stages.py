@@ -18,6 +18,7 @@ from gingham import dtypes, ops
 from gingham.errors import TracingError
 from gingham.feeds import IdRange
 from gingham.feeds.gathers import id_ranges
+from gingham.onnx.cropping import crop
 from gingham.onnx.layout import sink_transposes
 from gingham.onnx.operators import OPERATORS, ValueNeeded
 from gingham.onnx.reading import constant
@@ -111,7 +112,7 @@ def _trace(body: Body, before: Stage, fixed: _Contents, arguments: Values) -> tu
     tensors = {name: x.node for name, x in arguments.items() if isinstance(x, Tensor)}
     found = id_ranges([*tensors.values()], _nodes(made))
     stage.limits = [([*tensors][position], ids) for position, ids in found]
-    return stage, laid_out(made, first_serial)
+    return stage, _optimized(made, first_serial)
 
 
 def _advance(body: Body, stage: Stage, scope: Scope, start: int) -> None:
@@ -149,11 +150,11 @@ def inlined(body: Body, values: Values) -> list[Value]:
                 "function is compiled. Run the model outside gingham.jit, or, if an input of the "
                 "model decides the shape, close over that input as a NumPy array."
             ) from None
-    return laid_out([scope.values[each.name] for each in body.outputs], first_serial)
+    return _optimized([scope.values[each.name] for each in body.outputs], first_serial)
 
 
-def laid_out(nest: Any, first_serial: int) -> Any:
-    """Sink the transposes among the nodes that were made since `first_serial`."""
+def _optimized(nest: Any, first_serial: int) -> Any:
+    """Run the passes over the nodes that were made since `first_serial`."""
 
     def is_outside(node: Node) -> bool:
         return node.serial < first_serial or isinstance(node.op, Stored)
@@ -161,7 +162,7 @@ def laid_out(nest: Any, first_serial: int) -> Any:
     leaves, structure = trees.flatten(nest)
     outputs = _nodes(leaves)
     inputs = filter(is_outside, ancestors(outputs, is_outside))
-    nodes = sink_transposes(Graph(inputs, outputs), (ops.Conv,)).outputs
+    nodes = crop(sink_transposes(Graph(inputs, outputs), (ops.Conv,))).outputs
     pairs = zip(nodes, leaves, strict=True)
     return trees.unflatten(structure, [Tensor(node, x.traced_by, x.tape) for node, x in pairs])
 
