@@ -36,7 +36,6 @@ _FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "Atan": functions.arctan,
     "Atanh": functions.arctanh,
     "Cosh": functions.cosh,
-    "HardSwish": lambda x: x * arrays.clip(x / 6 + 0.5, 0, 1),
     "Reciprocal": lambda x: 1 / x,
     "Sinh": functions.sinh,
     "Softplus": functions.softplus,
@@ -126,7 +125,10 @@ def is_infinite(x: Tensor, *, detect_negative: int = 1, detect_positive: int = 1
 
 @operator("Clip")
 def clip(x: Tensor, min: Any = None, max: Any = None) -> Tensor:
-    return arrays.clip(x, *[_inline(b) if isinstance(b, Tensor) else b for b in (min, max)])
+    """As choices, each of which is one instruction. `maximum` would also look for NaN bounds."""
+    low, high = (_inline(each) if isinstance(each, Tensor) else each for each in (min, max))
+    x = x if low is None else where(x < low, low, x)
+    return x if high is None else where(x > high, high, x)
 
 
 def converted(x: Tensor, dtype: dtypes.DType, saturate: int = 1) -> Tensor:
@@ -164,7 +166,12 @@ def parametric_relu(x: Tensor, slope: Tensor) -> Tensor:
 
 @operator("HardSigmoid")
 def hard_sigmoid(x: Tensor, *, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
-    return arrays.clip(x * alpha + beta, 0, 1)
+    return clip(x * alpha + beta, 0, 1)
+
+
+@operator("HardSwish")
+def hard_swish(x: Tensor) -> Tensor:
+    return _rounded_once(lambda wide: wide * hard_sigmoid(wide, alpha=1 / 6), x)
 
 
 @operator("Elu")

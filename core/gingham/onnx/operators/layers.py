@@ -36,7 +36,8 @@ def batch_normalization(
         for old, new in zip(before, (mean, variance), strict=True):
             running.append((old * momentum + new * (1 - momentum)).astype(old.dtype))
     factor = scale / functions.sqrt(widened(variance) + epsilon)
-    return channels_first(((wide - mean) * factor + offset).astype(x.dtype)), *running
+    y = wide * factor + (offset - mean * factor)  # One multiply-add, rounded as in ONNX Runtime.
+    return channels_first(y.astype(x.dtype)), *running
 
 
 def _normalized(x: Tensor, axis: int, epsilon: float, centred: bool, *affine: Tensor) -> Tensor:
