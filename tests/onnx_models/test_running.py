@@ -122,6 +122,23 @@ def test_threads_share_a_model():
         assert_same(found, session(ATTENTION).run(None, feed))
 
 
+def test_local_functions_sparse_weights_and_unsorted_nodes():
+    model = onnx.parser.parse_model("""
+        <ir_version: 10, opset_import: ["" : 21, "own" : 1]>
+        net (float[2, 3] x) => (float[2, 3] y) {
+            y = own.Leaky <slope = 0.25> (shifted)
+            shifted = Add (x, sparse)
+        }
+        <domain: "own", opset_import: ["" : 21]>
+        Leaky <slope> (a) => (b) { b = LeakyRelu <alpha: float = @slope> (a) }
+    """)
+    values = onnx.numpy_helper.from_array(np.float32([-8, 9]), "sparse")
+    places = onnx.numpy_helper.from_array(np.array([[0, 1], [1, 2]]))
+    model.graph.sparse_initializer.append(onnx.helper.make_sparse_tensor(values, places, [2, 3]))
+    (y,) = gingham.onnx.load(model).run({"x": np.zeros((2, 3))})
+    assert y.tolist() == [[0, -2, 0], [0, 0, 9]]
+
+
 def test_64_bit_values_keep_their_width():
     text = """net (int64[2] t, double[2] x) => (int64[2] u, bool[2] b, double[2] y) {
         u = Add (t, t)

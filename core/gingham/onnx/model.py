@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,7 @@ import onnx
 
 from gingham import dtypes, feeds
 from gingham.collector import collector_paused
-from gingham.errors import OnnxError
+from gingham.errors import OnnxError, warn
 from gingham.feeds import FeedError, FeedWarning, IdRange, Source
 from gingham.feeds.faults import first_index
 from gingham.onnx import stages
@@ -144,7 +143,7 @@ class _Feed:
         array = dtypes.convert(checked.take(...), declared.dtype or checked.dtype)
         if array.dtype.kind == "f" and np.isnan(array.min(initial=0)):
             place = checked.source.locate(first_index(np.isnan(array)))
-            warnings.warn(f"In {place}: found NaN (a missing value).", FeedWarning, stacklevel=2)
+            warn(f"In {place}: found NaN (a missing value).", FeedWarning)
         return constant(np.require(array, requirements="A") if self._lends else array.copy())
 
     def _require_shape(self, declared: Declared, shape: tuple[int, ...]) -> None:
