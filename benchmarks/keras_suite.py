@@ -129,6 +129,7 @@ class Recorder:
 
 
 def run_pytest(root: Path, options: argparse.Namespace, extra: list[str]) -> None:
+    multiprocessing.set_start_method(None, force=True)  # The tests' workers start as usual.
     os.chdir(root)
     sys.path.insert(0, str(root))
     if importlib.util.find_spec("torch"):
