@@ -17,7 +17,7 @@ from gingham.devices.choice import Request, not_here, standing_request
 from gingham.devices.discovery import answers_to
 from gingham.devices.hooks import Unavailable
 from gingham.devices.survey import Listing, Survey
-from gingham.devices.verdicts import fastest_passing
+from gingham.devices.verdicts import caveats_of, fastest_passing
 from gingham.errors import GinghamError
 
 TimeoutOption = Annotated[
@@ -65,9 +65,12 @@ def devices(timeout: TimeoutOption = survey.PATIENCE_SECONDS, as_json: JsonOptio
     except GinghamError as caught:
         error = str(caught)  # The list is just what is needed to put this right.
 
+    with output.working("Trying the devices"):
+        caveats = {each.name: caveats_of(each, found.unsafe, timeout) for each in found.devices}
+
     if as_json:
         report = {
-            "devices": [asdict(device) for device in found.devices],
+            "devices": [asdict(each) | {"caveats": caveats[each.name]} for each in found.devices],
             "unavailable": [asdict(item) for item in found.left_out],
             "default": default,
             "chosen_by": chosen_by or None,
@@ -87,6 +90,9 @@ def devices(timeout: TimeoutOption = survey.PATIENCE_SECONDS, as_json: JsonOptio
         if default:
             reason = f"{chosen_by} asks for it." if chosen_by else "It was chosen automatically."
             output.say(f"\n* Programs run on {default}. {reason}")
+        for name, own in caveats.items():
+            if own:
+                output.say(f"\n{name}: {' '.join(each.rstrip('.') + '.' for each in own)}")
         show_left_out(found.left_out)
     if error:
         output.complain(f"Error: {error}")

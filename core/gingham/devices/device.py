@@ -137,6 +137,10 @@ class Device(ABC):
     @abstractmethod
     def compile(self, graph: Graph, roles: Roles) -> Executable: ...
 
+    def caveats(self) -> list[str]:
+        """Say how it differs from other devices, for `gingham devices`. This may run kernels."""
+        return []
+
     def refuse(self, node: Node) -> DeviceError:
         """Return the error for an op that this device has no way to run."""
         specs = ", ".join(str(source.spec) for source in node.inputs)

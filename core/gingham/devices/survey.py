@@ -44,14 +44,14 @@ class Listing:
     automatic: bool
     plugin_version: str
     tunable: bool
+    has_caveats: bool = False
 
     @classmethod
     def of(cls, device: Device, plugins: Plugins) -> Listing:
         traits, version = device.traits, plugins.version_of(device.family)
         numbers = float(traits.gflops), bool(traits.automatic)
-        return cls(
-            device.name, device.description, traits.kind, *numbers, version, device.is_tunable
-        )
+        abilities = device.is_tunable, type(device).caveats is not Device.caveats
+        return cls(device.name, device.description, traits.kind, *numbers, version, *abilities)
 
 
 @dataclass(frozen=True)

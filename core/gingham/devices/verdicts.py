@@ -63,6 +63,21 @@ def fastest_passing(
     return min(timed.values())[1] if timed else REFERENCE, failures
 
 
+def caveats_of(device: Listing, unsafe: Mapping[str, str], seconds: float) -> list[str]:
+    """Ask a device how it differs, in another process, since it may try its driver to find out."""
+    if not device.has_caveats:
+        return []
+    account = isolated(_list_caveats, device.name, unsafe, seconds=seconds)
+    return [
+        *account.items,
+        *([f"It could not be tried: {account.failure}"] if account.failure else []),
+    ]
+
+
+def _list_caveats(name: str, unsafe: Mapping[str, str]) -> Iterator[str]:
+    yield from reopened(name, unsafe).caveats()
+
+
 def _remembered(device: Listing) -> Verdict | None:
     with contextlib.suppress(OSError, ValueError, TypeError):
         verdict = Verdict(**json.loads(_path(device).read_text(encoding="utf-8")))

@@ -86,7 +86,7 @@ class Renderer(ABC):
     def function(self, routine: ir.Routine) -> Function:
         """Return what `routine` gives, writing each only once."""
         writer, function = _functions.get(routine, (None, None))
-        if writer is not self or function is None:
+        if writer != self or function is None:
             function = self.routine(routine)
             _functions[routine] = self, function
         return function

@@ -43,7 +43,7 @@ _OWN_HALVES = {
 }
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class Expressions(Renderer):
     converts_halves: bool = False
     """Whether the adapter's own conversions of float16 round to even, and keep infinities."""

@@ -9,10 +9,13 @@ from importlib import resources
 _CALL = re.compile(r"\b(\w+)\(")
 
 
+def source() -> str:
+    return resources.files(__package__).joinpath("functions.wgsl").read_text(encoding="utf-8")
+
+
 @functools.cache
 def _definitions() -> dict[str, str]:
-    text = resources.files(__package__).joinpath("functions.wgsl").read_text(encoding="utf-8")
-    bodies = re.sub(r"\s*//.*", "", text).split("\nfn ")[1:]
+    bodies = re.sub(r"\s*//.*", "", source()).split("\nfn ")[1:]
     return {body.partition("(")[0]: f"fn {body.strip()}" for body in bodies}
 
 

@@ -40,7 +40,7 @@ def interface_of(text: str) -> tuple[list[bool], bool]:
     return [mode == "read_write" for mode in _BUFFER.findall(text)], "@group(1)" in text
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class Wgsl(Expressions):
     stores_components: bool = False
     """Whether a store to part of a vector leaves the rest alone, which WGSL does not promise."""

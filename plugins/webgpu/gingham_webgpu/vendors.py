@@ -1,0 +1,66 @@
+"""What suits each maker's GPUs, until `gingham setup` has measured the card itself."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from gingham.plugin import dtypes
+from gingham.plugin.gpu import LIGHT_MULTIPLY_ADD, MULTIPLY_ADD, GpuTraits, MicroKernel, power_below
+from gingham_webgpu.adapters import Adapter
+from gingham_webgpu.wgsl.renderer import Wgsl
+
+
+class Vendor(NamedTuple):
+    subgroup_size: int = 4  # The least that a kernel may get, which the library does not tell.
+    accumulators: int = 32
+    multiply_add: MicroKernel = LIGHT_MULTIPLY_ADD
+
+
+_BY_ID = {
+    0x10DE: Vendor(32, 128, MULTIPLY_ADD),  # NVIDIA.
+    0x1002: Vendor(32),  # AMD.
+    0x8086: Vendor(8, 16),  # Intel.
+    0x106B: Vendor(32),  # Apple.
+    0x13B5: Vendor(4, 16),  # Arm.
+}
+_SOFTWARE = Vendor(multiply_add=MULTIPLY_ADD)
+
+# Nor does it tell a GPU's size. Guessing high costs a little, and guessing low leaves a card idle.
+_UNITS = {"discrete": 128, "integrated": 16, "software": 4}
+_GFLOPS_PER_UNIT = 256  # At a gigahertz. It only orders the adapters.
+_MOST_BUFFERS = 64  # More would only make bind groups slow.
+_METAL_SLOTS = 3  # There, buffers share their slots with the numbers, the turns and wgpu's own.
+_MOST_BYTES = 2**31 - 256  # Offsets are int32.
+
+
+def traits_of(adapter: Adapter) -> GpuTraits:
+    limits, is_gpu = adapter.limits, adapter.kind != "software"
+    vendor = _BY_ID.get(adapter.vendor, Vendor()) if is_gpu else _SOFTWARE
+    lacking = {"float64"} if "int64" in adapter.features else {"float64", "int64", "uint64"}
+    slots = limits.bindings - (_METAL_SLOTS if adapter.route == "Metal" else 0)
+    return GpuTraits(
+        kind="gpu" if is_gpu else "cpu",
+        dtypes=tuple([dtype for dtype in dtypes.ALL if dtype not in lacking]),
+        gflops=_UNITS[adapter.kind] * _GFLOPS_PER_UNIT,
+        automatic=is_gpu,
+        units=_UNITS[adapter.kind],
+        group_size=power_below(min(limits.threads, 256 if is_gpu else 64)),
+        subgroup_size=vendor.subgroup_size if "subgroups" in adapter.features else 1,
+        local_bytes=min(limits.local_bytes, 49152 if vendor.accumulators > 64 else 32768),
+        accumulators=vendor.accumulators,
+        multiply_add=vendor.multiply_add,
+        most_buffers=min(slots, _MOST_BUFFERS),
+        parameter_bytes=4096,
+        allocation_bytes=min(limits.binding_bytes // 256 * 256, _MOST_BYTES),
+        arenas=-(-(2**36) // limits.binding_bytes),  # As many as the largest cards could hold.
+        offset_dtype="int32",
+        has_pointers=False,
+    )
+
+
+def renderer_of(adapter: Adapter) -> Wgsl:
+    return Wgsl(
+        converts_halves="f16" in adapter.features,
+        stores_components=adapter.route == "Vulkan",
+        unrolls=adapter.kind != "software",  # Whose compiler is slow over long code.
+    )
