@@ -1,5 +1,6 @@
 """Submissions, transfers, the adapter's limits, and what happens when something fails."""
 
+import gc
 import json
 import os
 import subprocess
@@ -80,6 +81,20 @@ def test_large_arrays_pass_through_a_few_blocks(monkeypatch):
     buffer = device.upload(array)
     np.testing.assert_array_equal(device.read(buffer, 3, Spec((100_000,), "uint8")), array[3:])
     assert len(device.session().queue._fetched) <= 16
+
+
+def test_memory_is_reused_after_a_garbage_cycle_and_freed_when_idle():
+    device, values = opened(), np.arange(5, dtype="float32")
+    cycle = [device.upload(values)]
+    cycle.append(cycle)
+    del cycle
+    gc.collect()
+    for _ in range(2):
+        device.synchronize()
+        found = device.download(device.upload(values), Spec((5,), "float32"))
+        np.testing.assert_array_equal(found, values)
+        with pytest.raises(OutOfMemoryError):  # It frees all that is idle before it gives up.
+            device.allocate(int(device.traits.allocation_bytes) + 1)
 
 
 def test_groups_fold_into_a_second_axis():
@@ -163,7 +178,8 @@ def test_a_lost_device_says_so_at_every_use():
 
 def test_a_missing_dtype_is_refused_with_its_layer(device):
     with using(device):
-        layers = [keras.Input((3,)), keras.layers.Dense(2, dtype="float64", name="exact")]
+        exact = keras.layers.Lambda(lambda x: keras.ops.cast(x, "float64"), name="exact")
+        layers = [keras.Input((3,)), keras.layers.Dense(2), exact]
         with pytest.raises(DeviceError, match=r"has no float64, which .*exact"):
             keras.Sequential(layers).predict(np.ones((2, 3)), verbose=0)
     assert {"int64", "uint64"}.isdisjoint(plainest().traits.dtypes)

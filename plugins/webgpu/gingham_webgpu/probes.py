@@ -33,7 +33,7 @@ def _halves(inputs: Inputs) -> list[Node]:
 def _special_values(inputs: Inputs) -> list[Node]:
     """Fast maths folds each of these into something simpler."""
     x, y = inputs.of(_SPECIAL), inputs.of(_SPECIAL[::-1])
-    return [x * 0, x - x, x / y * 0, x + y, x < y, x.differs(x), ops.Maximum()(x, y)]
+    return [x * 0, x - x, x / x, x + y, x < y, x.differs(x), ops.Maximum()(x, y), ops.Relu()(x)]
 
 
 def _subnormals(inputs: Inputs) -> list[Node]:

@@ -17,7 +17,7 @@ _USAGE = lib.WGPUBufferUsage_Storage | lib.WGPUBufferUsage_CopySrc | lib.WGPUBuf
 
 
 class Allocation:
-    """A buffer, which is freed after the first submission that follows its last use."""
+    """A buffer outside the pool. Once it is dropped, it is freed after the next submission."""
 
     def __init__(self, handle: Handle, dropped: list[Handle]) -> None:
         self.handle = handle
@@ -41,17 +41,20 @@ class Session(GpuSession):
             self.queue.send(data, allocation.handle, 0)
         return allocation
 
-    def reserve(self, size: int) -> Allocation | None:
+    def reserve(self, size: int) -> Handle | None:
         if size > self._largest_bytes:
             return None
         if self._dropped:
             self.mark()
         try:
-            return self.allocation(size, _USAGE)
+            return self.gpu.buffer(size, _USAGE)
         except Refusal as error:
             if error.is_out_of_memory:
                 return None
             raise
+
+    def release(self, handle: Handle) -> None:
+        self._dropped.append(handle)
 
     def mark(self) -> int:
         with self._working:
@@ -106,7 +109,7 @@ class Session(GpuSession):
 
 
 def handle_of(buffer: Buffer) -> Handle:
-    return buffer.memory.handle.handle
+    return buffer.memory.handle
 
 
 def _bytes_of(array: np.ndarray) -> np.ndarray:

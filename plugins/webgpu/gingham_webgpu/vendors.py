@@ -14,10 +14,11 @@ class Vendor(NamedTuple):
     subgroup_size: int = 4  # The least that a kernel may get, which the library does not tell.
     accumulators: int = 32
     multiply_add: MicroKernel = LIGHT_MULTIPLY_ADD
+    local_bytes: int = 32768  # Half of the usual 64 KB, so that two groups fit on a unit.
 
 
 _BY_ID = {
-    0x10DE: Vendor(32, 128, MULTIPLY_ADD),  # NVIDIA.
+    0x10DE: Vendor(32, 64, MULTIPLY_ADD, 49152),  # NVIDIA.
     0x1002: Vendor(32),  # AMD.
     0x8086: Vendor(8, 16),  # Intel.
     0x106B: Vendor(32),  # Apple.
@@ -30,6 +31,7 @@ _UNITS = {"discrete": 128, "integrated": 16, "software": 4}
 _GFLOPS_PER_UNIT = 256  # At a gigahertz. It only orders the adapters.
 _MOST_BUFFERS = 64  # More would only make bind groups slow.
 _METAL_SLOTS = 3  # There, buffers share their slots with the numbers, the turns and wgpu's own.
+_MOST_UNROLLED = 8  # With 16 steps of a product in a row, NVIDIA's compiler makes slower code.
 _MOST_BYTES = 2**31 - 256  # Offsets are int32.
 
 
@@ -46,7 +48,7 @@ def traits_of(adapter: Adapter) -> GpuTraits:
         units=_UNITS[adapter.kind],
         group_size=power_below(min(limits.threads, 256 if is_gpu else 64)),
         subgroup_size=vendor.subgroup_size if "subgroups" in adapter.features else 1,
-        local_bytes=min(limits.local_bytes, 49152 if vendor.accumulators > 64 else 32768),
+        local_bytes=min(limits.local_bytes, vendor.local_bytes),
         accumulators=vendor.accumulators,
         multiply_add=vendor.multiply_add,
         most_buffers=min(slots, _MOST_BUFFERS),
@@ -62,5 +64,5 @@ def renderer_of(adapter: Adapter) -> Wgsl:
     return Wgsl(
         converts_halves="f16" in adapter.features,
         stores_components=adapter.route == "Vulkan",
-        unrolls=adapter.kind != "software",  # Whose compiler is slow over long code.
+        most_unrolled=1 if adapter.kind == "software" else _MOST_UNROLLED,
     )

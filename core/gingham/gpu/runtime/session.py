@@ -68,6 +68,9 @@ class GpuSession(ABC):
     def reserve(self, size: int) -> Any | None:
         """Return the driver's handle for new memory, or None if there is no room."""
 
+    def release(self, handle: Any) -> None:  # noqa: B027
+        """Free what `reserve` gave, if dropping it does not."""
+
     @abstractmethod
     def mark(self) -> Mark:
         """Start the work in the queue, and return the point at which it ends."""
@@ -170,7 +173,9 @@ class GpuSession(ABC):
     def _free_idle(self) -> None:
         self.finish()
         for pile in list(self._idle.values()):
-            pile.clear()
+            with contextlib.suppress(IndexError):  # Other threads take from it too.
+                while True:
+                    self.release(pile.pop().handle)
 
 
 class OnFirstUse(Generic[Opened]):

@@ -29,6 +29,8 @@ _ON_FLOATS = {
     "divide": "quotient({}, {})",
     "remainder": "float_remainder({}, {})",
     "negative": "negated({})",
+    "less": "is_less({}, {})",
+    "less_equal": "is_at_most({}, {})",
     "equal": "is_equal({}, {})",
     "not_equal": "(!is_equal({}, {}))",
 }

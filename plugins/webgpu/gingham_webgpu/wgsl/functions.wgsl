@@ -4,9 +4,10 @@
 // WGSL also lets a compiler reorder arithmetic, and assume that nothing is NaN or infinite. So those
 // are told by their bits, and a value that must be just as written passes through `opaque`.
 
-fn opaque(x: f32) -> f32 { return bitcast<f32>(bitcast<u32>(x) ^ zero()); }
+fn opaque(x: f32) -> f32 { return from_bits(bitcast<u32>(x)); }
 
-fn from_bits(bits: u32) -> f32 { return bitcast<f32>(bits ^ zero()); }
+// Unlike | and ^, an addition cannot be seen through when it is done twice.
+fn from_bits(bits: u32) -> f32 { return bitcast<f32>(bits + zero()); }
 
 fn magnitude(x: f32) -> u32 { return bitcast<u32>(x) & 0x7fffffffu; }
 
@@ -14,7 +15,13 @@ fn is_nan(x: f32) -> bool { return magnitude(x) > 0x7f800000u; }
 
 fn is_finite(x: f32) -> bool { return magnitude(x) < 0x7f800000u; }
 
-fn is_equal(x: f32, y: f32) -> bool { return (x == y) & !is_nan(x) & !is_nan(y); }
+fn are_numbers(x: f32, y: f32) -> bool { return max(magnitude(x), magnitude(y)) <= 0x7f800000u; }
+
+fn is_equal(x: f32, y: f32) -> bool { return (x == y) & are_numbers(x, y); }
+
+fn is_less(x: f32, y: f32) -> bool { return (x < y) & are_numbers(x, y); }
+
+fn is_at_most(x: f32, y: f32) -> bool { return (x <= y) & are_numbers(x, y); }
 
 fn negated(x: f32) -> f32 { return from_bits(bitcast<u32>(x) ^ 0x80000000u); }
 
@@ -40,7 +47,7 @@ fn scaled(x: f32, exponent: i32) -> f32 {
 fn quotient(x: f32, y: f32) -> f32 {
   let scale = select(1.0f, 0.25f, magnitude(y) > 0x7e000000u);
   let top = opaque(x * scale);
-  let bottom = opaque(y * scale);
+  let bottom = opaque(opaque(y * scale));  // Or x / x would be taken for 1.
   let rough = opaque(top / bottom);
   let better = opaque(rough + opaque(fma(-rough, bottom, top)) / bottom);
   return select(rough, better, is_finite(better) & (magnitude(rough) != 0u));

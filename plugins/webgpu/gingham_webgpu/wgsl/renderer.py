@@ -17,6 +17,7 @@ from gingham.plugin.kernel import Kernel, Routine, Value
 from gingham.plugin.kernel import statements as ir
 from gingham_webgpu.wgsl import functions, memory
 from gingham_webgpu.wgsl.expressions import TYPES, Expressions
+from gingham_webgpu.wgsl.loops import unrolled, walk
 from gingham_webgpu.wgsl.memory import QUAD, SCRATCH, WORD, Location, words_type
 
 ENTRY_POINT = "main"
@@ -44,15 +45,15 @@ def interface_of(text: str) -> tuple[list[bool], bool]:
 class Wgsl(Expressions):
     stores_components: bool = False
     """Whether a store to part of a vector leaves the rest alone, which WGSL does not promise."""
-    unrolls: bool = False
-    """Whether to write out loops that ask for it. WGSL has no hint for the driver."""
+    most_unrolled: int = 1
+    """The turns of a loop that are written out, if it asks for that. WGSL has no such hint."""
 
     preamble = "fn zero() -> u32 { return numbers[0].x; }"
 
     def kernel(self, kernel: Kernel) -> KernelSource:
         arguments, words = _arguments(kernel)
         body = _NAME.sub(lambda name: arguments.get(name[0], name[0]), self.block(kernel.body))
-        runs = [each for each in _walk(kernel.body) if isinstance(each, ir.Run)]
+        runs = [each for each in walk(kernel.body) if isinstance(each, ir.Run)]
         code = "\n".join([*dict.fromkeys(self._placed(run).text for run in runs)])
         views = memory.views_in(code, self.stores_components)
         lines = [
@@ -93,7 +94,7 @@ class Wgsl(Expressions):
         return Function(name, f"fn {name}{_OWN_MEMORY.sub(lambda own: homes[own[1]], rest)}")
 
     def block(self, body: Sequence[ir.Statement]) -> str:
-        return super().block(_unrolled(body) if self.unrolls else body)
+        return super().block(unrolled(body, self.most_unrolled))
 
     def simple(self, statement: ir.Statement) -> str:
         match statement:
@@ -207,31 +208,3 @@ def _declarations(kernel: Kernel, views: dict[str, memory.View], words: int) -> 
     if view := views.get(SCRATCH):
         count = -(-kernel.local_bytes // QUAD) * (1 if view.element == words_type(4) else 4)
         yield f"var<workgroup> {SCRATCH}: array<{view.element}, {count}>;"
-
-
-def _walk(body: Sequence[ir.Statement]) -> Iterator[ir.Statement]:
-    for statement in body:
-        yield statement
-        if isinstance(statement, ir.When):
-            yield from _walk([*statement.body, *statement.otherwise])
-        elif isinstance(statement, ir.For | ir.Repeat):
-            yield from _walk(statement.body)
-
-
-def _unrolled(body: Sequence[ir.Statement]) -> list[ir.Statement]:
-    """Write out each loop whose turns are known, and no more than it asks to be unrolled."""
-    flat: list[ir.Statement] = []
-    for each in body:
-        if isinstance(each, ir.When):
-            each = each._replace(otherwise=_unrolled(each.otherwise))
-        if isinstance(each, ir.When | ir.For | ir.Repeat):
-            each = each._replace(body=_unrolled(each.body))
-        if isinstance(each, ir.For) and None not in (each.start.known, each.stop.known):
-            turns = range(0, each.stop.known - each.start.known, each.step)
-            if len(turns) <= each.unroll and not any(type(s) is ir.Break for s in _walk(each.body)):
-                for turn in turns:
-                    counter = ir.Let(each.counter, each.start + turn)
-                    flat += [ir.Intrinsic("{", ()), counter, *each.body, ir.Intrinsic("}", ())]
-                continue
-        flat.append(each)
-    return flat
