@@ -29,12 +29,11 @@ class Division(NamedTuple):
     parts: Any
     task_columns: Any
     span: Any  # The columns that go through a window together.
-    ahead: Any  # How many bytes further on to prefetch.
 
 
 def divide(format: Format, matrix: Matrix, costs: Costs) -> Division:
     """Prefer shares of depth, which are whole stretches of memory, to shares of columns."""
-    depth, columns, stride = matrix
+    depth, columns, _ = matrix
     words = ceil_divide(depth, format.word * format.step) * format.step
     width, size = strip_width(format, costs.lanes), depth * columns * format.bits // 8
     each = min(size // (costs.threads * costs.gemv_task_bytes), costs.gemv_tasks_per_thread)
@@ -44,7 +43,7 @@ def divide(format: Format, matrix: Matrix, costs: Costs) -> Division:
         across = max(tasks, ceil_divide(columns, _MOST_COLUMNS))
         task_columns = ceil_divide(columns, across * span) * span
         window = SCALED_WINDOW if format.scaling else words
-        return Division(words, window, 1, task_columns, span, span * stride)
+        return Division(words, window, 1, task_columns, span)
     line_bytes = size * (2 if format.packed_axis == 0 else 1) // depth
     lines = max(costs.gemv_lines, ceil_divide(costs.gemv_ahead_bytes, line_bytes))
     window = SCALED_WINDOW if format.scaling else ceil_divide(lines, format.word) * format.step
@@ -53,8 +52,7 @@ def divide(format: Format, matrix: Matrix, costs: Costs) -> Division:
     across = max(across, ceil_divide(columns, _MOST_COLUMNS))
     task_columns = ceil_divide(columns, across * width) * width
     parts = min(ceil_divide(tasks, ceil_divide(columns, task_columns)), most_parts)
-    ahead = window * format.word // format.step * stride
-    return Division(words, window, parts, task_columns, task_columns, ahead)
+    return Division(words, window, parts, task_columns, task_columns)
 
 
 def gemv_tasks(division: Division, matrix: Matrix) -> int:
@@ -161,7 +159,8 @@ class _Gemv:
                 further = given.span if self.format.is_transposed else reader.matrix.columns
                 for place in (column, column + further):
                     reader.prefetch_scaling(scaling[0], place, self.width)
-            for index, total in enumerate(self.strip.sums(x, first, last, column, given.ahead)):
+            ahead = self._ahead(first, last, strip)
+            for index, total in enumerate(self.strip.sums(x, first, last, column, ahead)):
                 place = self._sums(row, strip + index * self.lanes)
                 before = place.load(self.format.sums, self.lanes)
                 if scaling:
@@ -170,6 +169,18 @@ class _Gemv:
                     place.store(function.fma(total, scale, before))
                 else:
                     place.store(before + total)
+
+    def _ahead(self, first: Value, last: Value, strip: Value) -> Value:
+        """Return a strip's share of the next window, which is fetched in the order of memory."""
+        format, reader, given = self.format, self.reader, self.given
+        if format.is_transposed:
+            start = reader.address(self.function.constant(0), strip + given.span)
+            return start.at(first * self.strip.word_bytes)
+        done = (strip - self.left) // self.width * (last - first) * self.strip.word_bytes
+        line_bytes = (self.right - self.left) * (format.step * format.bits) >> 3
+        line = (done.resized("uint32") // line_bytes.resized("uint32")).resized(INDEX)
+        start = reader.address(first + given.window, self.left)
+        return start.at(done + line * (reader.matrix.stride - line_bytes))
 
     def _align_last_strip(self) -> None:
         """A strip that would pass the last column was read further left. Move its sums there."""

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from gingham_llvm_cpu.functions import cast
 from gingham_llvm_cpu.ir import Value
+from gingham_llvm_cpu.system import CACHE_LINE
 from gingham_llvm_cpu.weights.formats import Format, Reader
 
 _SUMS = 8  # Half the registers of x86, and enough to hide the latency of a multiply-add.
@@ -32,9 +33,10 @@ class Strip:
     def __init__(self, reader: Reader) -> None:
         self.reader, self.format, self.lanes = reader, reader.format, reader.lanes
         self.width = strip_width(self.format, self.lanes)
+        self.word_bytes = self.width * self.format.word * self.format.bits // 8
 
     def sums(self, x: Value, first: Value, last: Value, column: Value, ahead: Value) -> list[Value]:
-        """Multiply the words of depth from `first` to `last`."""
+        """Multiply the words of depth from `first` to `last`, and prefetch as much from `ahead`."""
         function, format = x.function, self.format
         zero = function.constant(0, format.sums, self.lanes)
         count = _TRANSPOSED_SUMS if format.is_transposed else self.width // self.lanes
@@ -42,7 +44,9 @@ class Strip:
         multiply_add = format.dot.multiply_add if format.dot else function.fma
         with function.loop(first, last, format.step) as word:
             start = self.reader.address(word, column)
-            self.reader.prefetch(word, column, self.width, ahead)
+            coming = ahead.at((word - first) * self.word_bytes)
+            for offset in range(0, format.step * self.word_bytes, CACHE_LINE):
+                function.prefetch(coming.at(offset), 2)
             scalars = [
                 x.at(word + index, format.sums).load(format.sums).spread(self.lanes)
                 for index in range(format.step)
