@@ -5,6 +5,7 @@ largest over all logits, as a share of the largest logit.
 """
 
 import argparse
+import gc
 import os
 import subprocess
 import sys
@@ -25,7 +26,9 @@ def save_logits(preset: str, path: str) -> None:
         is_quantized = format.startswith("int")
         model = models.CausalLM.from_preset(preset, dtype="float32" if is_quantized else format)
         if is_quantized:
+            gc.freeze()  # Or Keras's collection after each layer takes minutes on JAX.
             model.quantize(format)
+            gc.unfreeze()
         ids = np.array(model.preprocessor.tokenizer(TEXT), "int32")[None]
 
         def both(ids: np.ndarray, model: keras.Model = model) -> object:

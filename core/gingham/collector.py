@@ -15,3 +15,16 @@ def collector_paused() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
+
+
+@contextlib.contextmanager
+def collections_skipped() -> Iterator[None]:
+    """Hide the objects that exist from a block's own calls of `gc.collect`."""
+    was_frozen = gc.get_freeze_count() > 0  # Then the program has its own plans for them.
+    if not was_frozen:
+        gc.freeze()
+    try:
+        yield
+    finally:
+        if not was_frozen:
+            gc.unfreeze()

@@ -1,5 +1,7 @@
 """Quantized layers read their weights as stored, and give what float64 gives from those."""
 
+import weakref
+
 import keras
 import numpy as np
 import pytest
@@ -135,3 +137,10 @@ def test_bytes_are_known_by_what_is_computed_from_them():
 
     assert product(lambda x: x % 16, lambda x: x // 16).packed_axis == 1
     assert product(lambda x: x // 16, lambda x: x % 16).packed_axis is None
+
+
+def test_quantizing_frees_the_float_weight_at_once():
+    model = keras.Sequential([keras.Input((DEPTH,)), layers.Dense(COLUMNS)])
+    kernel = weakref.ref(model.layers[0].kernel)
+    model.quantize("int8")
+    assert kernel() is None

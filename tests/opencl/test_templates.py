@@ -17,7 +17,7 @@ from gingham.ops import views
 from gingham.ops.elementwise import cast
 from gingham.testing import Case
 from gingham_opencl.ptx.warps import TF32_WARPS
-from opencl.graphs import PRODUCT, as_gpu, branches, check, launches_of, recurrence
+from opencl.graphs import PRODUCT, as_gpu, branches, check, decoding, launches_of, recurrence
 from opencl.micro_kernels import MICRO_KERNELS, require
 
 FLIPPED = ops.Dot("km", "nk", "mn")
@@ -126,6 +126,11 @@ def test_independent_products_share_a_launch_and_dependent_ones_do_not(device):
     gpu = as_gpu(device, units=32)
     assert [len(list(members_of(each))) for each in launches_of(gpu, branches)] == [2, 1]
     check(gpu, branches)
+
+
+def test_a_norm_runs_inside_the_products_of_its_one_row(device):
+    launches = launches_of(as_gpu(device), decoding)
+    assert [len(list(members_of(each))) for each in launches] == [3, 1]
 
 
 def test_no_vector_in_local_memory_is_wider_than_its_alignment(device):

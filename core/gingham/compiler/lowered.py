@@ -6,7 +6,7 @@ import contextlib
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gingham.compiler.affine import Affine, NeedsSplit, coalesce, compose
 from gingham.compiler.kernels import CompositeKernel, Nest, View
@@ -159,6 +159,7 @@ class Contract(Anchor):
 
     With a `prologue`, the right operand is never in memory. It is what that map would store, in its
     last instruction, from the inputs after the left. Only a device whose costs ask for it gets one.
+    A device that makes the contraction itself may describe the prologue in its own terms.
     """
 
     batch: tuple[Axis, ...]
@@ -168,7 +169,7 @@ class Contract(Anchor):
     left_offset: int = 0
     right_offset: int = 0
     parts: int = 1
-    prologue: Nest | None = field(default=None, kw_only=True)
+    prologue: Nest | Any = field(default=None, kw_only=True)
 
     @property
     def sizes(self) -> tuple[int, ...]:

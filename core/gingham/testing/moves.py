@@ -207,6 +207,22 @@ def _rows(build: Builder) -> Node:
     return ops.CrossEntropy()(x, labels).results()[0]
 
 
+def _quantized_dot(build: Builder) -> list[Node]:
+    random, x = build.random, build.number(build.pick(), ("int8", *dtypes.FLOATS))
+    if x.rank != 2 or not x.size:
+        x = build.operand((random.choice([1, 1, 3, 11]), random.choice([7, 32, 72])), x.dtype)
+    depth, columns = x.shape[1], random.choice([5, 64, 72, 131])
+    op = ops.QuantizedDot(columns, random.choice([None, 0, 1]))
+    shape = [
+        (n + 1) // 2 if axis == op.packed_axis else n for axis, n in enumerate((depth, columns))
+    ]
+    codes = build.operand(tuple(shape), random.choice(["int8", "uint8"]))
+    if x.dtype == "int8" or build.chance(0.3):
+        return [op(x, codes)]
+    scales, zeros = (build.operand((3, columns), dtype) for dtype in (x.dtype, codes.dtype))
+    return [op(x, codes, scales, zeros, cast(build.indices((depth,), 3), "int32"))]
+
+
 def _attention(build: Builder) -> list[Node]:
     x, random = build.number(build.pick(), dtypes.FLOATS), build.random
     if x.rank != 4 or not x.size:
@@ -321,6 +337,7 @@ MOVES: Moves = {
     _conv: 2,
     _rows: 2,
     _attention: 1,
+    _quantized_dot: 1,
     _gather: 2,
     _scatter: 1,
     _dynamic: 1,

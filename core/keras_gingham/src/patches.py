@@ -103,6 +103,10 @@ TENSORFLOW = Patch(
     "Keras imports TensorFlow, which takes seconds, to ask whether a list is a TensorShape.",
     ("keras.src.backend.common.standardization:tf",),
 )
+DELETE_VARIABLE = Patch(
+    "It collects all garbage for each deleted variable, which is most of the time of quantize.",
+    ("keras.src.layers.layer:Layer.__delattr__",),
+)
 RUN_GRAPH = Patch(
     "A functional model's call has no hook, at which an eager one could be compiled.",
     ("keras.src.ops.function:Function._run_through_graph",),

@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from gingham import ops
 from gingham.compiler.kernels import View
-from gingham.compiler.lowered import MatrixProduct, source_and_layout
+from gingham.compiler.lowered import Axis, Contract, MatrixProduct, source_and_layout
+from gingham.compiler.reuse import decided
+from gingham.gpu import tiling
 from gingham.gpu.sizes import ceiling, power_below
 from gingham.gpu.templates.gemv import BLOCK, Gemv
+from gingham.gpu.templates.weights import StoredWeights
 from gingham.gpu.traits import GpuTraits
 from gingham.ops import Node, views
 from gingham.ops.elementwise import cast
 from gingham.ops.indexing import clamp_index
+from gingham.ops.reductions import accumulator
 
 _EXACT_DEPTH = 1024  # So many products of two bytes add up to 2**24 at most, which float32 holds.
 
@@ -19,8 +25,9 @@ def lower_dot(node: Node, traits: GpuTraits) -> Node | None:
     product = MatrixProduct.of(node)
     if product is None or product.right.size < traits.costs.least_gemv_weights:
         return None
-    total = _gemv(product.left, [product.right], product.right.shape[1], None, traits)
-    return None if total is None else product.result(total)
+    weights, sources = _described(product.left, [product.right], product.right.shape[1], None)
+    gemv = _gemv(product.left.shape[0], weights, traits)
+    return None if gemv is None else product.result(gemv(product.left, *sources))
 
 
 def lower_quantized_dot(node: Node, traits: GpuTraits) -> Node | None:
@@ -28,46 +35,85 @@ def lower_quantized_dot(node: Node, traits: GpuTraits) -> Node | None:
     if not x.size or any(each.dtype == "float64" for each in node.inputs):
         return None
     stored[3:] = [clamp_index(groups, stored[1].shape[0] - 1) for groups in stored[3:]]
-    if (total := _gemv(x, stored, op.columns, op.packed_axis, traits)) is not None:
-        return cast(total, node.dtype)
-    return _in_floats(x, op.weights(x.shape[1], *stored)) if x.dtype == "int8" else None
+    weights, sources = _described(x, stored, op.columns, op.packed_axis)
+    if (gemv := _gemv(x.shape[0], weights, traits)) is not None:
+        return cast(gemv(x, *sources), node.dtype)
+
+    # Bytes are multiplied as bfloat16, which matrix units take, in runs whose sums are exact.
+    runs = _exact_runs(weights.depth) if x.dtype == "int8" else 1
+    is_in_vectors = not (weights.is_transposed or op.packed_axis == 0 or op.columns % BLOCK)
+    if is_in_vectors and weights.depth % runs == 0 and x.shape[0] <= traits.costs.prologue_rows:
+        left = cast(x, "bfloat16") if x.dtype == "int8" else x
+        sums = _gemm(left, weights, runs, traits)(left, *sources)
+    elif x.dtype == "int8":
+        sums = _in_runs(x, op.weights(weights.depth, *stored), runs)
+    else:
+        return None
+    total = ops.Reduce("sum", tuple(range(sums.rank - 2)))(cast(sums, accumulator(node.dtype)))
+    return cast(total, node.dtype)
 
 
-def _gemv(
-    x: Node, stored: list[Node], columns: int, packed_axis: int | None, traits: GpuTraits
-) -> Node | None:
-    """Return the sums, if the rows are few and the weights lie in whole blocks."""
-    (rows, depth), costs = x.shape, traits.costs
-    sources, layouts = zip(*map(source_and_layout, stored), strict=True)
-    strides = layouts[0].strides
-    is_transposed = strides[1] != 1
+def _described(
+    x: Node, stored: list[Node], columns: int, packed_axis: int | None
+) -> tuple[StoredWeights, list[Node]]:
+    """Return how the weights lie, and the arrays that they lie in."""
+    found = list(map(source_and_layout, stored))
+    layouts = [
+        View(each.shape, each.dtype, *at) for each, (_, at) in zip(stored, found, strict=True)
+    ]
+    return StoredWeights(x.shape[1], columns, packed_axis, tuple(layouts)), [
+        each for each, _ in found
+    ]
+
+
+def _gemv(rows: int, weights: StoredWeights, traits: GpuTraits) -> Gemv | None:
+    """Return the op, if the rows are few and the weights lie in whole blocks."""
+    costs, depth, columns, strides = (
+        traits.costs,
+        weights.depth,
+        weights.columns,
+        weights.views[0].strides,
+    )
     if rows > costs.most_gemv_rows or depth % BLOCK or columns < BLOCK or min(strides) < 0:
         return None
-    if (strides[0] != 1 or packed_axis == 1) if is_transposed else columns % BLOCK:
-        return None
-    # Narrower strips than these would waste sectors of memory, or threads.
-    narrowest = BLOCK if is_transposed else 2 * BLOCK
-    if is_transposed:
-        widest = BLOCK * max(1, power_below(traits.group_size * BLOCK // depth))
+    if weights.is_transposed:
+        fits = strides[0] == 1 and weights.packed_axis != 1
+        # Past the widest, a thread would take more than one block.
+        narrowest, widest = BLOCK, BLOCK * power_below(traits.group_size * BLOCK // depth)
     else:
-        widest = BLOCK * costs.most_gemv_threads_across
-    width = min(max(power_below(columns // (traits.units - traits.units // 8)), narrowest), widest)
-    operands = [
-        View(each.shape, each.dtype, *layout) for each, layout in zip(stored, layouts, strict=True)
-    ]
-    op = Gemv(rows, depth, columns, width, packed_axis, tuple(operands))
-    return op(x, *sources)
+        fits = columns % BLOCK == 0
+        # The narrowest is a sector of memory, in half floats.
+        narrowest, widest = 2 * BLOCK, BLOCK * costs.most_gemv_threads_across
+    busy_units = traits.units - traits.units // 8  # Leaving a few idle beats a second wave.
+    width = min(max(power_below(columns // busy_units), narrowest), widest)
+    return Gemv(rows, weights, width) if fits else None
 
 
-def _in_floats(x: Node, weights: Node) -> Node:
-    """Multiply bytes as bfloat16, which matrix units take, in runs whose sums are still exact."""
-    (rows, depth), columns = x.shape, weights.shape[1]
+def _gemm(x: Node, weights: StoredWeights, runs: int, traits: GpuTraits) -> Contract:
+    """Return a contraction whose batch is the runs of depth."""
+    (rows, depth), columns = x.shape, weights.columns
+    run = depth // runs
+    batch = (Axis(runs, run, run * columns),) if runs > 1 else ()
+    axes = Axis(rows, depth, 0), Axis(columns, 0, 1), Axis(run, 1, columns)
+    product = Contract(batch, axes[:1], axes[1:2], axes[2:], prologue=weights)
+
+    def parts(product: Contract) -> int:
+        return tiling.split_k(tiling.Problem.of_product(product, x.dtype), traits)
+
+    return replace(product, parts=decided(parts, product, rows * depth * columns))
+
+
+def _exact_runs(depth: int) -> int:
     fewest = ceiling(depth, _EXACT_DEPTH)
-    runs = next((count for count in range(fewest, 2 * fewest) if depth % count == 0), fewest)
+    return next((runs for runs in range(fewest, 2 * fewest) if depth % runs == 0), fewest)
+
+
+def _in_runs(x: Node, weights: Node, runs: int) -> Node:
+    (rows, depth), columns = x.shape, weights.shape[1]
     run = ceiling(depth, runs)
     factors = [
         views.reshape(views.place(x, (0, 0), (rows, runs * run)), (rows, runs, run)),
         views.reshape(views.place(weights, (0, 0), (runs * run, columns)), (runs, run, columns)),
     ]
     widened = [cast(cast(factor, "bfloat16"), "float32") for factor in factors]
-    return ops.Reduce("sum", (0,))(cast(ops.Dot("mrk", "rkn", "rmn")(*widened), "int32"))
+    return ops.Dot("mrk", "rkn", "rmn")(*widened)

@@ -50,7 +50,7 @@ def argument_bytes(kernel: Anchored, traits: GpuTraits) -> int:
     assert isinstance(product, Contract)
     axes = len(product.batch + product.rows + product.columns + product.depth)
     factors = 0 if are_fixed else 4 * (3 * axes + 2)  # Extents, two strides each, and starts.
-    nests = filter(None, (product.prologue, kernel.epilogue))
+    nests = [each for each in (product.prologue, kernel.epilogue) if isinstance(each, Nest)]
     return _OWN_BYTES + factors + sum(bytes_for(nest, are_fixed) for nest in nests)
 
 

@@ -8,16 +8,16 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 
-from gingham import dtypes
-from gingham.compiler.kernels import Anchored, View
+from gingham.compiler.kernels import Anchored
 from gingham.compiler.lowered import Anchor
 from gingham.dtypes import DType
 from gingham.gpu.sizes import ceiling, power_below
 from gingham.gpu.templates.evaluation import Evaluation, reach_of
 from gingham.gpu.templates.numbers import Numbers, bytes_for
+from gingham.gpu.templates.weights import StoredWeights, fetch, floats, integers
 from gingham.gpu.traits import GpuTraits
-from gingham.kernel import functions
 from gingham.kernel.builder import Builder
 from gingham.kernel.statements import Array, Routine
 from gingham.kernel.values import Value, Variable, call, constant, minimum
@@ -26,27 +26,23 @@ from gingham.ops import Node, Spec
 BLOCK = 8
 """A thread's columns, and the fewest depths that it takes at a time: 16 bytes of half floats."""
 
-_TWO_TO_23 = 0x4B000000  # As float32. Or-ing a code into it is quicker than converting the code.
 _Sums = list[list[Variable]]
 
 
 @dataclass(frozen=True)
 class Gemv(Anchor):
-    """`x @ weights`, in float32 or int32. `stored` and `packed_axis` are as in `QuantizedDot`."""
+    """`x @ weights`, in float32 or int32."""
 
     rows: int
-    depth: int
-    columns: int
+    weights: StoredWeights
     width: int  # Of a group's strip.
-    packed_axis: int | None
-    stored: tuple[View, ...]
 
     @property
     def groups(self) -> int:
-        return ceiling(self.columns, self.width)
+        return ceiling(self.weights.columns, self.width)
 
     def infer(self, x: Node, *stored: Node) -> Spec:
-        return Spec((self.rows, self.columns), "int32" if x.dtype == "int8" else "float32")
+        return Spec((self.rows, self.weights.columns), "int32" if x.dtype == "int8" else "float32")
 
 
 def argument_bytes(kernel: Anchored) -> int:
@@ -57,42 +53,30 @@ def write_gemv(kernel: Anchored, arrays: Sequence[Array], traits: GpuTraits) -> 
     return _GemvWriter(kernel, arrays, traits.group_size).routine()
 
 
-def read_run(code: Builder, array: Array, index: Value, count: int, *steps: int) -> list[Value]:
-    """Return neighbours. `index` is a sum of multiples of `count` and of `steps`."""
-    width = min(count, array.widest(*steps))
-    return [
-        x for first in range(0, count, width) for x in code.load_vector(array, index + first, width)
-    ]
-
-
-def as_float(value: Value, dtype: DType) -> Value:
-    return functions.unpack(dtype, value) if dtype in dtypes.HALVES else value.cast("float32")
-
-
 class _GemvWriter:
     def __init__(self, kernel: Anchored, arrays: Sequence[Array], threads: int) -> None:
         op = kernel.op
         assert isinstance(op, Gemv)
         self._op, self._epilogue, self._threads = op, kernel.epilogue, threads
+        self._weights = weights = op.weights
         self._x_dtype = kernel.input_dtypes[0]
         self._sums: DType = "int32" if self._x_dtype == "int8" else "float32"
         reaches = [
             view.offset
             + sum(n * stride for n, stride in zip(view.shape, view.strides, strict=True))
-            for view in op.stored
+            for view in weights.views
         ]
         self._code = code = Builder(arrays, max(reach_of(kernel.epilogue), *reaches))
-        self._is_transposed = op.stored[0].strides[1] != 1
         self._across = min(op.width // BLOCK, threads)
         self._down = threads // self._across
         # Neighbouring threads read neighbouring weights.
-        if self._is_transposed:
+        if weights.is_transposed:
             self._vector, self._line = code.split(code.thread, [self._down])
         else:
             self._line, self._vector = code.split(code.thread, [self._across])
-        # Twice the depths of narrow weights keep as many bytes on their way.
-        is_narrow = dtypes.itemsize(op.stored[0].dtype) == 1 and op.rows == 1
-        is_deep = op.depth % (2 * BLOCK) == 0 and op.depth >= 2 * BLOCK * self._down
+        # Twice the depths of nibbles keep as many bytes on their way.
+        is_narrow = weights.packed_axis is not None and op.rows == 1
+        is_deep = weights.depth % (2 * BLOCK) == 0 and weights.depth >= 2 * BLOCK * self._down
         self._deep = 2 * BLOCK if is_narrow and is_deep else BLOCK
         self._partials = code.local(self._sums, threads * BLOCK)
         self._totals = code.local(
@@ -105,11 +89,10 @@ class _GemvWriter:
             left = code.position(code.group * op.width + passed, "left")
             column = code.position(left + self._vector * BLOCK, "column")
             totals = self._zeros()
-            with (
-                code.when(column < op.columns),
-                code.loop(self._line * self._deep, op.depth, self._down * self._deep) as k,
+            with code.when(
+                (column < op.weights.columns) & (self._line * self._deep < op.weights.depth)
             ):
-                self._block(totals, k, column)
+                self._walk(totals, column)
             for row, sums in enumerate(totals):
                 self._finish(row, sums, left)
         return code.finish("gemv", op.groups, self._threads)
@@ -118,26 +101,59 @@ class _GemvWriter:
         rows = range(self._op.rows)
         return [[self._code.variable(self._sums, 0, "sum") for _ in range(BLOCK)] for _ in rows]
 
-    def _block(self, totals: _Sums, k: Value, column: Value) -> None:
-        op, code = self._op, self._code
-        weights = self._weights(k, column)
-        xs = []
-        for row in range(op.rows):
-            run = read_run(code, code.arrays[0], k + row * op.depth, self._deep, op.depth)
-            is_exact = self._sums == "int32"
-            xs.append(
-                [code.let(x.cast("int32") if is_exact else as_float(x, self._x_dtype)) for x in run]
-            )
-        if len(op.stored) == 1:
+    def _walk(self, totals: _Sums, column: Value) -> None:
+        """Each turn fetches the next block first. A compiler would space the loads out."""
+        code, depth, step = self._code, self._weights.depth, self._down * self._deep
+        first = code.position(self._line * self._deep, "k")
+        if depth <= step:
+            self._block(totals, self._fetch(first, column), column)
+            return
+        held = [
+            [code.variable(x.dtype, x, "next") for x in run] for run in self._fetch(first, column)
+        ]
+        with code.loop(first, depth, step) as k:
+            block = [[code.let(word) for word in run] for run in held]
+            with code.when(k + step < depth):
+                for variable, word in zip(
+                    chain(*held), chain(*self._fetch(k + step, column)), strict=True
+                ):
+                    code.assign(variable, word)
+            self._block(totals, block, column)
+
+    def _fetch(self, k: Value, column: Value) -> list[list[Value]]:
+        """Return words: of the groups, of each row of x, and then of each line of weights."""
+        code, weights, deep = self._code, self._weights, self._deep
+        groups = weights.fetch_groups(code, k, deep) if weights.is_scaled else []
+        xs = [
+            fetch(code, code.arrays[0], k + row * weights.depth, deep, weights.depth)
+            for row in range(self._op.rows)
+        ]
+        first, count = (k // 2, deep // 2) if weights.packed_axis == 0 else (k, deep)
+        if weights.is_transposed:
+            lines = [weights.fetch_line(code, n, first, count) for n in self._columns(column)]
+        else:
+            lines = [weights.fetch_columns(code, first + n, column, BLOCK) for n in range(count)]
+        return [groups, *xs, *lines]
+
+    def _by_depth(self, lines: list[list[Value]]) -> list[list[Value]]:
+        """Return a block by depth and then by column, before any scaling."""
+        stored, decode = self._weights, integers if self._sums == "int32" else floats
+        runs = [decode(self._code, words, stored.views[0].dtype, stored.bits) for words in lines]
+        if stored.is_transposed:
+            return [list(each) for each in zip(*runs, strict=True)]
+        return (
+            [run[half::2] for run in runs for half in (0, 1)] if stored.packed_axis == 0 else runs
+        )
+
+    def _block(self, totals: _Sums, fetched: list[list[Value]], column: Value) -> None:
+        code, (groups, *rest), rows = self._code, fetched, self._op.rows
+        decode = integers if self._sums == "int32" else floats
+        xs = [list(map(code.let, decode(code, words, self._x_dtype))) for words in rest[:rows]]
+        weights = self._by_depth(rest[rows:])
+        if not groups:
             self._multiply(totals, xs, weights)
             return
 
-        view = op.stored[3]
-        if view.strides == (1,):
-            groups = read_run(code, code.arrays[4], k + view.offset, self._deep, view.offset)
-        else:
-            places = [(k + line) * view.strides[0] + view.offset for line in range(self._deep)]
-            groups = [code.load(code.arrays[4], place) for place in places]
         scaling = self._scaling(groups[0], column)
         differences = constant(0, "int32")
         for group in groups[1:]:
@@ -166,56 +182,12 @@ class _GemvWriter:
 
     def _columns(self, column: Value) -> list[Value]:
         """Past the last column, whose sums are dropped, the last is read again."""
-        last, is_whole = self._op.columns - 1, self._op.columns % BLOCK == 0
+        last, is_whole = self._weights.columns - 1, self._weights.columns % BLOCK == 0
         return [column + n if is_whole else minimum(column + n, last) for n in range(BLOCK)]
 
-    def _weights(self, k: Value, column: Value) -> list[list[Value]]:
-        """Return a block by depth and then by column, before any scaling."""
-        view, axis = self._op.stored[0], self._op.packed_axis
-        line = k // 2 if axis == 0 else k
-        lines = self._deep // 2 if axis == 0 else self._deep
-        if self._is_transposed:
-            stride = view.strides[1]
-            runs = [self._codes(n * stride + line, lines, stride) for n in self._columns(column)]
-            return [list(each) for each in zip(*runs, strict=True)]
-        stride = view.strides[0]
-        start, count = (column // 2, BLOCK // 2) if axis == 1 else (column, BLOCK)
-        runs = [self._codes((line + n) * stride + start, count, stride) for n in range(lines)]
-        return [run[half::2] for run in runs for half in (0, 1)] if axis == 0 else runs
-
-    def _codes(self, index: Value, count: int, stride: int) -> list[Value]:
-        """Return the weights in `count` neighbouring elements."""
-        code, view, array = self._code, self._op.stored[0], self._code.arrays[1]
-        if dtypes.is_float(view.dtype):
-            run = read_run(code, array, index + view.offset, count, view.offset, stride)
-            return [as_float(each, view.dtype) for each in run]
-        width = min(count, array.widest(view.offset, stride))
-        bits = 8 if self._op.packed_axis is None else 4
-        bias, weights = 2 ** (bits - 1) if view.dtype == "int8" else 0, []
-        for first in range(0, count, width):
-            for word in code.load_words(array, index + view.offset + first, width):
-                shifts = range(0, 8 * dtypes.itemsize(word.dtype), bits)
-                unsigned = code.let(word.cast("uint32") ^ sum(bias << shift for shift in shifts))
-                fields = [unsigned >> shift & 2**bits - 1 for shift in shifts]
-                if self._sums == "int32":
-                    weights += [field.cast("int32") - bias for field in fields]
-                else:
-                    weights += [
-                        (x | _TWO_TO_23).bitcast("float32") - (2**23 + bias) for x in fields
-                    ]
-        return weights
-
     def _scaling(self, group: Value, column: Value) -> list[tuple[Value, Value]]:
-        """Return each column's scale and zero."""
-        code, tables = self._code, []
-        for array, view in zip(code.arrays[2:4], self._op.stored[1:3], strict=True):
-            start = group.cast(code.index) * view.strides[0] + view.offset
-            if view.strides[1] == 1 and self._op.columns % BLOCK == 0:
-                run = read_run(code, array, start + column, BLOCK, view.offset, view.strides[0])
-            else:
-                run = [code.load(array, start + n * view.strides[1]) for n in self._columns(column)]
-            tables.append([as_float(each, view.dtype) for each in run])
-        return list(zip(*tables, strict=True))
+        code, weights = self._code, self._weights
+        return weights.scaling(code, weights.fetch_scaling(code, group, self._columns(column)))
 
     def _finish(self, row: int, sums: Sequence[Value], left: Value) -> None:
         """Add up the threads' sums in two rounds, and run the epilogue on them."""
@@ -234,7 +206,7 @@ class _GemvWriter:
             part = total_of(self._partials, own, self._down // helpers, helpers * span)
             code.store(self._totals, own, part)
         code.barrier()
-        with code.loop(code.thread, minimum(span, self._op.columns - left), threads) as own:
+        with code.loop(code.thread, minimum(span, self._weights.columns - left), threads) as own:
             nest, numbers = self._epilogue, Numbers(code, are_fixed=True)
             outer = code.split(code.position(row), nest.extents[1:-1]) if nest.extents[1:] else []
             coordinates = dict(enumerate([*outer, code.position(left + own)]))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from itertools import chain, islice
 
 from gingham import dtypes
 from gingham.compiler.kernels import Nest, carried_as
@@ -11,6 +12,7 @@ from gingham.gpu.micro_kernels.base import Coordinate, Copier
 from gingham.gpu.sizes import power_above
 from gingham.gpu.templates.evaluation import Evaluation
 from gingham.gpu.templates.numbers import Numbers
+from gingham.gpu.templates.weights import StoredWeights
 from gingham.gpu.tiling import Axes, Factor, Tiling
 from gingham.kernel.builder import packed, unpacked
 from gingham.kernel.statements import VECTOR, VECTOR_BYTES, Array
@@ -30,11 +32,17 @@ class Loader:
     """Moves one operand's part of a tile at a time: by `fetch` and then `stage`, or by `copy`.
 
     Rows past the end repeat the first, since their sums are dropped. Depth past the end is zero.
-    With a prologue, `fetch` computes the operand from what that reads.
+    With a prologue, `fetch` computes the operand from what that reads. Stored weights are decoded
+    only by `stage`, so that their loads have until then to arrive.
     """
 
     def __init__(
-        self, numbers: Numbers, tiling: Tiling, factor: Factor, side: int, prologue: Nest | None
+        self,
+        numbers: Numbers,
+        tiling: Tiling,
+        factor: Factor,
+        side: int,
+        prologue: Nest | StoredWeights | None,
     ) -> None:
         self._numbers, self._tiling, self._factor, self._prologue = (
             numbers,
@@ -52,7 +60,7 @@ class Loader:
         # Half floats that are staged as they are travel in pairs, eight to a vector.
         self._is_converted = micro_kernel.staged_dtype(tiling.dtype) != "uint16"
         widest = min(VECTOR if self._is_converted else 2 * VECTOR, self._array.alignment // size)
-        while prologue and prologue.extents[-1] % widest:
+        while isinstance(prologue, Nest) and prologue.extents[-1] % widest:
             widest //= 2
         self._along_depth, self._width = factor.vectors(widest)
         self.can_copy = self._width * size == VECTOR_BYTES and not (self._is_converted or prologue)
@@ -73,6 +81,7 @@ class Loader:
         (self._own_place, self._own_steps), (self._depth_place, self._depth_steps) = (
             (slows, fasts) if self._along_depth else (fasts, slows)
         )
+        self._run_lengths: list[int] = []  # Of the codes, scales and zeros among a vector's words.
         self._bases: dict[int, Value] = {}
         self._registers: dict[tuple[int, int], list[Variable]] = {}
 
@@ -140,7 +149,11 @@ class Loader:
 
     def _read(self, position: Value) -> Sequence[Value]:
         """Return a vector as words."""
-        if not (nest := self._prologue):
+        if isinstance(nest := self._prologue, StoredWeights):
+            runs = nest.fetch_vector(self._code, position, self._width)
+            self._run_lengths = list(map(len, runs))
+            return list(chain(*runs))
+        if nest is None:
             return self._code.load_words(self._array, position, self._width)
         coordinates = self._code.split(position, self._numbers.row(nest.extents[1:], "extent"))
         evaluation = Evaluation(self._numbers, nest, self._width, dict(enumerate(coordinates)))
@@ -148,13 +161,20 @@ class Loader:
         evaluation.run([result])
         return packed(evaluation.vector(result))
 
+    def _words(self, own: int, deep: int) -> Sequence[Value]:
+        if not isinstance(self._prologue, StoredWeights):
+            return self._registers[own, deep]
+        words = iter(self._registers[own, deep])
+        runs = [list(islice(words, length)) for length in self._run_lengths]
+        return self._prologue.vector(self._code, runs, self._tiling.dtype)
+
     def stage(self, to: Array) -> None:
         code, micro_kernel, dtype = self._code, self._tiling.micro_kernel, self._tiling.dtype
         for own in self._own_steps:
             with code.when(self._has(own)):
                 if not self._is_converted and self.panel.along_depth == self._along_depth:
                     for deep in self._depth_steps:
-                        code.store_words(to, self._in_panel(own, deep), self._registers[own, deep])
+                        code.store_words(to, self._in_panel(own, deep), self._words(own, deep))
                     continue
                 for own_step, deep, values in self._vectors(own):
                     staged = [micro_kernel.staged(code, dtype, value) for value in values]
@@ -164,7 +184,7 @@ class Loader:
         """Yield the values that are neighbours in the panel, with the steps to the first."""
         for deep in self._depth_steps:
             run = [
-                unpacked(self._registers[own, deep + turn], self._array.dtype)
+                unpacked(self._words(own, deep + turn), self._array.dtype)
                 for turn in range(self._run)
             ]
             if self._run > 1:

@@ -15,7 +15,15 @@ from gingham.ops.elementwise import cast
 from gingham.testing.trial import Case, Inputs
 
 # Rows, depth and columns: for one row, a few and many, in whole vectors and not, and tiny.
-_SIZES = [(1, 288, 192), (3, 341, 267), (29, 800, 139), (7, 136, 64), (1, 2080, 24), (2, 5, 3)]
+_SIZES = [
+    (1, 288, 192),
+    (3, 341, 267),
+    (29, 800, 139),
+    (7, 136, 64),
+    (21, 1072, 72),
+    (1, 2080, 24),
+    (2, 5, 3),
+]
 
 
 def _laid_out(inputs: Inputs, values: np.ndarray, dtype: DType, is_transposed: bool) -> Node:
@@ -56,7 +64,7 @@ def _scaled(
     dtype: DType, codes: DType, packed_axis: int | None, is_transposed: bool, inputs: Inputs
 ) -> Iterator[Node]:
     """Groups are even runs, or uneven ones, or in no order and some out of range."""
-    for (rows, depth, columns), run in zip(_SIZES, (128, 0, 0, 23, 128, 2), strict=True):
+    for (rows, depth, columns), run in zip(_SIZES, (128, 0, 0, 23, 32, 128, 2), strict=True):
         shape = [depth, columns]
         if packed_axis is not None:
             shape[packed_axis] = (shape[packed_axis] + 1) // 2

@@ -8,6 +8,7 @@ from typing import Any
 from keras.src.backend.common import KerasTensor
 
 import gingham
+from gingham.collector import collections_skipped
 from keras_gingham.src import patches
 from keras_gingham.src.layer import in_layer_call
 from keras_gingham.src.trainer.calls import DirectCalls
@@ -20,8 +21,8 @@ from keras_gingham.src.trainer.stretches import run_graph
 
 
 @cache
-def _compile_eager_graphs() -> None:
-    """Keras defines its graphs after it imports this module, so this waits for the first model."""
+def _patch_models() -> None:
+    """Keras defines these after it imports this module, so this waits for the first model."""
 
     def run(stock: Callable[..., Any], graph: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         is_plain_call = isinstance(graph, Steps) and not args and not kwargs
@@ -29,6 +30,7 @@ def _compile_eager_graphs() -> None:
         return stock(graph, inputs, *args, **kwargs) if outputs is None else outputs
 
     patches.RUN_GRAPH.wrap(run)
+    patches.DELETE_VARIABLE.replace(collections_skipped())
 
 
 class Functions(Steps):
@@ -36,7 +38,7 @@ class Functions(Steps):
 
     def __init__(self) -> None:
         super().__init__()
-        _compile_eager_graphs()
+        _patch_models()
         self.train_function: Any = None
         self.test_function: Any = None
         self.predict_function: Any = None

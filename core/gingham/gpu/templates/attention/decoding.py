@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from gingham.compiler.kernels import CompositeKernel, View
 from gingham.dtypes import HALVES
 from gingham.gpu.sizes import power_above
-from gingham.gpu.templates.gemv import as_float, read_run
+from gingham.gpu.templates.weights import fetch, floats
 from gingham.gpu.traits import GpuTraits
 from gingham.kernel import functions
 from gingham.kernel.builder import Builder
@@ -73,8 +73,8 @@ class _DecodingWriter:
 
     def _run(self, name: str, position: Value) -> list[Value]:
         view, array = getattr(self._views, name), getattr(self._arrays, name)
-        run = read_run(self._code, array, position, _VECTOR, view.offset, *view.strides[:3])
-        return [as_float(each, view.dtype) for each in run]
+        words = fetch(self._code, array, position, _VECTOR, view.offset, *view.strides[:3])
+        return floats(self._code, words, view.dtype)
 
     def routine(self) -> Routine:
         code, views, threads = self._code, self._views, self._threads

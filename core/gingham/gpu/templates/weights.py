@@ -1,0 +1,130 @@
+"""Read weights as they are stored. Fetching is apart from decoding, so that loads can run ahead."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from gingham import dtypes
+from gingham.compiler.kernels import View
+from gingham.dtypes import DType
+from gingham.kernel import functions
+from gingham.kernel.builder import Builder, packed, unpacked
+from gingham.kernel.statements import Array
+from gingham.kernel.values import Value
+
+_TWO_TO_23 = 0x4B000000  # As float32. Or-ing a code into it is quicker than converting the code.
+
+
+def fetch(code: Builder, array: Array, index: Value, count: int, *steps: int) -> list[Value]:
+    """Return neighbours as words. `index` is a sum of multiples of `count` and of `steps`."""
+    width = min(count, array.widest(*steps))
+    firsts = range(0, count, width)
+    return [word for first in firsts for word in code.load_words(array, index + first, width)]
+
+
+def floats(code: Builder, words: Sequence[Value], dtype: DType, bits: int = 8) -> list[Value]:
+    """Return in float32 the floats, or the codes of so many bits, that some words hold."""
+    if dtype in dtypes.HALVES:
+        return [functions.unpack(dtype, half) for half in unpacked(words, "uint16")]
+    if dtype == "float32":
+        return list(words)
+    fields, bias = _unsigned(code, words, dtype, bits)
+    return [(field | _TWO_TO_23).bitcast("float32") - (2**23 + bias) for field in fields]
+
+
+def integers(code: Builder, words: Sequence[Value], dtype: DType, bits: int = 8) -> list[Value]:
+    fields, bias = _unsigned(code, words, dtype, bits)
+    return [field.cast("int32") - bias for field in fields]
+
+
+def _unsigned(
+    code: Builder, words: Sequence[Value], dtype: DType, bits: int
+) -> tuple[list[Value], int]:
+    """Return codes with a bias that leaves none negative, and that bias."""
+    bias, fields = 2 ** (bits - 1) if dtype == "int8" else 0, []
+    for word in words:
+        shifts = range(0, 8 * dtypes.itemsize(word.dtype), bits)
+        biased = code.let(word.cast("uint32") ^ sum(bias << shift for shift in shifts))
+        fields += [biased >> shift & 2**bits - 1 for shift in shifts]
+    return fields, bias
+
+
+@dataclass(frozen=True)
+class StoredWeights:
+    """A kernel's operands from the second on, which are as in `QuantizedDot`, or floats."""
+
+    depth: int
+    columns: int
+    packed_axis: int | None
+    views: tuple[View, ...]
+
+    @property
+    def is_transposed(self) -> bool:
+        return self.views[0].strides[1] != 1
+
+    @property
+    def is_scaled(self) -> bool:
+        return len(self.views) > 1
+
+    @property
+    def bits(self) -> int:
+        return 8 if self.packed_axis is None else 4
+
+    def fetch_line(self, code: Builder, line: Value, start: Value, count: int) -> list[Value]:
+        """Return `count` elements of a line in memory, from the one at `start`."""
+        view = self.views[0]
+        stride = view.strides[self.is_transposed]
+        index = line * stride + start + view.offset
+        return fetch(code, code.arrays[1], index, count, view.offset, stride)
+
+    def fetch_columns(self, code: Builder, line: Value, column: Value, count: int) -> list[Value]:
+        per_element = 2 if self.packed_axis == 1 else 1
+        return self.fetch_line(code, line, column // per_element, count // per_element)
+
+    def fetch_groups(self, code: Builder, k: Value, count: int) -> list[Value]:
+        (_, _, offset, (stride,)), array = self.views[3], code.arrays[4]
+        if stride == 1:
+            return fetch(code, array, k + offset, count, offset)
+        return [code.load(array, (k + line) * stride + offset) for line in range(count)]
+
+    def fetch_scaling(
+        self, code: Builder, group: Value, columns: Sequence[Value]
+    ) -> list[list[Value]]:
+        """Return the scales and the zeros of some neighbouring columns."""
+        tables = []
+        for array, (_, _, offset, strides) in zip(code.arrays[2:4], self.views[1:3], strict=True):
+            start = group.cast(code.index) * strides[0] + offset
+            if strides[1] == 1 and self.columns % len(columns) == 0:
+                tables.append(
+                    fetch(code, array, start + columns[0], len(columns), offset, strides[0])
+                )
+            else:
+                tables.append([fetch(code, array, start + n * strides[1], 1)[0] for n in columns])
+        return tables
+
+    def scaling(
+        self, code: Builder, tables: Sequence[Sequence[Value]]
+    ) -> list[tuple[Value, Value]]:
+        pairs = zip(tables, self.views[1:3], strict=True)
+        return list(zip(*[floats(code, words, view.dtype) for words, view in pairs], strict=True))
+
+    def fetch_vector(self, code: Builder, position: Value, count: int) -> list[list[Value]]:
+        """Return all that neighbouring weights need, given their place in the whole matrix."""
+        k, column = code.split(position, [self.columns])
+        codes = self.fetch_columns(code, k, column, count)
+        if not self.is_scaled:
+            return [codes]
+        (group,) = self.fetch_groups(code, k, 1)
+        return [codes, *self.fetch_scaling(code, group, [column + n for n in range(count)])]
+
+    def vector(
+        self, code: Builder, fetched: Sequence[Sequence[Value]], dtype: DType
+    ) -> list[Value]:
+        """Return those weights, as the words that an array of `dtype` would hold."""
+        weights = floats(code, fetched[0], self.views[0].dtype, self.bits)
+        if self.is_scaled:
+            pairs = zip(weights, self.scaling(code, fetched[1:]), strict=True)
+            weights = [(weight - zero) * scale for weight, (scale, zero) in pairs]
+        is_half = dtype in dtypes.HALVES
+        return packed([functions.pack(code, dtype, x) if is_half else code.let(x) for x in weights])
