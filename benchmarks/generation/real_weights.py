@@ -27,7 +27,7 @@ def save_logits(preset: str, path: str) -> None:
         model = models.CausalLM.from_preset(preset, dtype="float32" if is_quantized else format)
         if is_quantized:
             gc.freeze()  # Or Keras's collection after each layer takes minutes on JAX.
-            model.quantize(format)
+            model.backbone.quantize(format)
             gc.unfreeze()
         ids = np.array(model.preprocessor.tokenizer(TEXT), "int32")[None]
 
