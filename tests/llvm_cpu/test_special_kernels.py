@@ -48,6 +48,18 @@ def test_short_last_axes(name, columns, monkeypatch):
         np.testing.assert_allclose(ours, exact, 2e-6)
 
 
+@pytest.mark.parametrize("filters", [(48, 1), (32, 2)])
+def test_depthwise_convolutions_in_two_vectors_and_with_a_multiplier(filters):
+    x, kernel = (
+        rng.standard_normal(n, "float32") for n in [(2, 20, 21, filters[0]), (3, 3, *filters)]
+    )
+    (found,), kernels = run("AVX2", lambda *arrays: [ops.depthwise_conv(*arrays)], x, kernel)
+    windows = np.lib.stride_tricks.sliding_window_view(x.astype("float64"), (3, 3), (1, 2))
+    exact = np.einsum("bhwcij,ijcm->bhwcm", windows, kernel).reshape(found.shape)
+    assert not kernels
+    np.testing.assert_allclose(found, exact, atol=1e-5)
+
+
 @pytest.mark.parametrize("seed", range(300, 320))
 def test_random_graphs_with_every_short_axis_unrolled(seed):
     device = CpuDevice(device_for("SSE").machine, threads=3)

@@ -79,7 +79,7 @@ class Body:
     ) -> None:
         self.function, self.form, self.nest = function, form, form.nest
         self._instructions = instructions
-        self.lanes = lanes_of(instructions)
+        self.lanes = form.vectors * lanes_of(instructions)
         code, rank = form.nest.code, len(form.nest.extents)
         self.extents = [numbers[axis] for axis in range(rank)]
         self._strides = [

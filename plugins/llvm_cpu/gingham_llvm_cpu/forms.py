@@ -8,11 +8,13 @@ from typing import Any, NamedTuple
 
 from gingham.plugin import compiler, dtypes
 from gingham.plugin.compiler import Instruction, Nest
+from gingham_llvm_cpu.system import CACHE_LINE
 
 LONGEST_CHAIN = 32
 """Terms that are added one after another in float32. Equal ones then lose at most 5e-7."""
 
 _MOST_INTERLEAVED = 16  # With more, shuffling takes as long as loading each lane.
+_MOST_STREAMS = 16  # That two sets of the first cache hold.
 _LARGEST_WINDOW = 256  # Rows of which a few vectors each still fit the first cache.
 
 
@@ -22,6 +24,7 @@ class Form(compiler.Form):
     has_windows: bool = False  # Whether it folds few rows, which its neighbours read too.
     interleaved: tuple[tuple[int, ...], ...] = ()
     """Groups of strided loads, or of stores, that between them cover a stretch of memory."""
+    vectors: int = 1  # That are worked on at once.
 
 
 class Stream(NamedTuple):
@@ -51,13 +54,29 @@ def separate(nest: Nest, lanes: int) -> tuple[Form, Binding]:
         ):
             itemsize = dtypes.itemsize(each.dtype)
             streams[Stream(bare.detail, each.at.strides[0] * itemsize, itemsize)] = None
-    traits = _has_long_sums(nest, lanes), _has_windows(nest), _interleaved(nest)
+    traits = (
+        _has_long_sums(nest, lanes),
+        _has_windows(nest),
+        _interleaved(nest),
+        _vectors(nest, lanes),
+    )
     own = Form(form.nest, form.patterns, form.has_tail, *traits)
     return own, Binding(pointers, numbers, list(streams))
 
 
 def is_float32_sum(each: Instruction) -> bool:
     return (each.function, each.dtype, each.detail) == ("fold", "float32", "sum")
+
+
+def _vectors(nest: Nest, lanes: int) -> int:
+    """A map of many streams takes two vectors at once, since a line may not last until the next.
+
+    The taps of a depthwise convolution are often a power of two apart, and so in one cache set.
+    """
+    streams = sum(each.at.strides[-1] == 1 for each in nest.code if each.at)
+    is_map = not any(nest.reduced) and not nest.indices_of("product")
+    is_even = nest.extents[-1] % (2 * lanes) == 0 and 4 * lanes < CACHE_LINE
+    return 2 if is_map and is_even and streams > _MOST_STREAMS else 1
 
 
 def _interleaved(nest: Nest) -> tuple[tuple[int, ...], ...]:
