@@ -7,6 +7,7 @@ and cannot build a kernel without bounds checks.
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import importlib.util
 import io
 from pathlib import Path
@@ -41,6 +42,7 @@ def _load() -> tuple[Any, Any]:
     library = next(resources.glob("*wgpu_native-release.*"), None)
     if library is None:
         raise ImportError("it has no library for this platform")
+    ctypes.CDLL(str(library))  # cffi would unload it at exit, before the last handles are released.
     names: dict[str, Any] = {}
     exec(cached(("cffi", __version__, header), lambda: _bindings(header)), names)
     return names["ffi"], names["ffi"].dlopen(str(library))

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import atexit
+import contextlib
+import os
 import weakref
 
 import numpy as np
 
+from gingham.plugin import DeviceError
 from gingham.plugin.gpu import Buffer, GpuSession
 from gingham_webgpu.gpu import Gpu, Refusal, free
 from gingham_webgpu.native import Handle, lib
@@ -31,6 +35,13 @@ class Session(GpuSession):
         super().__init__(gpu.name, _ASSUMED_BYTES, largest_bytes)
         self.gpu, self.queue = gpu, Queue(gpu)
         self._dropped: list[Handle] = []
+        atexit.register(self._settle, os.getpid())
+
+    def _settle(self, process: int) -> None:
+        """A driver may crash if the process ends while it is at work."""
+        if os.getpid() == process:
+            with contextlib.suppress(DeviceError):
+                self.finish()
 
     def allocation(self, size: int, usage: int) -> Allocation:
         return Allocation(self.gpu.buffer(size, usage), self._dropped)
