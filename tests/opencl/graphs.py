@@ -78,7 +78,7 @@ def attention(inputs):
 
 
 def decoding(inputs):
-    """One row is normalised, goes through two products of nibbles, and attends to a cache."""
+    """One row is normalised, goes through a gated pair of products, and attends to a cache."""
     x = inputs.normal((1, 32))
     x = x / ops.Sqrt()(views.reshape(ops.Reduce("sum", (1,))(x * x), (1, 1)))
     groups = inputs.fix(inputs.of([0] * 12 + [1] * 20, "int32"))
@@ -86,9 +86,12 @@ def decoding(inputs):
     for _ in range(2):
         stored = inputs.whole((32, 12), "int8", 127), inputs.normal((2, 24)), inputs.whole((2, 24))
         heads.append(ops.QuantizedDot(24, 1)(x, *stored, groups))
-    query, cache = views.reshape(heads[0], (1, 1, 3, 8)), inputs.normal((1, 40, 1, 8))
+    query, cache = (
+        views.reshape(Tanh()(heads[0]) * heads[1], (1, 1, 3, 8)),
+        inputs.normal((1, 40, 1, 8)),
+    )
     attend = ops.Attention(0.3, causal=True, has_offset=True)
-    return [attend(query, cache, cache, inputs.of(26, "int32")).results()[0], heads[1]]
+    return [attend(query, cache, cache, inputs.of(26, "int32")).results()[0]]
 
 
 COOPERATIVE = [product, branches, reductions, padded_sums, scatter, recurrence, attention, decoding]

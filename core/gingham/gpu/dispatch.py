@@ -105,8 +105,7 @@ def to_dispatch(launch: Launch, traits: GpuTraits, renderer: Renderer) -> Dispat
         writer = KernelWriter(jobs, launch.depth, traits, renderer)
         return writer.in_turns(launch.count, launch.groups)
     if isinstance(launch, Chained):
-        nests = sum(isinstance(kernel, Nest) for kernel, _ in members)
-        return KernelWriter(jobs, launch.depth, traits, renderer).side_by_side(nests)
+        return KernelWriter(jobs, launch.depth, traits, renderer).side_by_side(launch.leading)
     loops = max(len(place.steps) for place in launch.places)
     writer = KernelWriter(jobs, loops, traits, renderer)
     if isinstance(launch, Instalment):

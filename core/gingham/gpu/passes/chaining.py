@@ -2,7 +2,8 @@
 
 A decoder normalises or quantizes one row in front of most products. That takes a group less time
 than a launch takes, so every group does all of it, into a copy of the results that is its own.
-Later kernels read the first group's.
+Later kernels read the first group's. A gate's product also runs in the groups of the one that it
+multiplies, since each needs only its own columns.
 """
 
 from __future__ import annotations
@@ -12,7 +13,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
 from gingham import dtypes
-from gingham.compiler.kernels import Nest
+from gingham.compiler.kernels import Anchored, Nest
 from gingham.compiler.program import Block, Branch, Launch, Loop, Place, Step, relocated, walk
 from gingham.gpu.passes.launches import Chained, Looped, Parameters, gemv_of, members_of, written_by
 from gingham.gpu.sizes import ceiling, rounded_up
@@ -45,21 +46,51 @@ class _Chainer:
 
     def chained(self, steps: Sequence[Step]) -> tuple[Step, ...]:
         done: list[Step] = []
-        for step in steps:
+        leader: list[Launch] = []
+        for step, following in zip(steps, [*steps[1:], None], strict=False):
             if isinstance(step, Loop):
                 step = replace(step, body=self.chained(step.body))
             elif isinstance(step, Branch):
                 step = replace(step, branches=tuple(map(self.chained, step.branches)))
             elif isinstance(step, Launch) and gemv_of(step.kernel):
-                before: list[Launch] = []
+                if not leader and self._leads(step, following):
+                    leader = [step]
+                    continue
+                before, products, leader = leader, [*leader, step], []
                 while done and isinstance(last := done[-1], Launch):
-                    if not (self._is_legal(last, step) and self._pays([last, *before], step)):
+                    is_legal = all(self._is_legal(last, product) for product in products)
+                    if not (is_legal and self._pays([last, *before], step)):
                         break
                     before.insert(0, last)
                     done.pop()
                 step = self._joined(before, step) if before else step
             done.append(step)
         return tuple(done)
+
+    def _leads(self, first: Launch, second: Step | None) -> bool:
+        """Whether a group of the next GEMV needs of this one only what the same group wrote."""
+        if not (type(first) is type(second) is Launch and isinstance(second, Launch)):
+            return False
+        ops = [gemv_of(launch.kernel) for launch in (first, second)]
+        strips = {op and (op.rows, op.weights.columns, op.width) for op in ops}
+        written, changed = set(_writes(first)), set(_writes(second))
+        if len(strips) > 1 or changed.intersection(place.buffer for place in first.places):
+            return False
+        assert isinstance(second.kernel, Anchored)
+        inputs = second.places[: len(second.kernel.input_dtypes)]
+        accesses = {
+            (launch.places[x.detail], nest.extents, x.at, x.arguments[x.function == "store" :])
+            for launch in (first, second)
+            if isinstance(launch.kernel, Anchored) and (nest := launch.kernel.epilogue)
+            for x in nest.code
+            if x.function in ("load", "store") and launch.places[x.detail].buffer in written
+        }
+        return (
+            written.isdisjoint(place.buffer for place in inputs)
+            and len(accesses) == len(written)
+            and not any(shifts for *_, shifts in accesses)
+            and self._fit([first, second])
+        )
 
     def _is_legal(self, first: Launch, product: Launch) -> bool:
         """It must be all that writes its results, and read nothing that the product changes."""
@@ -82,16 +113,18 @@ class _Chainer:
                 dtypes.itemsize(x.dtype) for x in nest.code if x.at and any(x.at.strides)
             )
             cycles += costs.latency_cycles + waves * moved / costs.shared_bytes_per_cycle
-        members = [member for launch in (*before, product) for member in members_of(launch)]
-        # A step for the group doubles the room that places take.
-        needed = [
-            Parameters.of(k, [_own(at, 0, 1) for at in places], traits) for k, places in members
-        ]
-        return cycles < costs.launch_cycles and sum(needed, Parameters()).fit(traits)
+        return cycles < costs.launch_cycles and self._fit([*before, product])
+
+    def _fit(self, launches: Sequence[Launch]) -> bool:
+        needed = Parameters()
+        for kernel, places in (member for launch in launches for member in members_of(launch)):
+            assert isinstance(kernel, Nest | Anchored)
+            needed += Parameters.of(kernel, [_own(at, 0, 1) for at in places], self._traits)
+        return needed.fit(self._traits)
 
     def _joined(self, before: Sequence[Launch], product: Launch) -> Chained:
-        depth = max(len(place.steps) for place in product.places)
-        blocks = [buffer for launch in before for buffer in _writes(launch)]
+        depth = max(len(place.steps) for launch in (*before, product) for place in launch.places)
+        blocks = [buffer for each in before if not gemv_of(each.kernel) for buffer in _writes(each)]
         steps = {x: rounded_up(x.size, _ALIGNMENT) for x in blocks if isinstance(x, Block)}
         self.copies |= {block: Block(step * _groups(product)) for block, step in steps.items()}
         members = [member for launch in (*before, product) for member in members_of(launch)]
@@ -104,6 +137,7 @@ class _Chainer:
             tuple([node for launch in (product, *before) for node in launch.nodes]),
             tuple([(kernel, len(own)) for kernel, own in members]),
             depth,
+            len(members) - len([*members_of(product)]),
         )
 
 

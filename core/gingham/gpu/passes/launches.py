@@ -45,12 +45,14 @@ class Looped(Merged):
 
 @dataclass(frozen=True)
 class Chained(Merged):
-    """GEMVs that run side by side, and before them nests that every group runs whole, in order.
+    """GEMVs that run side by side, after the first `leading` kernels have run in order.
 
+    Of those, every group runs all of a nest, and its own part of a GEMV.
     After the steps of `depth` loops, a place's next step is for the groups.
     """
 
     depth: int
+    leading: int
 
 
 @dataclass(frozen=True)

@@ -46,14 +46,18 @@ class KernelWriter:
         self._literals: dict[Hashable, Value] = {}
         self._turns = [self._code.argument(0, "turn", role="turn") for _ in range(loops)]
 
-    def side_by_side(self, shared: int = 0) -> Dispatch:
+    def side_by_side(self, leading: int = 0) -> Dispatch:
         """Give each job a range of groups. Jobs with one routine share one copy of it.
 
-        The first `shared` jobs have none: every group runs all of each, before its own.
+        The first `leading` jobs have none, and run beforehand as `Chained` says.
         """
-        code, jobs = self._code, sorted(self._jobs[shared:], key=self._family)
-        for job in self._jobs[:shared]:
-            self._run_whole(job, [*self._turns, code.group])
+        code, jobs = self._code, sorted(self._jobs[leading:], key=self._family)
+        for job in self._jobs[:leading]:
+            if job.routine.kind == "gemv":
+                self._run([job], code.group, self._given(job, [*self._turns, code.group]))
+                code.barrier(orders_global=True)
+            else:
+                self._run_whole(job, [*self._turns, code.group])
         ends = list(accumulate(job.routine.groups for job in jobs))
         bounds = [code.position(0), *[code.argument(end, "end") for end in ends[:-1]]]
         families = [list(each) for _, each in groupby(jobs, self._family)]

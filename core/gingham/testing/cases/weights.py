@@ -92,7 +92,7 @@ def _normalized(inputs: Inputs) -> Iterator[Node]:
         weights = [inputs.fix(inputs.normal((128, 128))) for _ in range(2)]
         first, second = (Dot("mk", "kn", "mn")(normalized, each) for each in weights)
         yield from (first, squares + 1)
-        x = second + normalized
+        x = second * ops.Tanh()(first) + normalized
 
 
 def _rotated(inputs: Inputs) -> Iterator[Node]:
