@@ -44,7 +44,7 @@ class Costs(CostModel):
 
     fetch_left_cycles: float = 0.2  # For an element of a GEMM's operand, from the last cache.
     fetch_right_cycles: float = 0.4  # Weights that were packed beforehand come from memory.
-    pack_left_cycles: float = 0.8  # Copied in runs of a tile's height.
+    pack_left_cycles: float = 1.0  # Copied in runs of a tile's height.
     pack_right_cycles: float = 0.7  # Copied in whole vectors.
     tile_steps: int = 8  # Starting and storing a tile takes as long as so many steps of depth.
     row_of_tiles_cycles: int = 80  # The calls for one row of tiles, and its list of prefetches.
