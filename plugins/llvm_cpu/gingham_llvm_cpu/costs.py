@@ -78,7 +78,7 @@ class Costs(CostModel):
     winograd_block: int = 64  # Filters, or channels of a gradient.
     winograd_long_row: int = 512  # Filters, where the time goes to the epilogue.
     winograd_moved_channels: int = 256  # Of filters that are moved inside the kernel.
-    winograd_cached_tiles: int = 24
+    winograd_cached_tiles: int = 24  # Of an image, moved in together.
 
     attention_rows: int = 256  # In a block. Packing its keys then takes 4% of its time.
     attention_gradient_rows: int = 128  # The gradient keeps five arrays of them, and two of scores.

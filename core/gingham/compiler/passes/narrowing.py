@@ -76,8 +76,9 @@ def _cut(node: Node) -> _Wanted | None:
 
 def _through(node: Node, part: _Range) -> _Wanted | None:
     """Return what a part of a node is made from, or None if that is not known."""
-    axes = _source_axes(node, part.axis)
-    return axes and [None if axis is None else part._replace(axis=axis) for axis in axes]
+    if (axes := _source_axes(node, part.axis)) is None:
+        return None
+    return [None if axis is None else part._replace(axis=axis) for axis in axes]
 
 
 def _source_axes(node: Node, axis: int) -> list[int | None] | None:
