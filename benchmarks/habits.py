@@ -1,9 +1,9 @@
 """Time two habits: a new sequence length on every step, and calling a model in a loop.
 
-The first is set beside Keras on torch, which runs eagerly. Each backend has a process of its own.
+The first is set beside Keras on torch, which runs eagerly. Each backend has a process of its own,
+and they take turns, so that a machine whose speed drifts slows both alike.
 """
 
-import argparse
 import json
 import os
 import statistics
@@ -16,8 +16,11 @@ from typing import Any
 
 import numpy as np
 
+import gingham
+
 LENGTHS = np.random.default_rng(0).permutation(np.arange(32, 97)).tolist()
 BATCH, WIDTH, VOCABULARY = 8, 64, 1000
+TURN = 8  # Steps.
 
 
 def milliseconds(function: Callable[[], Any]) -> float:
@@ -26,8 +29,8 @@ def milliseconds(function: Callable[[], Any]) -> float:
     return 1e3 * (time.perf_counter() - start)
 
 
-def changing_lengths() -> dict[str, list[float]]:
-    """Train a transformer of two blocks on each length in turn, and then on each again."""
+def serve_steps() -> None:
+    """Train a transformer of two blocks on the lengths in each line, and print the times."""
     import keras
     from keras import layers
 
@@ -41,48 +44,64 @@ def changing_lengths() -> dict[str, list[float]]:
     model = keras.Model(tokens, layers.Dense(10)(layers.GlobalAveragePooling1D()(x)))
     model.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
     rng, labels = np.random.default_rng(0), np.arange(BATCH)
-    batches = [rng.integers(0, VOCABULARY, (BATCH, length), "int32") for length in LENGTHS]
-    steps = [partial(model.train_on_batch, batch, labels) for batch in batches]
-    steps[0]()  # It builds the optimizer's variables.
-    return {epoch: list(map(milliseconds, steps[1:])) for epoch in ("new", "again")}
+    for line in sys.stdin:
+        batches = [rng.integers(0, VOCABULARY, (BATCH, n), "int32") for n in json.loads(line)]
+        times = [milliseconds(partial(model.train_on_batch, x, labels)) for x in batches]
+        print(json.dumps(times), flush=True)
 
 
-def direct_calls() -> dict[str, list[float]]:
+class Trainer:
+    """A process that runs `serve_steps` on one backend, and has made its first step."""
+
+    def __init__(self, backend: str) -> None:
+        command, pipe = [sys.executable, __file__, "--serve"], subprocess.PIPE
+        environment = os.environ | {"KERAS_BACKEND": backend, "KERAS_ALLOW_UNOFFICIAL_BACKEND": "1"}
+        self._process = subprocess.Popen(
+            command, stdin=pipe, stdout=pipe, env=environment, text=True
+        )
+        self.times(LENGTHS[:1])
+
+    def times(self, lengths: list[int]) -> list[float]:
+        print(json.dumps(lengths), file=self._process.stdin, flush=True)
+        return json.loads(self._process.stdout.readline())
+
+
+def epoch(*trainers: Trainer) -> list[list[float]]:
+    """Return each trainer's time for every length but the first."""
+    times: list[list[float]] = [[] for _ in trainers]
+    for start in range(1, len(LENGTHS), TURN):
+        for own, trainer in zip(times, trainers, strict=True):
+            own += trainer.times(LENGTHS[start : start + TURN])
+    return times
+
+
+def direct_calls() -> list[list[float]]:
+    """Return the times of `model(x)` and of `predict_on_batch` on MobileNetV2."""
+    gingham.install_backend()
     import keras
 
     model = keras.applications.MobileNetV2(weights=None)
     x = np.random.default_rng(0).random((1, 224, 224, 3), "float32")
-    ways = {"call": lambda: np.asarray(model(x)), "predict": lambda: model.predict_on_batch(x)}
-    return {name: [milliseconds(way) for _ in range(32)][2:] for name, way in ways.items()}
+    ways = [lambda: np.asarray(model(x)), lambda: model.predict_on_batch(x)]
+    return np.transpose([list(map(milliseconds, ways)) for _ in range(32)][2:]).tolist()
 
 
-PARTS = {"lengths": changing_lengths, "calls": direct_calls}
-
-
-def measured(part: str, backend: str) -> dict[str, list[float]]:
-    settings = {"KERAS_BACKEND": backend, "KERAS_ALLOW_UNOFFICIAL_BACKEND": "1"}
-    command = [sys.executable, __file__, "--part", part]
-    return json.loads(subprocess.check_output(command, env=os.environ | settings).splitlines()[-1])
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--part", choices=PARTS, help="Print one part's times, as JSON.")
-    if part := parser.parse_args().part:
-        print(json.dumps(PARTS[part]()))
-        return
-    ours, theirs = measured("lengths", "gingham"), measured("lengths", "torch")
-    calls = measured("calls", "gingham")
-    print("| Case | ms | Against | ms | Ratio |\n|---|--:|---|--:|--:|")
+def report(ours: Trainer, torch: Trainer) -> None:
+    (new, eager), (again, eager_again) = epoch(ours, torch), epoch(ours, torch)
+    called, predicted = direct_calls()
+    print("| Case | ms | Against | Its ms | Ratio |\n|---|--:|---|--:|--:|")
     for case, times, peer, peer_times, summary in [
-        ("A new length, median", ours["new"], "torch's step", theirs["again"], statistics.median),
-        ("A new length, mean", ours["new"], "torch's step", theirs["again"], statistics.mean),
-        ("A length seen before", ours["again"], "torch's step", theirs["again"], statistics.median),
-        ("`model(x)`", calls["call"], "`predict_on_batch`", calls["predict"], statistics.median),
+        ("A new length, median", new, "torch's eager step", eager, statistics.median),
+        ("A new length, mean", new, "torch's eager step", eager, statistics.mean),
+        ("A length seen before", again, "torch's eager step", eager_again, statistics.median),
+        ("`model(x)`", called, "`predict_on_batch`", predicted, statistics.median),
     ]:
         own, other = summary(times), summary(peer_times)
         print(f"| {case} | {own:.1f} | {peer} | {other:.1f} | {own / other:.2f} |")
 
 
 if __name__ == "__main__":
-    main()
+    if sys.argv[1:] == ["--serve"]:
+        serve_steps()
+    else:
+        report(Trainer("gingham"), Trainer("torch"))
