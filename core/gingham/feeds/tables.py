@@ -102,7 +102,7 @@ def warn_if_empty(array: Any, source: Source) -> None:
     if len(source.columns) < 2 or array.ndim != 2 or array.dtype.kind != "f" or not len(array):
         return
     for position in [] if source.batch else np.flatnonzero(np.isnan(array[0])):  # Once a stream.
-        name = source.columns[position]
+        name = source.columns[int(position)]
         if (is_unnamed(name) or len(array) > 1) and np.isnan(array[:, position]).all():
             place = replace(source, columns=[name]).locate(())
             fix = UNNAMED_FIX if is_unnamed(name) else _EMPTY_COLUMN_FIX

@@ -283,7 +283,7 @@ def _hold(storage: Storage) -> None:
     whole = base if isinstance(base, np.ndarray) else storage
     if context.pending_inputs.get(id(whole)) is not whole:
         context.pending_inputs[id(whole)] = whole
-        context.pending_bytes += storage.spec.nbytes if whole is storage else whole.nbytes
+        context.pending_bytes += whole.spec.nbytes if isinstance(whole, Storage) else whole.nbytes
 
 
 def _record(nodes: Sequence[Node], operands: Sequence[Tensor]) -> list[Tensor]:

@@ -122,10 +122,11 @@ def choose_materialized(
                 )
             )
         ):
-            narrow = node.inputs[0] if _widens_a_half(node) else None
+            narrow = unreshaped(node.inputs[0]) if _widens_a_half(node) else None
             if narrow in expressions:  # Store that instead, in half the bytes.
                 del expressions[narrow]
-                expressions[node] = _expression(node, expressions, costs)
+                for user in (node.inputs[0], node)[node.inputs[0] is narrow :]:
+                    expressions[user] = _expression(user, expressions, costs)
             materialized.add(narrow if narrow and node in expressions else node)
         else:
             expressions[node] = expression

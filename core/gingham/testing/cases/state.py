@@ -52,6 +52,13 @@ def _read_before_and_after(inputs: Inputs) -> list[Node]:
     return [old, ops.Reduce("sum", (0,))(new) + old, _MATMUL(new, old), count * 2]
 
 
+def _half_floats_read_through_views(inputs: Inputs) -> list[Node]:
+    old = inputs.normal((16, 17), "float16")
+    inputs.update(old, old - old)
+    repeated = views.broadcast(views.reshape(old, (16, 1, 17)), (16, 8, 17))
+    return [ops.Reduce("min", (0, 1, 2))(repeated)]
+
+
 def _rearranged(inputs: Inputs) -> list[Node]:
     square, line, rows, centred = map(inputs.normal, [(67, 67), (100_003,), (9, 33), (9, 33)])
     inputs.update(square, views.transpose(square, (1, 0)))
@@ -120,6 +127,7 @@ def cases() -> Iterator[Case]:
         _overwrites,
         _read_before_and_after,
         _rearranged,
+        _half_floats_read_through_views,
         _own_product,
         _indexed,
         _through_control,

@@ -76,8 +76,8 @@ def _by_convolution(real: Tensor, imaginary: Tensor | None) -> Pair:
     size = 1 << (2 * length - 2).bit_length()
     chirp = np.exp(-1j * np.pi / length * (np.arange(length, dtype="int64") ** 2 % (2 * length)))
     kernel = np.concatenate([chirp, np.zeros(size - 2 * length + 1), chirp[:0:-1]]).conj()
-    padded = [resized(part, size) for part in _times(real, imaginary, chirp)]
-    real, imaginary = _inverse(*_times(*_transform(*padded), np.fft.fft(kernel)))
+    real, imaginary = (resized(part, size) for part in _times(real, imaginary, chirp))
+    real, imaginary = _inverse(*_times(*_transform(real, imaginary), np.fft.fft(kernel)))
     return _times(real[..., :length], imaginary[..., :length], chirp)
 
 
