@@ -14,6 +14,7 @@ from collections.abc import Sequence
 from gingham.compiler.kernels import CompositeKernel, View
 from gingham.dtypes import HALVES
 from gingham.gpu.sizes import power_above
+from gingham.gpu.templates.attention.blocks import attention_of
 from gingham.gpu.templates.weights import fetch, floats
 from gingham.gpu.traits import GpuTraits
 from gingham.kernel import functions
@@ -29,7 +30,7 @@ def suits_decoding(kernel: CompositeKernel, traits: GpuTraits) -> bool:
     query, key, value = kernel.inputs[:3]
     return (
         query.dtype in ("float32", *HALVES)
-        and not kernel.op.dropout
+        and not attention_of(kernel).dropout
         and value.shape[3] <= _VECTOR * traits.group_size
         and all(x.strides[3] == 1 and x.shape[3] % _VECTOR == 0 for x in (query, key, value))
     )
@@ -41,7 +42,7 @@ def write_decoding(kernel: CompositeKernel, arrays: Sequence[Array], traits: Gpu
 
 class _DecodingWriter:
     def __init__(self, kernel: CompositeKernel, arrays: Sequence[Array], threads: int) -> None:
-        self._op, self._threads = kernel.op, threads
+        self._op, self._threads = attention_of(kernel), threads
         self._views, self._arrays = (
             self._op.named(x[: len(kernel.inputs)]) for x in (kernel.inputs, arrays)
         )
@@ -99,7 +100,7 @@ class _DecodingWriter:
                 code.loop(self._line * self._across, (self._line + 1) * self._across, run) as own,
             ):
                 scores = [code.load(self._scores, own + n) for n in range(run)]
-                highest = peak
+                highest: Value = peak
                 for score in scores:
                     highest = code.let(call("max_or_nan", highest, score))
                 is_seen = [code.let(score.differs(-math.inf)) for score in scores]
