@@ -36,7 +36,7 @@ class Host:
 
     def device_called(self, words):
         """pyopencl lists its own PoCL whatever else is installed, so a number would not do."""
-        devices = self.report("devices")["devices"]
+        devices = [each for each in self.report("devices")["devices"] if "opencl" in each["name"]]
         (name,) = [each["name"] for each in devices if words in each["description"]]
         return name
 
