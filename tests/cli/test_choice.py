@@ -39,6 +39,18 @@ def test_the_fastest_by_the_clock_is_taken_and_checked_only_once(sandbox):
     assert not compiles.exists()
 
 
+def test_no_driver_is_loaded_again_soon_after_the_host_was_chosen(sandbox):
+    sandbox.add_plugin("sound")
+    sandbox.add_plugin("slow")
+    loaded = sandbox.home / "slow.loaded"
+    assert last_line(sandbox.default_device()) == "sound:0"
+    loaded.unlink()
+    assert last_line(sandbox.default_device()) == "sound:0"
+    assert not loaded.exists()
+    assert last_line(sandbox.default_device(CUDA_VISIBLE_DEVICES="1")) == "sound:0"
+    assert loaded.exists()
+
+
 def test_devices_still_lists_them_when_the_saved_one_is_gone(sandbox):
     sandbox.settings.write_text('device = "gone:3"')
     result = sandbox.gingham("devices", status=1)

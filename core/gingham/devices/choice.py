@@ -78,6 +78,8 @@ def _default_device() -> Device:
 def _first_choice() -> Device:
     if request := standing_request():
         return find_device(*request)
+    if (recent := survey.recent_choice()) is not None:
+        return recent
     devices = [d for d in survey.every_device() if d.traits.automatic and d.name != REFERENCE]
     causes = [f"{name} was left out: {how}" for name, how in discovery.unsafe.items()]
     if len(devices) == 1:
@@ -97,6 +99,8 @@ def _first_choice() -> Device:
             name,
             "; ".join(causes) or "it found nothing faster",
         )
+    elif find_device(name).shares_host_memory:
+        survey.remember_choice(name)
     return find_device(name)
 
 

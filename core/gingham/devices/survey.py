@@ -5,7 +5,9 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import platform
 import sys
+import time
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from functools import cache
@@ -21,6 +23,7 @@ from gingham.errors import DeviceError
 from gingham.files import cache_directory, name_for, replace_text
 from gingham.version import __version__
 
+_CHOICE_SECONDS = 3600  # Drivers cost 0.3 s and 80 MB to load, and a new GPU is seldom plugged in.
 PATIENCE_SECONDS = 90.0  # A slow driver builds the self-check's kernels in about a tenth of this.
 
 # What changes when a driver is installed, upgraded or switched on: on Linux, macOS and Windows.
@@ -30,7 +33,16 @@ _DRIVER_PLACES = (
     "/System/Library/CoreServices/SystemVersion.plist",
     "%SystemRoot%/System32/DriverStore/FileRepository",
 )
-_DRIVER_VARIABLES = ("LD_LIBRARY_PATH", "OCL_", "OPENCL_", "RUSTICL_", "VK_", "WGPU_")
+_DRIVER_VARIABLES = (
+    "CUDA_VISIBLE",
+    "ROCR_VISIBLE",
+    "LD_LIBRARY_PATH",
+    "OCL_",
+    "OPENCL_",
+    "RUSTICL_",
+    "VK_",
+    "WGPU_",
+)
 
 
 @dataclass(frozen=True)
@@ -112,6 +124,25 @@ def _load_drivers() -> None:
 def _remember(unsafe: dict[str, str]) -> None:
     with contextlib.suppress(OSError):
         replace_text(_record_path(), json.dumps(unsafe))
+        _choice_path().unlink(missing_ok=True)  # This look may have found something better.
+
+
+def remember_choice(name: str) -> None:
+    """Note that a device with no driver was the best, so that the next program need load none."""
+    with contextlib.suppress(OSError):
+        replace_text(_choice_path(), name)
+
+
+def recent_choice() -> Device | None:
+    with contextlib.suppress(OSError, ValueError):
+        if 0 <= time.time() - _choice_path().stat().st_mtime < _CHOICE_SECONDS:
+            return plugins().named(_choice_path().read_text(encoding="utf-8"))
+    return None
+
+
+def _choice_path() -> Path:
+    """A cluster's nodes may share a cache, and only some have a GPU."""
+    return findings_directory() / f"{name_for((_record_path().name, platform.node()))}.choice"
 
 
 def findings_directory() -> Path:
@@ -127,6 +158,6 @@ def _record_path() -> Path:
 
 
 def forget_findings() -> None:
-    for pattern in ("*.drivers", "*.verdict"):
+    for pattern in ("*.drivers", "*.verdict", "*.choice"):
         for path in findings_directory().glob(pattern):
             path.unlink(missing_ok=True)
