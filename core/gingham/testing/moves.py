@@ -208,6 +208,8 @@ def _rows(build: Builder) -> Node:
 
 
 def _quantized_dot(build: Builder) -> list[Node]:
+    if not {"int8", "uint8"} <= {*build.inputs.dtypes}:
+        return [build.pick()]
     random, x = build.random, build.number(build.pick(), ("int8", *dtypes.FLOATS))
     if x.rank != 2 or not x.size:
         x = build.operand((random.choice([1, 1, 3, 11]), random.choice([7, 32, 72])), x.dtype)

@@ -127,9 +127,9 @@ def cases() -> Iterator[Case]:
         _overwrites,
         _read_before_and_after,
         _rearranged,
-        _half_floats_read_through_views,
         _own_product,
         _indexed,
         _through_control,
     ):
         yield Case(f"state/{build.__name__[1:]}", build)
+    yield Case("state/half_floats_read_through_views", _half_floats_read_through_views, "float16")

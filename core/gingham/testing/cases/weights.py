@@ -98,6 +98,8 @@ def _normalized(inputs: Inputs) -> Iterator[Node]:
 def _rotated(inputs: Inputs) -> Iterator[Node]:
     """The halves of a product change places, as in a rotary embedding."""
     for dtype, axis in (("float32", 2), ("bfloat16", 2), ("float32", 1)):
+        if dtype not in inputs.dtypes:
+            continue
         factors = inputs.whole((3, 8), dtype), inputs.whole((8, 4, 12), dtype)
         x = Dot("mk", "khd", "mhd")(*factors)
         half = x.shape[axis] // 2
@@ -118,8 +120,12 @@ def cases() -> Iterator[Case]:
         for dtype in ("float32", "float16", "bfloat16"):
             yield _case(f"{dtype}{layout}", partial(_floats, dtype, turned), dtype)
         yield _case(f"int8_exact{layout}", partial(_exact, turned), "int8", quick=not turned)
-        yield _case(f"int8{layout}", partial(_unscaled, turned), "float32")
+        yield _case(f"int8{layout}", partial(_unscaled, turned), "int8")
         for codes, axis in itertools.product(["int8", "uint8"], [None, 0, 1]):
             dtype = "bfloat16" if codes == "uint8" and axis is not None else "float32"
             name = f"{codes}_scaled{layout}" if axis is None else f"{codes}_pairs_{axis}{layout}"
-            yield _case(name, partial(_scaled, dtype, codes, axis, turned), dtype)
+            yield _case(
+                name,
+                partial(_scaled, dtype, codes, axis, turned),
+                codes if dtype == "float32" else dtype,
+            )
