@@ -24,7 +24,7 @@ def main() -> None:
 
     model = keras_hub.models.CausalLM.from_preset(PRESET, dtype="bfloat16")
     if args.quantize:
-        model.backbone.quantize(args.quantize)
+        model.backbone.quantize(args.quantize, verbose=False)
     model.compile(sampler="greedy")
     print(model.generate(CHAT.format(args.prompt), args.length, strip_prompt=True))
 
