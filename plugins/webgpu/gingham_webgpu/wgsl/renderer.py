@@ -109,12 +109,10 @@ class Wgsl(Expressions):
                 return self._store(values, target)
             case ir.Shuffle(name, value, flip):
                 return f"let {self.value(name)} = subgroupShuffleXor({self.value(value)}, {flip}u);"
-            case ir.Barrier(orders_global):
-                return (
-                    "storageBarrier(); workgroupBarrier();"
-                    if orders_global
-                    else "workgroupBarrier();"
-                )
+            case ir.Barrier(orders_global=True):
+                return "storageBarrier(); workgroupBarrier();"
+            case ir.Barrier():
+                return "workgroupBarrier();"
         assert isinstance(statement, ir.Run)
         starts = [
             binding.offset // min(array.alignment, QUAD)
