@@ -27,7 +27,7 @@ def _halves(inputs: Inputs) -> list[Node]:
     sizes = [1 + 2**-11, 1 + 3 * 2**-11, 1.0009, 65519, 65520, 1e9, 2**-25, 3 * 2**-25, 1e-6]
     values = [*sizes, *np.negative(sizes), *_SPECIAL]
     narrowed = ops.Cast("float16")(inputs.of(values))
-    return [narrowed, ops.Cast("float32")(inputs.of(values, "float16"))]
+    return [narrowed, *map(ops.Cast("float32"), (narrowed, inputs.of(values, "float16")))]
 
 
 def _special_values(inputs: Inputs) -> list[Node]:

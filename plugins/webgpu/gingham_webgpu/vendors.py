@@ -2,10 +2,18 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import NamedTuple
 
 from gingham.plugin import dtypes
-from gingham.plugin.gpu import LIGHT_MULTIPLY_ADD, MULTIPLY_ADD, GpuTraits, MicroKernel, power_below
+from gingham.plugin.gpu import (
+    LIGHT_MULTIPLY_ADD,
+    MULTIPLY_ADD,
+    GpuTraits,
+    MicroKernel,
+    Tile,
+    power_below,
+)
 from gingham_webgpu.adapters import Adapter
 from gingham_webgpu.wgsl.renderer import Wgsl
 
@@ -17,8 +25,15 @@ class Vendor(NamedTuple):
     local_bytes: int = 32768  # Half of the usual 64 KB, so that two groups fit on a unit.
 
 
+# Timed on an H100. Unlike in OpenCL, a large tile is faster if it stages a depth of 8 than of 16.
+_NVIDIA_TILES = (
+    Tile(128, 128, 8, 16, 16),
+    Tile(128, 64, 8, 16, 8),
+    Tile(64, 128, 8, 8, 16),
+    *[tile for tile in MULTIPLY_ADD.tiles if tile.rows * tile.columns < 128 * 64],
+)
 _BY_ID = {
-    0x10DE: Vendor(32, 64, MULTIPLY_ADD, 49152),  # NVIDIA.
+    0x10DE: Vendor(32, 64, replace(MULTIPLY_ADD, tiles=_NVIDIA_TILES), 49152),  # NVIDIA.
     0x1002: Vendor(32),  # AMD.
     0x8086: Vendor(8, 16),  # Intel.
     0x106B: Vendor(32),  # Apple.
@@ -31,7 +46,7 @@ _UNITS = {"discrete": 128, "integrated": 16, "software": 4}
 _GFLOPS_PER_UNIT = 256  # At a gigahertz. It only orders the adapters.
 _MOST_BUFFERS = 64  # More would only make bind groups slow.
 _METAL_SLOTS = 3  # There, buffers share their slots with the numbers, the turns and wgpu's own.
-_MOST_UNROLLED = 8  # With 16 steps of a product in a row, NVIDIA's compiler makes slower code.
+_MOST_UNROLLED = 4  # With more steps of a product in a row, NVIDIA's compiler makes slower code.
 _MOST_BYTES = 2**31 - 256  # Offsets are int32.
 
 

@@ -40,7 +40,8 @@ _FUNCTIONS = {
     for name in ("exp", "log", "sin", "cos", "tanh", "erf", "power", "arctan2")
 } | {"popcount": "countOneBits", "fast_exp2": "exp2", "is_nan": "is_nan"}
 _OWN_HALVES = {
-    "pack_float16": "(pack2x16float(vec2({}, 0.0f)) & 0xffffu)",
+    # Without the zero, NVIDIA's compiler takes packing and unpacking for no change.
+    "pack_float16": "((pack2x16float(vec2({}, 0.0f)) + zero()) & 0xffffu)",
     "unpack_float16": "unpack2x16float({}).x",
 }
 
