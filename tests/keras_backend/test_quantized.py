@@ -85,9 +85,9 @@ def test_a_layer_is_one_quantized_dot_and_keeps_no_expanded_weight(kind, mode):
     _, call, matrix = LAYERS[kind](mode)
     function = gingham.jit(call)
     for x in (inputs(1), inputs(13)):
-        np.testing.assert_allclose(function(x), x @ matrix, atol=2e-5 * np.abs(x @ matrix).max())
         compiled = function.compiled_for(x)
         assert [node.op.name for node in compiled.traced.graph.nodes].count(QuantizedDot.name) == 1
+        np.testing.assert_allclose(function(x), x @ matrix, atol=2e-5 * np.abs(x @ matrix).max())
         plan = compiled.executable.plan
         kept = sum(spec.nbytes for spec in plan.prepare.outputs)
         assert kept < matrix.size / 4  # Half of the smallest weight.
