@@ -34,9 +34,13 @@ class Host:
     def report(self, *arguments):
         return json.loads(self.run("-m", "gingham", *arguments, "--json"))
 
+    def devices(self):
+        """On a busy machine, an emulator takes longer to start than a driver is usually given."""
+        return self.report("devices", "--timeout", PATIENCE_SECONDS)
+
     def device_called(self, words):
         """pyopencl lists its own PoCL whatever else is installed, so a number would not do."""
-        devices = [each for each in self.report("devices")["devices"] if "opencl" in each["name"]]
+        devices = [each for each in self.devices()["devices"] if "opencl" in each["name"]]
         (name,) = [each["name"] for each in devices if words in each["description"]]
         return name
 

@@ -34,7 +34,7 @@ def check(host, device, *options):
 
 def test_windows(tmp_path):
     windows = hosts.windows(tmp_path)
-    report = windows.report("devices")
+    report = windows.devices()
     assert report["default"] == "llvm_cpu"
     assert "no OpenCL driver is installed" in [each["reason"] for each in report["unavailable"]]
     check(windows, "llvm_cpu")
