@@ -81,7 +81,8 @@ def decaying_exp(x: Value) -> Value:
     """`exp` in fewer steps, for x not far above 0. A result that would be subnormal is 0."""
     exponent, excess = _reduced_exp(x)
     scale = _power_of_two(exponent)
-    return x.function.select(x < _EXP_SUBNORMAL, 0, x.function.fma(excess, scale, scale))
+    # Near the smallest result, `excess * scale` alone would be flushed where there is no fma.
+    return x.function.select(x < _EXP_SUBNORMAL, 0, (excess + 1) * scale)
 
 
 def tanh(x: Value) -> Value:

@@ -19,7 +19,7 @@ from gingham.gpu.templates.weights import fetch, floats
 from gingham.gpu.traits import GpuTraits
 from gingham.kernel import functions
 from gingham.kernel.builder import Builder
-from gingham.kernel.statements import Array, Routine
+from gingham.kernel.statements import VECTOR_BYTES, Array, Routine
 from gingham.kernel.values import Value, call, constant, minimum, select
 
 _VECTOR = 8  # Sixteen bytes of half floats.
@@ -61,8 +61,9 @@ class _DecodingWriter:
         self._down = threads // self._across
         self._line, self._vector = code.split(code.thread, [self._across])
         self._scores = code.local("float32", threads)
-        self._statistics = code.local("float32", 2 * self._down, 4 * threads)
-        self._sums = code.local("float32", threads * _VECTOR, 4 * threads + 8 * self._down)
+        after = max(4 * threads, VECTOR_BYTES)  # Each array starts on a whole vector.
+        self._statistics = code.local("float32", 2 * self._down, after)
+        self._sums = code.local("float32", threads * _VECTOR, after + 8 * self._down)
 
     def _position(self, view: View, *coordinates: Value) -> Value:
         code, position = self._code, constant(0, "int32")
