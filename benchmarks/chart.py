@@ -21,7 +21,7 @@ def speedups() -> dict[str, list[tuple[str, str, float]]]:
         elif header == [""]:
             header = cells
         elif "speed-up" in header and (cell := cells[header.index("speed-up")]).endswith("x"):
-            group = header[0].partition(",")[0]
+            group = header[0].partition(",")[0].removeprefix("large_")
             found.setdefault(heading, []).append((group, cells[0], float(cell[:-1])))
     return found
 
