@@ -14,6 +14,7 @@ from gingham.compiler.kernels import Anchored
 from gingham.compiler.lowered import Anchor
 from gingham.dtypes import DType
 from gingham.gpu.sizes import ceiling, power_below
+from gingham.gpu.templates.compensation import add_compensated, settle
 from gingham.gpu.templates.evaluation import Evaluation, reach_of
 from gingham.gpu.templates.numbers import Numbers, bytes_for
 from gingham.gpu.templates.weights import StoredWeights, fetch, floats, integers
@@ -25,6 +26,8 @@ from gingham.ops import Node, Spec
 
 BLOCK = 8
 """A thread's columns, and the fewest depths that it takes at a time: 16 bytes of half floats."""
+
+_PLAIN_TURNS = 8  # A plain sum of so many blocks loses a few bits at most.
 
 _Sums = list[list[Variable]]
 
@@ -111,6 +114,9 @@ class _GemvWriter:
         held = [
             [code.variable(x.dtype, x, "next") for x in run] for run in self._fetch(first, column)
         ]
+        # Narrower weights have lost more than a plain sum does.
+        is_compensated = self._weights.views[0].dtype == "float32" and depth > _PLAIN_TURNS * step
+        errors = self._zeros() if is_compensated else []
         with code.loop(first, depth, step) as k:
             block = [[code.let(word) for word in run] for run in held]
             with code.when(k + step < depth):
@@ -118,7 +124,12 @@ class _GemvWriter:
                     chain(*held), chain(*self._fetch(k + step, column)), strict=True
                 ):
                     code.assign(variable, word)
-            self._block(totals, block, column)
+            sums = self._zeros() if is_compensated else totals
+            self._block(sums, block, column)
+            for row in zip(totals, errors, sums, strict=False):
+                add_compensated(code, *row)
+        for own, lost in zip(totals, errors, strict=False):
+            settle(code, own, lost)
 
     def _fetch(self, k: Value, column: Value) -> list[list[Value]]:
         """Return words: of the groups, of each row of x, and then of each line of weights."""

@@ -12,13 +12,14 @@ from dataclasses import dataclass
 from gingham import dtypes
 from gingham.compiler.kernels import COMBINERS, Instruction, Nest, needed_by
 from gingham.gpu.sizes import ceiling, power_above, power_below
+from gingham.gpu.templates.compensation import add_compensated, settle
 from gingham.gpu.templates.evaluation import Evaluation, reach_of, widest_vector
 from gingham.gpu.templates.numbers import Numbers, bytes_for, has_many_numbers
 from gingham.gpu.traits import GpuTraits
 from gingham.kernel import functions
 from gingham.kernel.builder import Builder
 from gingham.kernel.statements import VECTOR, Array, Routine
-from gingham.kernel.values import Number, Value, Variable, call, minimum, select
+from gingham.kernel.values import Number, Value, Variable, minimum, select
 from gingham.ops.reductions import identity
 
 _NEIGHBOURS = 8  # This many threads that read side by side use whole sectors of memory.
@@ -207,10 +208,9 @@ class _NestWriter:
                     chunks = {fold: self._identities(fold) for fold in sums}
                     walk(totals | chunks, first, minimum(first + self._team * _CHUNK, stop))
                     for fold in sums:
-                        _add_compensated(code, totals[fold], errors[fold], chunks[fold])
+                        add_compensated(code, totals[fold], errors[fold], chunks[fold])
                 for fold in sums:
-                    for total, error in zip(totals[fold], errors[fold], strict=True):
-                        code.assign(total, select(call("is_nan", error), total, total + error))
+                    settle(code, totals[fold], errors[fold])
             else:
                 walk(totals, self._member + start, stop)
         for fold, held in totals.items():
@@ -284,14 +284,3 @@ class _NestWriter:
 
 def _is_float_sum(fold: Instruction) -> bool:
     return fold.detail == "sum" and dtypes.is_float(fold.dtype)
-
-
-def _add_compensated(
-    code: Builder, totals: Sequence[Variable], errors: Sequence[Variable], terms: Sequence[Value]
-) -> None:
-    """Add by Knuth's two-sum, which finds what rounding loses. Past an infinity, that is NaN."""
-    for total, error, term in zip(totals, errors, terms, strict=True):
-        rounded = code.let(total + term)
-        taken = code.let(rounded - total)
-        code.assign(error, error + ((total - (rounded - taken)) + (term - taken)))
-        code.assign(total, rounded)
