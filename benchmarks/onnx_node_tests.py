@@ -1,8 +1,9 @@
 """Run the onnx package's backend node tests on a device, beside ONNX Runtime.
 
 Each test is passed, refused with an error of gingham's own, wrong, crashed, or disputed: its answer
-is random, or ONNX Runtime's differs from it too. The exit status is 1 if any is wrong or crashed,
-or if fewer than 80% of those that ONNX Runtime passes are passed.
+is random, ONNX Runtime's differs from it too, or ours is exactly what onnx's reference evaluator
+gives. The exit status is 1 if any is wrong or crashed, or if fewer than 80% of those that ONNX
+Runtime passes are passed.
 """
 
 import argparse
@@ -19,6 +20,7 @@ import onnx
 import onnxruntime
 from onnx.backend.test.loader import load_model_tests
 from onnx.backend.test.runner import Runner
+from onnx.reference import ReferenceEvaluator
 
 import gingham
 from gingham.feeds import FeedWarning
@@ -73,13 +75,27 @@ def outcome(case, run=run_on_gingham) -> tuple[str, str]:
     return "passed", ""
 
 
+def equals_the_reference(case) -> bool:
+    """Some float16 tests expect digits that their own graph rounds away between its nodes."""
+    names = [each.name for each in case.model.graph.input]
+    ours, reference = backend.prepare(case.model), ReferenceEvaluator(case.model)
+    feeds = [dict(zip(names, map(plain, inputs), strict=False)) for inputs, _ in case.data_sets]
+    return all(
+        np.array_equal(found, expected)
+        for feed in feeds
+        for found, expected in zip(ours.run(feed), reference.run(None, feed), strict=True)
+    )
+
+
 def run_shard(device: str | None, only: str, shards: int, shard: int) -> list[tuple]:
     if device:
         gingham.use(device)
     results = []
     for case in [case for case in all_cases() if re.search(only, case.name)][shard::shards]:
         (theirs, _), (ours, reason) = outcome(case, run_on_runtime), outcome(case)
-        is_disputed = ours == "wrong" and (theirs == "wrong" or "bernoulli" in case.name)
+        is_disputed = ours == "wrong" and (
+            theirs == "wrong" or "bernoulli" in case.name or equals_the_reference(case)
+        )
         results.append((case.name, theirs == "passed", "disputed" if is_disputed else ours, reason))
     return results
 

@@ -182,8 +182,10 @@ def pad(
     along, listed = range(x.ndim) if axes is None else integers(axes), integers(pads)
     widths = [(0, 0)] * x.ndim
     for axis, low, high in zip(along, listed[: len(along)], listed[len(along) :], strict=True):
-        x = sliced(x, axis, max(-low, 0), x.shape[axis] + min(high, 0))
-        widths[axis] = max(low, 0), max(high, 0)
+        size = x.shape[axis]
+        x = sliced(x, axis, max(-low, 0), max(size + min(high, 0), 0))
+        # A cut that is longer than the axis goes on into the other end's padding.
+        widths[axis] = max(low + min(size + high, 0), 0), max(high + min(size + low, 0), 0)
     if mode == "constant":
         fill = value.reshape(()) if isinstance(value, Tensor) else scalar(value or 0, x.dtype)
         return apply(ops.Pad(tuple(widths)), x, fill) if any(map(any, widths)) else x
