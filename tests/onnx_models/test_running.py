@@ -288,6 +288,16 @@ print(gingham.onnx.load(sys.argv[1]).run({"x": [1, 2]})[0], "keras" in sys.modul
     assert printed.strip() == "[-1. -2.] False"
 
 
+@pytest.mark.parametrize(
+    ("pads", "expected"),
+    [([-1, 1], [2, 3, 0]), ([-4, 2], [0]), ([3, -5], [0]), ([2, -3], [0, 0])],
+)
+def test_a_negative_pad_may_cut_into_the_other_ends_padding(pads, expected):
+    node = onnx.helper.make_node("Pad", ["x", "pads"], ["y"])
+    (found,) = backend.run_node(node, [np.float32([1, 2, 3]), np.int64(pads)])
+    assert found.tolist() == expected
+
+
 @pytest.mark.full
 @pytest.mark.parametrize("name", ["squeezenet", "shufflenet", "inception_v1"])
 def test_the_light_models_with_random_weights(name):
