@@ -133,6 +133,8 @@ def test_the_unfilled_part_of_a_cache_is_not_read(queries):
     exact = oracle(op, query, query, cache, cache, mask)[0]
     cache[:, 96:] = np.nan
     with using(small_blocks("AVX2")):
+        wide = np.full((1, 300, 2, 96), np.pi, "float32")
+        gingham.jit(lambda *x: apply(op, *x)[0])(wide, wide, wide, mask).numpy()  # Soils scratch.
         found = gingham.jit(lambda *x: apply(op, *x)[0])(query, cache, cache, mask)
     np.testing.assert_allclose(found.numpy(), exact, atol=1e-5)
 

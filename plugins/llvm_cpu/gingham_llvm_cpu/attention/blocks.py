@@ -174,10 +174,12 @@ class BlockTask(AttentionTask):
             place = words.at(lane, "uint32")
             with function.loop(0, whole, _WORD) as key:
                 place.at(key * width).store(source.at(key).load("uint32"))
+            # Stale bytes in a last word that is not whole would keep hidden keys in.
+            with function.loop(function.greatest(whole, 0), panel.keys, _WORD) as key:
+                place.at(key * width).store(function.constant(0, "uint32"))
             with function.loop(function.greatest(whole, 0), panel.keys) as key:
                 byte = (key & -_WORD) * width + (key & (_WORD - 1))
                 place.at(byte).store(source.at(key * stride).load("uint8"))
-        # A last word that is not whole has stale bytes, which at worst keep its keys in.
         end = function.variable(ceil_divide(panel.keys, _WORD) * _WORD)
 
         def ends_hidden() -> Value:
