@@ -41,10 +41,14 @@ def plain(value):
     return np.asarray(value) if isinstance(value, np.generic) else value
 
 
-def compare(case, run) -> None:
+def feeds(case) -> list[dict]:
     names = [each.name for each in case.model.graph.input]
-    for inputs, outputs in case.data_sets:
-        found = run(dict(zip(names, map(plain, inputs), strict=False)))
+    return [dict(zip(names, map(plain, inputs), strict=False)) for inputs, _ in case.data_sets]
+
+
+def compare(case, run) -> None:
+    for feed, (_, outputs) in zip(feeds(case), case.data_sets, strict=True):
+        found = run(feed)
         for expected, value in zip(map(plain, outputs), found, strict=True):
             pair = (expected, value) if isinstance(expected, list) else ([expected], [value])
             Runner.assert_similar_outputs(*pair, case.rtol, case.atol)
@@ -77,12 +81,10 @@ def outcome(case, run=run_on_gingham) -> tuple[str, str]:
 
 def equals_the_reference(case) -> bool:
     """Some float16 tests expect digits that their own graph rounds away between its nodes."""
-    names = [each.name for each in case.model.graph.input]
     ours, reference = backend.prepare(case.model), ReferenceEvaluator(case.model)
-    feeds = [dict(zip(names, map(plain, inputs), strict=False)) for inputs, _ in case.data_sets]
     return all(
         np.array_equal(found, expected)
-        for feed in feeds
+        for feed in feeds(case)
         for found, expected in zip(ours.run(feed), reference.run(None, feed), strict=True)
     )
 
