@@ -35,6 +35,8 @@ class Builder(GpuBuilder[Built]):
         if nvidia.drives(handle):  # Its compiler serves one thread of a process at a time.
             room = handle.global_mem_size // _BYTES_PER_PROCESS
             processes = max(1, min(_MOST_PROCESSES, processor_count() // 2, room))
+        elif handle.platform.name == "Oclgrind":  # Its programs share an LLVM context, unlocked.
+            processes = 1
         super().__init__(name, processes)
         self._in_this_process = threading.Semaphore(1 if processes else processor_count())
         self._options = "-cl-std=CL1.2 -w"  # Some drivers print a count of their warnings.
