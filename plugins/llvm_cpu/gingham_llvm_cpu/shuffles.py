@@ -15,6 +15,30 @@ def concatenated(vectors: Sequence[Value]) -> Value:
     return concatenated([left.shuffled(range(2 * left.lanes), right) for left, right in pairs])
 
 
+def interleaved(vectors: Sequence[Value]) -> list[Value]:
+    """Return the first lane of each vector, then the second of each, and so on."""
+    if len(vectors) == 1:
+        return [*vectors]
+    lanes = vectors[0].lanes
+    order = [lane + side for lane in range(lanes) for side in (0, lanes)]
+    pairs = zip(interleaved(vectors[::2]), interleaved(vectors[1::2]), strict=True)
+    return [
+        even.shuffled(half, odd) for even, odd in pairs for half in (order[:lanes], order[lanes:])
+    ]
+
+
+def deinterleaved(vectors: Sequence[Value]) -> list[Value]:
+    """Deal the lanes out to as many vectors, in turn."""
+    if len(vectors) == 1:
+        return [*vectors]
+    pairs = list(zip(vectors[::2], vectors[1::2], strict=True))
+    even, odd = (
+        deinterleaved([a.shuffled(range(first, 2 * a.lanes, 2), b) for a, b in pairs])
+        for first in (0, 1)
+    )
+    return [vector for pair in zip(even, odd, strict=True) for vector in pair]
+
+
 def _mixed(left: Value, right: Value, *picks: int) -> Value:
     """Shuffle within each group of four lanes, which is cheap. Picks from 4 on are `right`'s."""
     groups = range(0, left.lanes, 4)

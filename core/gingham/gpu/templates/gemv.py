@@ -6,18 +6,19 @@ blocks of weights straight into registers, and add up their sums at the end in a
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain
 
 from gingham.compiler.kernels import Anchored
 from gingham.compiler.lowered import Anchor
-from gingham.dtypes import DType
+from gingham.dtypes import FLOATS, DType
 from gingham.gpu.sizes import ceiling, power_below
 from gingham.gpu.templates.compensation import add_compensated, settle
 from gingham.gpu.templates.evaluation import Evaluation, reach_of
 from gingham.gpu.templates.numbers import Numbers, bytes_for
-from gingham.gpu.templates.weights import StoredWeights, fetch, floats, integers
+from gingham.gpu.templates.weights import StoredWeights, fetch, floats, integers, raised, raised_by
 from gingham.gpu.traits import GpuTraits
 from gingham.kernel.builder import Builder
 from gingham.kernel.statements import Array, Routine
@@ -64,6 +65,8 @@ class _GemvWriter:
         self._weights = weights = op.weights
         self._x_dtype = kernel.input_dtypes[0]
         self._sums: DType = "int32" if self._x_dtype == "int8" else "float32"
+        # One subtraction can lower a code and take off its zero, unless that would round the zero.
+        self._stays_raised = weights.is_scaled and weights.views[2].dtype not in FLOATS
         reaches = [
             view.offset
             + sum(n * stride for n, stride in zip(view.shape, view.strides, strict=True))
@@ -149,6 +152,7 @@ class _GemvWriter:
     def _by_depth(self, lines: list[list[Value]]) -> list[list[Value]]:
         """Return a block by depth and then by column, before any scaling."""
         stored, decode = self._weights, integers if self._sums == "int32" else floats
+        decode = raised if self._stays_raised else decode
         runs = [decode(self._code, words, stored.views[0].dtype, stored.bits) for words in lines]
         if stored.is_transposed:
             return [list(each) for each in zip(*runs, strict=True)]
@@ -169,13 +173,12 @@ class _GemvWriter:
         differences = constant(0, "int32")
         for group in groups[1:]:
             differences |= group ^ groups[0]
-        with code.when(differences.equals(0)):  # The zero and the scale can wait for the sums.
-            sums = self._zeros()
-            self._multiply(sums, xs, weights)
-            for row, own, x in zip(totals, sums, xs, strict=True):
-                whole = code.let(sum(x[1:], x[0]))
-                for total, part, (scale, zero) in zip(row, own, scaling, strict=True):
-                    code.assign(total, call("fma", call("fma", -zero, whole, part), scale, total))
+        with code.when(differences.equals(0)):  # The scale can wait for the sums.
+            sums, (scales, zeros) = self._zeros(), zip(*scaling, strict=True)
+            self._multiply(sums, xs, [list(map(operator.sub, line, zeros)) for line in weights])
+            for row, own in zip(totals, sums, strict=True):
+                for total, part, scale in zip(row, own, scales, strict=True):
+                    code.assign(total, call("fma", part, scale, total))
         with code.otherwise():
             for line, (group, codes) in enumerate(zip(groups, weights, strict=True)):
                 pairs = zip(codes, self._scaling(group, column), strict=True)
@@ -198,7 +201,11 @@ class _GemvWriter:
 
     def _scaling(self, group: Value, column: Value) -> list[tuple[Value, Value]]:
         code, weights = self._code, self._weights
-        return weights.scaling(code, weights.fetch_scaling(code, group, self._columns(column)))
+        pairs = weights.scaling(code, weights.fetch_scaling(code, group, self._columns(column)))
+        if not self._stays_raised:
+            return pairs
+        excess = raised_by(weights.views[0].dtype, weights.bits)
+        return [(scale, code.let(zero + excess)) for scale, zero in pairs]
 
     def _finish(self, row: int, sums: Sequence[Value], left: Value) -> None:
         """Add up the threads' sums in two rounds, and run the epilogue on them."""

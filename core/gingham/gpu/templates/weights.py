@@ -29,25 +29,38 @@ def floats(code: Builder, words: Sequence[Value], dtype: DType, bits: int = 8) -
         return [functions.unpack(dtype, half) for half in unpacked(words, "uint16")]
     if dtype == "float32":
         return list(words)
-    fields, bias = _unsigned(code, words, dtype, bits)
-    return [(field | _TWO_TO_23).bitcast("float32") - (2**23 + bias) for field in fields]
+    return [each - raised_by(dtype, bits) for each in raised(code, words, dtype, bits)]
+
+
+def raised(code: Builder, words: Sequence[Value], dtype: DType, bits: int) -> list[Value]:
+    """Return codes in float32, each too large by `raised_by`."""
+    return [
+        (field | _TWO_TO_23).bitcast("float32") for field in _unsigned(code, words, dtype, bits)
+    ]
+
+
+def raised_by(dtype: DType, bits: int) -> int:
+    return 2**23 + _bias(dtype, bits)
 
 
 def integers(code: Builder, words: Sequence[Value], dtype: DType, bits: int = 8) -> list[Value]:
-    fields, bias = _unsigned(code, words, dtype, bits)
-    return [field.cast("int32") - bias for field in fields]
+    return [
+        field.cast("int32") - _bias(dtype, bits) for field in _unsigned(code, words, dtype, bits)
+    ]
 
 
-def _unsigned(
-    code: Builder, words: Sequence[Value], dtype: DType, bits: int
-) -> tuple[list[Value], int]:
-    """Return codes with a bias that leaves none negative, and that bias."""
-    bias, fields = 2 ** (bits - 1) if dtype == "int8" else 0, []
+def _bias(dtype: DType, bits: int) -> int:
+    """Return what leaves no code negative."""
+    return 2 ** (bits - 1) if dtype == "int8" else 0
+
+
+def _unsigned(code: Builder, words: Sequence[Value], dtype: DType, bits: int) -> list[Value]:
+    bias, fields = _bias(dtype, bits), []
     for word in words:
         shifts = range(0, 8 * dtypes.itemsize(word.dtype), bits)
         biased = code.let(word.cast("uint32") ^ sum(bias << shift for shift in shifts))
         fields += [biased >> shift & 2**bits - 1 for shift in shifts]
-    return fields, bias
+    return fields
 
 
 @dataclass(frozen=True)

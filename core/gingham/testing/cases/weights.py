@@ -83,6 +83,23 @@ def _scaled(
         )
 
 
+def _outliers(packed_axis: int | None, is_transposed: bool, inputs: Inputs) -> Iterator[Node]:
+    """Huge inputs meet only weights that are zero, or nearly so where the zeros are fractions."""
+    depth, columns = 192, 136
+    codes = inputs.random.integers(-8, 8, (depth, columns))
+    zeros = inputs.random.integers(-8, 8, (3, columns))
+    codes[5::64] = zeros
+    if packed_axis is not None:
+        low, high = (codes.take(range(h, codes.shape[packed_axis], 2), packed_axis) for h in (0, 1))
+        codes = low & 0xF | high << 4
+    stored = _laid_out(inputs, codes, "int8", is_transposed)
+    scales, groups = inputs.normal((3, columns)), inputs.of(np.arange(depth) // 64, "int32")
+    for size, table in ((1e36, inputs.of(zeros, "int8")), (1e6, inputs.of(zeros + 1e-4))):
+        x = inputs.random.normal(size=(1, depth))
+        x[:, 5::64] *= size
+        yield QuantizedDot(columns, packed_axis)(inputs.of(x), stored, scales, table, groups)
+
+
 def _normalized(inputs: Inputs) -> Iterator[Node]:
     """One row, through small kernels and the products that share them, twice."""
     x = inputs.normal((1, 128))
@@ -121,6 +138,9 @@ def cases() -> Iterator[Case]:
             yield _case(f"{dtype}{layout}", partial(_floats, dtype, turned), dtype)
         yield _case(f"int8_exact{layout}", partial(_exact, turned), "int8", quick=not turned)
         yield _case(f"int8{layout}", partial(_unscaled, turned), "int8")
+        for axis in (None, 0, 1):
+            name = f"outliers{layout}" if axis is None else f"outliers_pairs_{axis}{layout}"
+            yield _case(name, partial(_outliers, axis, turned), "int8")
         for codes, axis in itertools.product(["int8", "uint8"], [None, 0, 1]):
             dtype = "bfloat16" if codes == "uint8" and axis is not None else "float32"
             name = f"{codes}_scaled{layout}" if axis is None else f"{codes}_pairs_{axis}{layout}"

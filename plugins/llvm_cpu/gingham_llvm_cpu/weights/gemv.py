@@ -112,7 +112,7 @@ class _Gemv:
             if self.format.scaling:
                 self._scaled_window(x, row, left, window, *words)
             else:
-                self._window(x, row, left, *words)
+                self._window(x, row, left, words)
         self._align_last_strip()
         top = self.part * self.rows
         operands = self.pointers.at(self.format.operands, INDEX), self.numbers.pointer(1)
@@ -122,7 +122,7 @@ class _Gemv:
     def _scaled_window(
         self, x: Value, row: Value, left: Value, window: Value, first: Value, last: Value
     ) -> None:
-        """Sum the codes' products, a group at a time, and apply its zero and scale to the sums."""
+        """Sum the codes' products, a group at a time, and apply its scale to the sums."""
         function, step, groups = self.function, self.format.step, self.reader.groups(window)
         depths = function.constant([*range(SCALED_WINDOW)], "int32", SCALED_WINDOW)
         low, high = ((each - window).resized("int32") for each in (first, last))
@@ -139,36 +139,33 @@ class _Gemv:
             )
             self.members.store(kept)
             words = window + (lowest & -step), window + SCALED_WINDOW - _zero_bits("ctlz", members)
-            scaling = group, -_sum_of_lanes(kept)
-            self._window(self.members.at(-window, "float32"), row, left, *words, scaling)
+            self._window(self.members.at(-window, "float32"), row, left, words, group)
 
     def _window(
         self,
         x: Value,
         row: Value,
         left: Value,
-        first: Value,
-        last: Value,
-        scaling: tuple[Value, ...] = (),
+        words: tuple[Value, Value],
+        group: Value | None = None,
     ) -> None:
         function, given, reader = self.function, self.given, self.reader
         right = function.least(left + given.span, self.right)
         with function.loop(left, right, self.width) as strip:
             column = function.least(strip, reader.matrix.columns - self.width)
-            if scaling:  # Those of this strip, and of the one that is being fetched.
+            offsets, scaling = range(0, self.width, self.lanes), []
+            if group is not None:  # Those of this strip, and of the one that is being fetched.
                 further = given.span if self.format.is_transposed else reader.matrix.columns
                 for place in (column, column + further):
-                    reader.prefetch_scaling(scaling[0], place, self.width)
-            ahead = self._ahead(first, last, strip)
-            for index, total in enumerate(self.strip.sums(x, first, last, column, ahead)):
-                place = self._sums(row, strip + index * self.lanes)
+                    reader.prefetch_scaling(group, place, self.width)
+                scaling = [reader.scale_and_zero(group, column + offset) for offset in offsets]
+            ahead, zeros = self._ahead(*words, strip), [zero for _, zero in scaling]
+            for index, total in enumerate(self.strip.sums(x, words, column, ahead, zeros)):
+                place = self._sums(row, strip + offsets[index])
                 before = place.load(self.format.sums, self.lanes)
-                if scaling:
-                    scale, zero = reader.scale_and_zero(scaling[0], column + index * self.lanes)
-                    total = function.fma(zero + self.strip.bias, scaling[1], total)
-                    place.store(function.fma(total, scale, before))
-                else:
-                    place.store(before + total)
+                place.store(
+                    function.fma(total, scaling[index][0], before) if scaling else before + total
+                )
 
     def _ahead(self, first: Value, last: Value, strip: Value) -> Value:
         """Return a strip's share of the next window, which is fetched in the order of memory."""
@@ -201,9 +198,3 @@ def _zero_bits(intrinsic: str, bits: Value) -> Value:
     """Count the trailing or the leading zeros of a word that is not zero."""
     function = bits.function
     return function.call(f"llvm.{intrinsic}.i64", bits, function.constant(1, "bool"), result=INDEX)
-
-
-def _sum_of_lanes(vector: Value) -> Value:
-    while (half := vector.lanes // 2) > 0:
-        vector = vector.shuffled(range(half)) + vector.shuffled(range(half, 2 * half))
-    return vector

@@ -42,10 +42,6 @@ class WeightProduct(Anchor):
         return Spec((parts, self.rows, self.matrix.columns), self.format.sums)
 
 
-# Zero points come off a group's sum, whose rounding a product of fewer terms would show.
-_SHORTEST_GROUP = 32
-
-
 def lower_dot(node: Node, is_invariant: Callable[[Node], bool], costs: Costs) -> Node | None:
     """Take a product of few rows and a large matrix, and any with half floats for weights."""
     if (product := MatrixProduct.of(node)) is None:
@@ -66,11 +62,9 @@ def lower_quantized_dot(node: Node, dot: IntegerDot, costs: Costs) -> Node | Non
         return None
     if is_exact and (op.packed_axis is not None or codes.dtype != "int8"):
         return None
-    if (scaling or op.packed_axis is not None) and x.shape[1] < _SHORTEST_GROUP:
-        return None
     columns = 2 * codes.shape[1] if op.packed_axis == 1 else op.columns
     if op.packed_axis is not None and not scaling:  # The kernels for nibbles need zeros.
-        tables = [nodes.full((1, columns), value, "float32") for value in (1, 0)]
+        tables = [nodes.full((1, columns), 1, "float32"), nodes.full((1, columns), 0, "int8")]
         scaling = [*tables, nodes.full(x.shape[1:], 0, "int32")]
     elif scaling:
         tables = [_table(table, columns) for table in scaling[:2]]
