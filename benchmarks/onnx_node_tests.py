@@ -1,9 +1,8 @@
 """Run the onnx package's backend node tests on a device, beside ONNX Runtime.
 
 Each test is passed, refused with an error of gingham's own, wrong, crashed, or disputed: its answer
-is random, ONNX Runtime's differs from it too, or ours is exactly what onnx's reference evaluator
-gives. The exit status is 1 if any is wrong or crashed, or if fewer than 80% of those that ONNX
-Runtime passes are passed.
+is random, or ONNX Runtime's differs from it too. The exit status is 1 if any is wrong or crashed,
+or if fewer than 80% of those that ONNX Runtime passes are passed.
 """
 
 import argparse
@@ -20,7 +19,6 @@ import onnx
 import onnxruntime
 from onnx.backend.test.loader import load_model_tests
 from onnx.backend.test.runner import Runner
-from onnx.reference import ReferenceEvaluator
 
 import gingham
 from gingham.feeds import FeedWarning
@@ -79,25 +77,13 @@ def outcome(case, run=run_on_gingham) -> tuple[str, str]:
     return "passed", ""
 
 
-def equals_the_reference(case) -> bool:
-    """Some float16 tests expect digits that their own graph rounds away between its nodes."""
-    ours, reference = backend.prepare(case.model), ReferenceEvaluator(case.model)
-    return all(
-        np.array_equal(found, expected)
-        for feed in feeds(case)
-        for found, expected in zip(ours.run(feed), reference.run(None, feed), strict=True)
-    )
-
-
 def run_shard(device: str | None, only: str, shards: int, shard: int) -> list[tuple]:
     if device:
         gingham.use(device)
     results = []
     for case in [case for case in all_cases() if re.search(only, case.name)][shard::shards]:
         (theirs, _), (ours, reason) = outcome(case, run_on_runtime), outcome(case)
-        is_disputed = ours == "wrong" and (
-            theirs == "wrong" or "bernoulli" in case.name or equals_the_reference(case)
-        )
+        is_disputed = ours == "wrong" and (theirs == "wrong" or "bernoulli" in case.name)
         results.append((case.name, theirs == "passed", "disputed" if is_disputed else ours, reason))
     return results
 

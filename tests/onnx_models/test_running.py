@@ -66,6 +66,23 @@ def graph_of(model, feed):
     return traced.graph
 
 
+def test_a_float16_formula_is_rounded_where_it_ends_or_is_cast():
+    model = parsed(
+        """net (float16[N] x) => (float16[N] kept, float16[N] rounded, float16[N] sum) {
+            sum = Add (x, one)
+            kept = Log (sum)
+            cast = Cast <to = 10> (sum)
+            rounded = Log (cast)
+        }""",
+        one=np.ones(1, "float16"),
+    )
+    x = np.array([1e-4, 3e-4, 0.5], "float16")
+    expected = np.log1p(x.astype("float64")), np.log(x + 1), x + 1
+    for found, wanted in zip(gingham.onnx.load(model).run({"x": x}), expected, strict=True):
+        assert found.dtype == "float16"
+        np.testing.assert_allclose(found, wanted, rtol=2e-3)
+
+
 def test_convolutions_agree_and_keep_their_channels_last():
     feed = {"x": normal(2, 3, 13, 10)}
     model = assert_agrees(CONVOLUTIONS, feed, {"x": normal(1, 3, 9, 16)})

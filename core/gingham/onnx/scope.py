@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import ChainMap
 from collections.abc import MutableMapping, Sequence
 from dataclasses import dataclass
+from typing import TypeGuard
 
 from gingham.errors import DeviceError, OnnxError, ShapeError, TracingError
 from gingham.onnx import functions
@@ -12,10 +13,17 @@ from gingham.onnx.operators import OPERATORS
 from gingham.onnx.structure import Body, Call, Value
 from gingham.ops.node import ORIGIN
 from gingham.tensor import Tensor
+from gingham.tensor.arguments import widened
 
 # Shapes, axes and short ranges. Larger constants stay in the graph, where a mask or a fill costs no
 # memory, and where work on weights is done once by the device.
 _MOST_FOLDED = 64
+# From one of these ops to the next, float16 values stay in float32, as on ONNX Runtime's CPU.
+# Exporters write softmax and norms out in them, where a rounded sum loses a small result.
+_FORMULA_OPS = frozenset(
+    {"Abs", "Add", "Div", "Erf", "Exp", "Log", "Mul", "Neg", "Pow", "Reciprocal", "ReduceMax"}
+    | {"ReduceMean", "ReduceSum", "ReduceSumSquare", "Sigmoid", "Sqrt", "Sub", "Tanh"}
+)
 
 
 class Scope:
@@ -23,12 +31,14 @@ class Scope:
 
     def __init__(self, values: MutableMapping[str, Value]) -> None:
         self.values = values
+        self._unrounded: dict[str, Tensor] = {}
 
     def apply(self, call: Call) -> None:
         operands = [self.values[name] if name else None for name in call.inputs]
+        compute = self._half_formula if _is_half_formula(call, operands) else self._results
         token = ORIGIN.set(call.name)
         try:
-            results = self._results(call, operands)
+            results = compute(call, operands)
         except (OnnxError, DeviceError, TracingError):
             raise
         except (ValueError, TypeError, LookupError, ArithmeticError, AttributeError) as error:
@@ -43,6 +53,16 @@ class Scope:
         for name, result in zip(call.outputs, results, strict=False):
             self.values[name] = _folded(result) if is_constant else result
 
+    def _half_formula(self, call: Call, operands: list[Value]) -> Sequence[Value]:
+        wide = [
+            self._unrounded.get(name, widened(x)) if _is_half(x) else x
+            for name, x in zip(call.inputs, operands, strict=True)
+        ]
+        (result,) = self._results(call, wide)
+        assert isinstance(result, Tensor)
+        self._unrounded[call.outputs[0]] = result
+        return [result.astype("float16")]
+
     def _results(self, call: Call, operands: list[Value]) -> Sequence[Value]:
         if operator := OPERATORS.get(call.op):
             attributes = {
@@ -54,6 +74,14 @@ class Scope:
                 return results if isinstance(results, tuple) else (results,)
         body = functions.expand(call, operands)
         return Subgraph(body, Scope({}))(*operands)
+
+
+def _is_half(value: Value) -> TypeGuard[Tensor]:
+    return isinstance(value, Tensor) and value.dtype == "float16"
+
+
+def _is_half_formula(call: Call, operands: list[Value]) -> bool:
+    return call.op in _FORMULA_OPS and _is_half(operands[0])
 
 
 def _folded(value: Value) -> Value:
