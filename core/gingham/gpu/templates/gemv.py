@@ -151,8 +151,8 @@ class _GemvWriter:
 
     def _by_depth(self, lines: list[list[Value]]) -> list[list[Value]]:
         """Return a block by depth and then by column, before any scaling."""
-        stored, decode = self._weights, integers if self._sums == "int32" else floats
-        decode = raised if self._stays_raised else decode
+        stored, plain = self._weights, integers if self._sums == "int32" else floats
+        decode = raised if self._stays_raised else plain
         runs = [decode(self._code, words, stored.views[0].dtype, stored.bits) for words in lines]
         if stored.is_transposed:
             return [list(each) for each in zip(*runs, strict=True)]
