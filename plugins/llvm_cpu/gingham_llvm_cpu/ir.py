@@ -72,6 +72,10 @@ class Value:
             return self.convert("trunc", dtype)
         return self.convert("sext" if self.dtype in dtypes.SIGNED else "zext", dtype)
 
+    def opaque(self) -> Value:
+        """Return the same value, hiding from LLVM's loop analysis how it was computed."""
+        return self.function.emit(self.dtype, self.lanes, f"freeze {self}")
+
     def at(self, index: Value | int, dtype: DType = "uint8") -> Value:
         """Return this pointer moved by `index` elements of `dtype`."""
         if isinstance(index, int):

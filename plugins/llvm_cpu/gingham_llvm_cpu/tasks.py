@@ -36,7 +36,8 @@ class Task:
         """Return scratch memory. After taking some inside a block, take no more outside it."""
         start = self._free
         self._free = start.at((ceil_divide(size, CACHE_LINE) + 5) * CACHE_LINE)  # In other sets.
-        return start
+        # Strength reduction would try every grouping of the sizes before it, for 80% of a build.
+        return start.opaque()
 
     def table(self, entries: Value | int) -> Value:
         return self.take(8 * (entries + 64))  # Tables are read and written in whole vectors.
