@@ -9,7 +9,7 @@ import platform
 import struct
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import llvmlite.binding as llvm
@@ -35,7 +35,7 @@ class InstructionSet:
     converts_float16: bool = True
     fetches_ahead: int = 0
     """Steps of depth by which a tile asks for its panel early. At four cache lines a step, the
-    hardware's own prefetching costs Skylake 6%."""
+    hardware's own prefetching costs Skylake 6%. Zen 5's keeps up, and there asking costs 4%."""
 
 
 AVX512 = InstructionSet("AVX-512", 64, 6, 4, masked_bytes=1, fetches_ahead=6)
@@ -80,7 +80,7 @@ def machine_for(triple: str, cpu: str, features: Mapping[str, bool]) -> Machine:
             fixed = {f: on for f, on in features.items() if not f.startswith(_SCALABLE_VECTORS)}
             features = fixed | {"sve": False, "sme": False}  # A core's name may imply them.
     elif all(features.get(f"avx512{part}") for part in ("f", "bw", "dq", "vl")):
-        instructions = AVX512
+        instructions = replace(AVX512, fetches_ahead=0) if cpu.startswith("znver") else AVX512
     else:
         instructions = AVX2 if all(map(features.get, ("avx2", "fma", "f16c"))) else SSE
     # MCJIT loads only ELF objects on Windows.
