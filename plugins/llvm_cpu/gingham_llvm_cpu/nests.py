@@ -161,6 +161,11 @@ class _NestWriter:
     def _narrowed(self, fold: int, total: Value) -> Value:
         return total.convert("fptrunc", "float32") if fold in self.long_sums else total
 
+    def _each_element(self, phase: list[int]) -> list[int]:
+        """Return what a walk writes for each element: its stores, and the terms of its folds."""
+        code = self.nest.code
+        return [code[i].arguments[0] if code[i].function == "fold" else i for i in phase]
+
     def _walk(
         self,
         phase: list[int],
@@ -170,8 +175,7 @@ class _NestWriter:
         span: tuple[Value, Value] | None = None,
         left: Value | None = None,
     ) -> None:
-        code = self.nest.code
-        wanted = [code[i].arguments[0] if code[i].function == "fold" else i for i in phase]
+        wanted = self._each_element(phase)
         first, last = span or (self.first_row, self.last_row)
         with self.body.rows(self.reduced_axes, first, last, row) as inner:
             self.body.along_row(wanted, known, inner, left or self.left, self.right, use)
@@ -217,7 +221,7 @@ class _NestWriter:
                 for _ in vectors
             ]
             with body.rows(self.reduced_axes, self.first_row, self.last_row, row) as inner:
-                write = body.in_row(terms, body.constants, inner)
+                write = body.in_row(self._each_element(self.nest.phases[0]), body.constants, inner)
                 for columns, own in zip(vectors, totals, strict=True):
                     values = write(columns)
                     for fold, term in zip(folds, terms, strict=True):

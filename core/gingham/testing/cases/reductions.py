@@ -70,6 +70,13 @@ def _softmax(shape: Shape, inputs: Inputs) -> list[Node]:
     return inputs.with_gradients(raised / _along("sum", raised, 1))
 
 
+def _softmax_of_small_operands(inputs: Inputs) -> list[Node]:
+    """It reads little memory, as a pool does, but stores its terms while it sums them."""
+    table, rows = inputs.normal((9, 15, 133)), inputs.of([7, 2], "int32")
+    outer_sum = inputs.normal((12, 1)) + inputs.normal((1, 133))
+    return [ops.Softmax((0,))(outer_sum), ops.Softmax((0, 1))(ops.Gather(0)(table, rows))]
+
+
 def _normalization(shape: Shape, axis: int, inputs: Inputs) -> list[Node]:
     x, scale = inputs.normal(shape), inputs.normal(shape[-1:])
     centred = x - _along("sum", x, axis) / shape[axis]
@@ -111,6 +118,7 @@ def cases() -> Iterator[Case]:
     yield Case("reduce/softmax", partial(_softmax, (33, 10)), quick=True)
     yield Case("reduce/softmax/wide", partial(_softmax, (67, 2003)))
     yield Case("reduce/softmax/inner_axis", partial(_softmax, (3, 5, 17)))
+    yield Case("reduce/softmax/small_operands", _softmax_of_small_operands)
     yield Case("reduce/layer_normalization", partial(_normalization, (3, 11, 70), 2))
     yield Case("reduce/batch_normalization", partial(_normalization, (1201, 35), 0))
     yield Case("reduce/pooling", _pooling, quick=True)
