@@ -201,7 +201,9 @@ def pack(x: Value, half: DType, instructions: InstructionSet) -> Value:
     if half == "bfloat16":
         return _pack_bfloat16(x)
     if instructions.converts_float16:
-        return x.convert("fptrunc", "float16").bits_as("uint16")
+        # LLVM 22 would join this to a rounding from float64, and call a function that we lack.
+        fenced = x.function.intrinsic("arithmetic.fence", x)
+        return fenced.convert("fptrunc", "float16").bits_as("uint16")
     return _pack_float16(x)
 
 

@@ -90,6 +90,13 @@ def _rounds_between(inputs: Inputs) -> list[Node]:
     return [cast(cast(x, dtype), "float32") for dtype in narrower]
 
 
+def _lone_halves(inputs: Inputs) -> list[Node]:
+    """A compiler may join two roundings of a scalar into one that its target lacks."""
+    left, right = (inputs.of([number], "float16") for number in (7.3, 0.9))
+    binary = [op for op in plain_ops("float16") if op.arity == 2]
+    return [ops.Tanh()(cast(op(left, right * right + 0.5), "float16")) for op in binary]
+
+
 def _every_float8(dtype: DType, inputs: Inputs) -> list[Node]:
     """Each value, the ties between neighbours, and what lies just beside those."""
     codes = np.arange(256, dtype="uint8").view(dtypes.numpy_dtype(dtype))
@@ -121,6 +128,7 @@ def cases() -> Iterator[Case]:
     for dtype in dtypes.FLOAT8:
         yield Case(f"cast/every/{dtype}", partial(_every_float8, dtype), dtype)
     yield Case("elementwise/signed_zeros", _signed_zeros)
+    yield Case("elementwise/lone_halves", _lone_halves, "float16")
     yield Case("cast/there_and_back", _rounds_between)
     for name, shapes in _SHAPES.items():
         yield Case(f"elementwise/{name}", partial(_mixed, [(shape, shape) for shape in shapes]))
