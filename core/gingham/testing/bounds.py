@@ -181,7 +181,8 @@ def _radius(node: Node, value: np.ndarray, operands: list[Bounded]) -> Any:
         if not is_exact:
             widest = apply(op, [a + b for a, b in zip(sizes, radii, strict=True)])
         is_whole = is_exact and all(np.array_equal(each, np.rint(each)) for each in sizes)
-        return widest - size + _regrouping(node, widest, is_whole) + _storing(value, node.dtype)
+        storing = _flushing(value, node.dtype) + _storing(value, node.dtype)
+        return widest - size + _regrouping(node, widest, is_whole) + storing
     return _opaque(value, operands)
 
 
