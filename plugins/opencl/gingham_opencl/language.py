@@ -42,7 +42,7 @@ __attribute__((always_inline)) float unpack_float16(ushort bits) {
 }
 
 __attribute__((always_inline)) ushort pack_float16(float value) {
-  ushort bits;
+  ushort bits = as_uint(value);  // Left unset, PoCL 3 may give all threads the same one.
   vstore_half_rte(value, 0, (half*)&bits);
   return bits;
 }
