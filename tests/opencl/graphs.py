@@ -94,7 +94,29 @@ def decoding(inputs):
     return [attend(query, cache, cache, inputs.of(26, "int32")).results()[0]]
 
 
-COOPERATIVE = [product, branches, reductions, padded_sums, scatter, recurrence, attention, decoding]
+def generation(inputs, turns=3):
+    """A loop of unknown length, whose state is normalised and goes through three products."""
+    weights = [inputs.fix(inputs.normal((128, 128), scale=0.1)) for _ in range(3)]
+    given = [inputs.of(turns > 0, "bool"), inputs.of(turns, "int32"), inputs.normal((1, 128))]
+    _, left, x, *held = parameters = [parameter(each.spec) for each in (*given, *weights)]
+    x = x / ops.Sqrt()(views.reshape(ops.Reduce("sum", (1,))(x * x), (1, 1)))
+    for each in held:
+        x = Tanh()(PRODUCT(x, each))
+    loop = ops.While(Graph(parameters, [left > 1, left - 1, x]))
+    return [loop(*given, *weights).results()[2]]
+
+
+COOPERATIVE = [
+    product,
+    branches,
+    reductions,
+    padded_sums,
+    scatter,
+    recurrence,
+    attention,
+    decoding,
+    generation,
+]
 
 
 def check_cooperative():

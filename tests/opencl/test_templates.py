@@ -12,12 +12,23 @@ from gingham.gpu.dispatch import to_dispatch
 from gingham.gpu.micro_kernels.base import Tile
 from gingham.gpu.micro_kernels.multiply_add import MULTIPLY_ADD
 from gingham.gpu.passes.launches import Looped, members_of
+from gingham.gpu.passes.speculation import Speculative
 from gingham.gpu.tiling import Problem, choose_tilings
-from gingham.ops import views
+from gingham.ops import Graph, views
 from gingham.ops.elementwise import cast
+from gingham.ops.node import parameter
 from gingham.testing import Case
 from gingham_opencl.ptx.warps import TF32_WARPS
-from opencl.graphs import PRODUCT, as_gpu, branches, check, decoding, launches_of, recurrence
+from opencl.graphs import (
+    PRODUCT,
+    as_gpu,
+    branches,
+    check,
+    decoding,
+    generation,
+    launches_of,
+    recurrence,
+)
 from opencl.micro_kernels import MICRO_KERNELS, require
 
 FLIPPED = ops.Dot("km", "nk", "mn")
@@ -131,6 +142,35 @@ def test_independent_products_share_a_launch_and_dependent_ones_do_not(device):
 def test_a_norm_runs_inside_the_products_of_its_one_row(device):
     launches = launches_of(as_gpu(device), decoding)
     assert [len(list(members_of(each))) for each in launches] == [3, 1]
+
+
+@pytest.mark.parametrize("turns", [0, 1, 4])
+def test_a_turn_starts_early_only_as_far_as_nothing_reads_its_results(device, turns):
+    def build(inputs):
+        return generation(inputs, turns)
+
+    gpu, trial = as_gpu(device), Case("generation", build).trial()
+    steps = gpu.compile(trial.graph, trial.roles).plan.main.steps
+    (loop,) = [step for step in steps if isinstance(step, Speculative)]
+    assert 0 < loop.early < len(loop.body)
+    check(gpu, build)
+
+
+def test_the_small_weights_of_a_loop_share_a_buffer(device):
+    def build(inputs):
+        given = [inputs.of(True, "bool"), inputs.of(3, "int32"), inputs.normal((5,))]
+        terms = [inputs.fix(inputs.normal((5 if n % 2 else 1,))) for n in range(20)]
+        _, left, x, *held = parameters = [parameter(each.spec) for each in (*given, *terms)]
+        for each in held:
+            x = ops.Tanh()(x + each)
+        total = inputs.normal((5,))
+        last = ops.While(Graph(parameters, [left > 1, left - 1, x]))(*given, *terms).results()[2]
+        inputs.update(total, total + last)
+        return [last * terms[3]]
+
+    trial = Case("terms", build).trial()
+    assert device.compile(trial.graph, trial.roles).prepared_bytes == 20 * 256
+    check(device, build)
 
 
 def test_no_vector_in_local_memory_is_wider_than_its_alignment(device):

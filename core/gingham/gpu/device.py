@@ -45,7 +45,7 @@ class GpuDevice(Driver):
         while True:
             try:
                 target = GpuTarget(self, traits, is_recurrent(graph))
-                return GpuExecutable(self, traits, plan(graph, roles, target))
+                return GpuExecutable(self, traits, plan(graph, roles, target), roles.updated)
             except GroupTooLarge as refusal:  # Smaller groups claim less, so no plan is reused.
                 traits = replace(traits, group_size=power_below(refusal.limit))
                 roles = replace(roles, notes={})

@@ -24,6 +24,7 @@ class Array:
     is_written: bool = True
     is_aliased: bool = True  # Whether another array may be the same memory.
     start: Value = constant(0, "int32")  # noqa: RUF009 - Values never change.
+    is_streamed: bool = False  # A hint: each element is read once, and others read its line soon.
 
     def __add__(self, elements: Number) -> Array:
         return replace(self, start=self.start + elements)

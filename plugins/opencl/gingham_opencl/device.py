@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -35,6 +35,10 @@ class OpenCLDevice(GpuDevice):
         array = np.empty(spec.shape, dtypes.numpy_dtype(spec.dtype))
         self.session().transfer(buffer, offset, array, to_host=True)
         return array
+
+    def start_reading(self, buffer: Buffer, offset: int, spec: Spec) -> Callable[[], np.ndarray]:
+        arrived = self.session().start_download(buffer, offset, spec.nbytes)
+        return lambda: arrived().view(dtypes.numpy_dtype(spec.dtype)).reshape(spec.shape)
 
     def write(self, buffer: Buffer, offset: int, array: np.ndarray) -> None:
         self.session().transfer(buffer, offset, array, to_host=False)

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import pyopencl as cl
 
 from gingham.plugin import DeviceError
 from gingham.plugin.gpu import Buffer, GpuSession
-from gingham_opencl.uploading import Uploader
+from gingham_opencl.uploading import Uploader, pinned_bytes
 from gingham_opencl.vendors import vendor_of
 
+_INBOX_BYTES = 4096  # A page.
 _NO_ROOM = (
     cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE,
     cl.status_code.OUT_OF_RESOURCES,
@@ -86,6 +87,25 @@ class Session(GpuSession):
                     self._uploader.queue.finish()
                     raise
         return buffer
+
+    @functools.cached_property
+    def _inbox(self) -> np.ndarray:
+        """With pageable memory, NVIDIA's driver would leave the device idle for 0.1 ms."""
+        return pinned_bytes(self.queue, _INBOX_BYTES)
+
+    def start_download(self, buffer: Buffer, offset: int, size: int) -> Callable[[], np.ndarray]:
+        """Return what waits for a few bytes. Only a run may call this, for one array at a time."""
+        host = self._inbox[:size]
+        done = cl.enqueue_copy(
+            self.queue, host, buffer.memory.handle, src_offset=offset, is_blocking=False
+        )
+
+        def wait() -> np.ndarray:
+            self.queue.flush()
+            done.wait()
+            return host.copy()
+
+        return wait
 
     def transfer(self, buffer: Buffer, offset: int, array: np.ndarray, to_host: bool) -> None:
         """Copy between a buffer and a contiguous array, after the work in the queue, and wait."""

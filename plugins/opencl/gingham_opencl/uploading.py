@@ -15,9 +15,16 @@ _BLOCK_BYTES = 2**24
 _MOST_BLOCKS = 3  # One is filled while the device fetches the others.
 
 
+def pinned_bytes(queue: cl.CommandQueue, size: int) -> np.ndarray:
+    """Return host memory that the device can reach directly."""
+    buffer = cl.Buffer(queue.context, cl.mem_flags.READ_WRITE | cl.mem_flags.ALLOC_HOST_PTR, size)
+    flags = cl.map_flags.READ | cl.map_flags.WRITE
+    return cl.enqueue_map_buffer(queue, buffer, flags, 0, (size,), np.dtype("u1"))[0]
+
+
 class Uploader:
     def __init__(self, context: cl.Context) -> None:
-        self._context, self.queue = context, cl.CommandQueue(context)
+        self.queue = cl.CommandQueue(context)
         self._blocks: deque[tuple[np.ndarray, cl.Event]] = deque()  # With the last fetch of each.
         self._lock = threading.Lock()
 
@@ -30,7 +37,7 @@ class Uploader:
         """
         for start in range(0, source.size, _BLOCK_BYTES):
             block, piece = self._idle_block(), source[start : start + _BLOCK_BYTES]
-            block = self._new_block() if block is None else block
+            block = pinned_bytes(self.queue, _BLOCK_BYTES) if block is None else block
             copy_in_threads(block[: piece.size], piece, meanwhile)
             fetch = cl.enqueue_copy(
                 self.queue, handle, block[: piece.size], dst_offset=start, is_blocking=False
@@ -45,10 +52,3 @@ class Uploader:
                 self._blocks[0][1].wait()
             is_idle = self._blocks and self._blocks[0][1].command_execution_status <= 0
             return self._blocks.popleft()[0] if is_idle else None
-
-    def _new_block(self) -> np.ndarray:
-        """Return host memory from which the device can fetch directly."""
-        flags = cl.mem_flags.READ_WRITE | cl.mem_flags.ALLOC_HOST_PTR
-        buffer = cl.Buffer(self._context, flags, _BLOCK_BYTES)
-        layout = (_BLOCK_BYTES,), np.dtype("u1")
-        return cl.enqueue_map_buffer(self.queue, buffer, cl.map_flags.WRITE, 0, *layout)[0]

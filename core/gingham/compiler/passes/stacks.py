@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+
 from gingham import ops
 from gingham.compiler.affine import NeedsSplit, compose
 from gingham.compiler.lowered import Strided, source_and_layout, strided
@@ -13,9 +15,13 @@ def joined_view(node: Node) -> Node | None:
     """Return a concatenation of two views, which may be negated, with no array for it."""
     if len(node.inputs) != 2 or node.inputs[0].shape != node.inputs[1].shape:
         return None
-    (first, first_ops), (second, second_ops) = map(_peeled, node.inputs)
-    (source, layout), (other, other_layout) = map(source_and_layout, (first, second))
-    if source is not other or layout.strides != other_layout.strides or not source.inputs:
+    # A cast may have come before the cut, and then belongs to the source of both halves.
+    readings = [[_peeled(half), (half, [])] for half in node.inputs]
+    for (first, first_ops), (second, second_ops) in itertools.product(*readings):  # noqa: B007
+        (source, layout), (other, other_layout) = map(source_and_layout, (first, second))
+        if source is other and layout.strides == other_layout.strides and source.inputs:
+            break
+    else:
         return None
     axis, step = node.op.axis, other_layout.offset - layout.offset
     shape = views.replaced(first.shape, axis, 2, first.shape[axis])

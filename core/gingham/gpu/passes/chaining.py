@@ -15,17 +15,11 @@ from dataclasses import replace
 from gingham import dtypes
 from gingham.compiler.kernels import Anchored, Nest
 from gingham.compiler.program import Block, Branch, Launch, Loop, Place, Step, relocated, walk
-from gingham.gpu.passes.launches import Chained, Looped, Parameters, gemv_of, members_of, written_by
+from gingham.gpu.passes.launches import Chained, Looped, Parameters, gemv_of, members_of, writes_of
 from gingham.gpu.sizes import ceiling, rounded_up
 from gingham.gpu.traits import GpuTraits
 
 _ALIGNMENT = 128  # A cache line, so that no two groups share one.
-
-
-def _writes(step: Step) -> list[Hashable]:
-    if isinstance(step, Launch):
-        return [places[i].buffer for kernel, places in members_of(step) for i in written_by(kernel)]
-    return [] if isinstance(step, Loop | Branch) else [place.buffer for place in step.places]
 
 
 def chain(steps: Sequence[Step], traits: GpuTraits) -> tuple[Step, ...]:
@@ -33,7 +27,9 @@ def chain(steps: Sequence[Step], traits: GpuTraits) -> tuple[Step, ...]:
         gemv_of(s.kernel) for s in walk(steps) if isinstance(s, Launch)
     ):
         return tuple(steps)
-    chainer = _Chainer(Counter(buffer for step in walk(steps) for buffer in _writes(step)), traits)
+    chainer = _Chainer(
+        Counter(buffer for step in walk(steps) for buffer in writes_of(step)), traits
+    )
     chained, copies = chainer.chained(steps), chainer.copies
     return relocated(chained, lambda at: at._replace(buffer=copies.get(at.buffer, at.buffer)))
 
@@ -73,7 +69,7 @@ class _Chainer:
             return False
         ops = [gemv_of(launch.kernel) for launch in (first, second)]
         strips = {op and (op.rows, op.weights.columns, op.width) for op in ops}
-        written, changed = set(_writes(first)), set(_writes(second))
+        written, changed = set(writes_of(first)), set(writes_of(second))
         if len(strips) > 1 or changed.intersection(place.buffer for place in first.places):
             return False
         assert isinstance(second.kernel, Anchored)
@@ -99,8 +95,8 @@ class _Chainer:
             not isinstance(first, Looped)
             and all(isinstance(kernel, Nest) for kernel, _ in members)
             and not any(place.steps for place in first.places)
-            and all(isinstance(x, Block) and self._writers[x] == 1 for x in _writes(first))
-            and not {place.buffer for place in first.places}.intersection(_writes(product))
+            and all(isinstance(x, Block) and self._writers[x] == 1 for x in writes_of(first))
+            and not {place.buffer for place in first.places}.intersection(writes_of(product))
         )
 
     def _pays(self, before: Sequence[Launch], product: Launch) -> bool:
@@ -124,7 +120,9 @@ class _Chainer:
 
     def _joined(self, before: Sequence[Launch], product: Launch) -> Chained:
         depth = max(len(place.steps) for launch in (*before, product) for place in launch.places)
-        blocks = [buffer for each in before if not gemv_of(each.kernel) for buffer in _writes(each)]
+        blocks = [
+            buffer for each in before if not gemv_of(each.kernel) for buffer in writes_of(each)
+        ]
         steps = {x: rounded_up(x.size, _ALIGNMENT) for x in blocks if isinstance(x, Block)}
         self.copies |= {block: Block(step * _groups(product)) for block, step in steps.items()}
         members = [member for launch in (*before, product) for member in members_of(launch)]

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from gingham import dtypes
 from gingham.compiler.kernels import Anchored, CompositeKernel, Kernel, Nest, Scattering
-from gingham.compiler.program import Block, Launch, Place
+from gingham.compiler.program import Block, Branch, Launch, Loop, Place, Step
 from gingham.gpu.templates import gemm, gemv, nest
 from gingham.gpu.traits import GpuTraits
 
@@ -86,6 +86,13 @@ def written_by(kernel: Kernel) -> set[int]:
     if isinstance(kernel, CompositeKernel):
         return {len(kernel.inputs) + number for number in range(len(kernel.results))}
     return {each.detail for each in nest_of(kernel).code if each.function == "store"}
+
+
+def writes_of(step: Step) -> list[Hashable]:
+    """Return the buffers that a step may write, apart from those of the steps inside it."""
+    if isinstance(step, Launch):
+        return [places[i].buffer for kernel, places in members_of(step) for i in written_by(kernel)]
+    return [] if isinstance(step, Loop | Branch) else [place.buffer for place in step.places]
 
 
 @dataclass(frozen=True)

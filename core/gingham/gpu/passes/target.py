@@ -17,6 +17,7 @@ from gingham.gpu.passes.chaining import chain
 from gingham.gpu.passes.merging import merge
 from gingham.gpu.passes.own_kernels import with_own_kernels
 from gingham.gpu.passes.padding import padded_product
+from gingham.gpu.passes.speculation import speculate
 from gingham.gpu.passes.watchdog import in_instalments
 from gingham.gpu.templates.attention.blocking import KeyValueGradient, QueryGradient
 from gingham.gpu.templates.composites import TEMPLATES
@@ -64,5 +65,7 @@ class GpuTarget(Target):
         return reduction_parts(nest, self._traits)
 
     def arrange(self, steps: Sequence[Step]) -> Sequence[Step]:
-        merged = merge(with_own_kernels(steps, self.device), self._traits)
-        return in_instalments(chain(merged, self._traits), self._traits)
+        steps = with_own_kernels(steps, self.device)
+        for arranged in (merge, chain, in_instalments, speculate):
+            steps = arranged(steps, self._traits)
+        return steps

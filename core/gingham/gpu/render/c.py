@@ -66,6 +66,7 @@ class CRenderer(Renderer):
     repeat: str = "do"
     integer_select: str = ""  # From `{type}` and a select's operands, if `?:` must not be used.
     shuffle: str = ""  # From a uint `{value}` and `{flip}`, if there are subgroups.
+    streamed_load: str = ""  # Of `{count}` words at `{address}` as a `{type}`, for streamed arrays.
     functions: Mapping[str, str] = field(default_factory=dict)
     """The names of the IR's functions, or of C's, that are called otherwise."""
 
@@ -136,7 +137,7 @@ class CRenderer(Renderer):
                 first = "" if statement.value is None else f" = {self.value(statement.value)}"
                 return f"{self._declared(statement.name)}{first};"
             case ir.Load((name,), source):
-                return f"{self._declared(name)} = {self._element(source, name.dtype, 1)};"
+                return f"{self._declared(name)} = {self._loaded(source, name.dtype, 1)};"
             case ir.Load(names, source):
                 dtype, whole = names[0].dtype, f"{self.value(names[0])}_all"
                 parts = [
@@ -144,7 +145,7 @@ class CRenderer(Renderer):
                 ]
                 return (
                     f"{C_TYPES[dtype]}{len(names)} {whole} = "
-                    f"{self._element(source, dtype, len(names))}; "
+                    f"{self._loaded(source, dtype, len(names))}; "
                     f"{C_TYPES[dtype]} {', '.join(parts)};"
                 )
             case ir.Store(values, target):
@@ -186,6 +187,12 @@ class CRenderer(Renderer):
             return f"{array.name}[{self.value(address.at)}]"
         type = f"{C_TYPES[dtype]}{count}" if count > 1 else C_TYPES[dtype]
         return f"*({self._pointer(array, type)}){self.address(address)}"
+
+    def _loaded(self, source: ir.Address, dtype: DType, count: int) -> str:
+        if self.streamed_load and source.array.is_streamed and dtype in ("uint32", "float32"):
+            type = C_TYPES[dtype] + (str(count) if count > 1 else "")
+            return self.streamed_load.format(type=type, count=count, address=self.address(source))
+        return self._element(source, dtype, count)
 
     def _run(self, run: ir.Run) -> str:
         given = [self.value(run.group), "thread_number"]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -64,6 +64,11 @@ class Driver(Device):
     @abstractmethod
     def read(self, buffer: Buffer, offset: int, spec: Spec) -> np.ndarray:
         """Wait for the array that starts `offset` bytes into a buffer."""
+
+    def start_reading(self, buffer: Buffer, offset: int, spec: Spec) -> Callable[[], np.ndarray]:
+        """Return what waits for a scalar as it is now. Override it so that launches can go on."""
+        array = self.read(buffer, offset, spec)
+        return lambda: array
 
     @abstractmethod
     def write(self, buffer: Buffer, offset: int, array: np.ndarray) -> None:

@@ -15,7 +15,9 @@ from gingham.compiler.report import profiles
 from gingham.devices import Buffer, Executable, Run, handwritten
 from gingham.devices.device import StepProfile
 from gingham.gpu.dispatch import to_dispatch
+from gingham.gpu.passes.speculation import Speculative
 from gingham.gpu.runtime.driver import Bound, Driver, Turns
+from gingham.gpu.runtime.pooling import Pool
 from gingham.gpu.traits import GpuTraits
 from gingham.ops import Spec
 from gingham.ops.graph import run_reference
@@ -64,9 +66,22 @@ class _Pass:
             elif isinstance(step, Loop) and step.count is not None:
                 for turn in range(step.count):
                     self.run(bodies[0], (*turns, turn))
+            elif isinstance(step, Speculative) and self.timed is None:
+                self._speculate(step, bodies[0], turns)
             else:
                 while self._read(step.places[0], Spec((), "bool"), turns):
                     self.run(bodies[0], (*turns, 0))
+
+    def _speculate(self, loop: Speculative, body: _Outline, turns: Turns) -> None:
+        first, *rest = body
+        assert isinstance(first, range)
+        condition, inner = self._locate(loop.places[0], turns), (*turns, 0)
+        while True:
+            goes_on = self.device.start_reading(*condition, Spec((), "bool"))
+            self.launch(first[: loop.early], inner)
+            if not goes_on():
+                return
+            self.run([first[loop.early :], *rest], inner)
 
     def _locate(self, place: Place, turns: Turns) -> tuple[Buffer, int]:
         moved = sum(step * turn for step, turn in zip(place.steps, turns, strict=False))
@@ -153,13 +168,17 @@ class _Replay:
 
 
 class GpuExecutable(Executable):
-    def __init__(self, device: Driver, traits: GpuTraits, plan: Plan) -> None:
+    def __init__(self, device: Driver, traits: GpuTraits, plan: Plan, updated: int = 0) -> None:
         self._device, self.plan = device, plan
+        end = len(plan.main.inputs) - updated
+        fixed = range(end - len(plan.prepare.inputs) - len(plan.prepare.outputs), end)
+        self._pool = Pool(plan.main, fixed, traits.allocation_bytes)
         self._prepare = _Replay(device, traits, plan.prepare) if plan.prepare.outputs else None
-        self._main = _Replay(device, traits, plan.main)
+        self._main = _Replay(device, traits, self._pool.used_by(plan.main))
 
     def prepare(self, fixed: Sequence[Buffer]) -> Sequence[Buffer]:
-        return [*fixed, *self._prepare.run(fixed, Bound({}))] if self._prepare else fixed
+        prepared = self._prepare.run(fixed, Bound({})) if self._prepare else []
+        return self._pool.filled(self._device, [*fixed, *prepared])
 
     def bind(self, prepared: Sequence[Buffer], updated: Sequence[Buffer]) -> Run:
         bound = self._main.bound([*prepared, *updated])
@@ -167,11 +186,11 @@ class GpuExecutable(Executable):
 
     @property
     def prepared_bytes(self) -> int:
-        return self.plan.prepared_bytes
+        return self.plan.prepared_bytes + self._pool.size
 
     @property
     def memory_bytes(self) -> int:
-        return self.plan.memory_bytes
+        return self.plan.memory_bytes + self._pool.size
 
     def profile(
         self, arguments: Sequence[Buffer], fixed: Sequence[Buffer], updated: Sequence[Buffer]

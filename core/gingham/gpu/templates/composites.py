@@ -35,20 +35,22 @@ class OwnKernel(CompositeKernel):
     write: Write
 
 
+def is_decoding(kernel: CompositeKernel) -> bool:
+    return type(kernel.op) is ops.Attention and kernel.inputs[0].shape[1] < _FEWEST_QUERIES
+
+
 def _fits_in_blocks(kernel: CompositeKernel, traits: GpuTraits) -> bool:
     return bool(blockings_for(kernel, traits)) and kernel.inputs[0].shape[1] >= _FEWEST_QUERIES
 
 
 def _accepts_attention(kernel: CompositeKernel, traits: GpuTraits) -> bool:
-    is_few = kernel.inputs[0].shape[1] < _FEWEST_QUERIES
-    return suits_decoding(kernel, traits) if is_few else _fits_in_blocks(kernel, traits)
+    return (suits_decoding if is_decoding(kernel) else _fits_in_blocks)(kernel, traits)
 
 
 def _write_attention(
     kernel: CompositeKernel, arrays: Sequence[Array], traits: GpuTraits
 ) -> Routine:
-    is_few = kernel.inputs[0].shape[1] < _FEWEST_QUERIES
-    return (write_decoding if is_few else write_attention)(kernel, arrays, traits)
+    return (write_decoding if is_decoding(kernel) else write_attention)(kernel, arrays, traits)
 
 
 TEMPLATES: dict[type[ops.Op], Template] = {

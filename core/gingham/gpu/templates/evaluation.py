@@ -69,6 +69,10 @@ class Evaluation:
             if code[index].function == "store":
                 self._store(code[index], store_offset)
 
+    def preload(self) -> None:
+        """Start every load whose address is known, so that they wait together, and early."""
+        self.run([i for i in self.nest.indices_of("load") if not self.nest.code[i].arguments])
+
     def located(self, access: Instruction) -> Array:
         """Return an array that starts at the first element of an access without a shift."""
         return self.numbers.code.arrays[access.detail] + self._accesses(access, ())[0][0]

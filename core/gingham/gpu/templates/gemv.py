@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 
 from gingham.compiler.kernels import Anchored
@@ -72,7 +72,11 @@ class _GemvWriter:
             + sum(n * stride for n, stride in zip(view.shape, view.strides, strict=True))
             for view in weights.views
         ]
+        x, stored, *others = arrays
+        # A narrow strip has only a part of each line, and neighbouring groups have the rest.
+        arrays = x, replace(stored, is_streamed=not stored.is_aliased), *others
         self._code = code = Builder(arrays, max(reach_of(kernel.epilogue), *reaches))
+        self._numbers = Numbers(code, are_fixed=True)
         self._across = min(op.width // BLOCK, threads)
         self._down = threads // self._across
         # Neighbouring threads read neighbouring weights.
@@ -94,13 +98,14 @@ class _GemvWriter:
         with code.loop(0, op.width, span) as passed:  # Once, unless groups are very small.
             left = code.position(code.group * op.width + passed, "left")
             column = code.position(left + self._vector * BLOCK, "column")
+            epilogues = [self._started_epilogues(row, left) for row in range(op.rows)]
             totals = self._zeros()
             with code.when(
                 (column < op.weights.columns) & (self._line * self._deep < op.weights.depth)
             ):
                 self._walk(totals, column)
-            for row, sums in enumerate(totals):
-                self._finish(row, sums, left)
+            for sums, own in zip(totals, epilogues, strict=True):
+                self._finish(sums, left, own)
         return code.finish("gemv", op.groups, self._threads)
 
     def _zeros(self) -> _Sums:
@@ -207,7 +212,9 @@ class _GemvWriter:
         excess = raised_by(weights.views[0].dtype, weights.bits)
         return [(scale, code.let(zero + excess)) for scale, zero in pairs]
 
-    def _finish(self, row: int, sums: Sequence[Value], left: Value) -> None:
+    def _finish(
+        self, sums: Sequence[Value], left: Value, epilogues: list[tuple[Value, Evaluation]]
+    ) -> None:
         """Add up the threads' sums in two rounds, and run the epilogue on them."""
         code, threads, span = self._code, self._threads, self._across * BLOCK
         helpers = max(1, threads // span)
@@ -219,15 +226,25 @@ class _GemvWriter:
             return code.let(total)
 
         code.store_vector(self._partials, self._line * span + self._vector * BLOCK, sums)
-        code.barrier()
+        code.barrier(orders_global=True)  # Idle threads have read what an epilogue may overwrite.
         with code.loop(code.thread, helpers * span, threads) as own:
             part = total_of(self._partials, own, self._down // helpers, helpers * span)
             code.store(self._totals, own, part)
         code.barrier()
-        with code.loop(code.thread, minimum(span, self._weights.columns - left), threads) as own:
-            nest, numbers = self._epilogue, Numbers(code, are_fixed=True)
-            outer = code.split(code.position(row), nest.extents[1:-1]) if nest.extents[1:] else []
-            coordinates = dict(enumerate([*outer, code.position(left + own)]))
-            total = [total_of(self._totals, own, helpers, span)]
-            products = dict.fromkeys(nest.indices_of("product"), total)
-            Evaluation(numbers, nest, 1, coordinates, {**products}).run(nest.indices_of("store"))
+        for own, epilogue in epilogues:
+            with code.when(own < minimum(span, self._weights.columns - left)):
+                total = [total_of(self._totals, own, helpers, span)]
+                epilogue.values |= dict.fromkeys(self._epilogue.indices_of("product"), total)
+                epilogue.run(self._epilogue.indices_of("store"))
+
+    def _started_epilogues(self, row: int, left: Value) -> list[tuple[Value, Evaluation]]:
+        """Return a thread's places in a strip, each with what its epilogue loads on its way."""
+        code, nest, span, started = self._code, self._epilogue, self._across * BLOCK, []
+        outer = code.split(code.position(row), nest.extents[1:-1]) if nest.extents[1:] else []
+        for first in range(0, span, self._threads):
+            own = code.position(code.thread + first)
+            column = code.position(minimum(left + own % span, self._weights.columns - 1))
+            epilogue = Evaluation(self._numbers, nest, 1, dict(enumerate([*outer, column])))
+            epilogue.preload()
+            started.append((own, epilogue))
+        return started

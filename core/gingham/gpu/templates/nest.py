@@ -7,7 +7,7 @@ combine their folds, always in the same order. In a map, a team is one thread.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gingham import dtypes
 from gingham.compiler.kernels import COMBINERS, Instruction, Nest, needed_by
@@ -31,7 +31,10 @@ _BYTES_IN_FLIGHT = 64  # For each thread of a large walk, of which a unit holds 
 _BATCHED_INSTRUCTIONS = 512  # Its loads are batched as long as the code stays within this.
 _CHUNK = 32  # A plain sum of so many terms loses a few bits at most.
 _GROUPS_PER_UNIT = 4  # Enough to saturate memory, and few enough for a short second stage.
+_HELD_TURNS = 4  # Of a row that stays in registers, which then takes up to 32 for each operand.
 _UNROLLED_INSTRUCTIONS = 128  # Unrolling keeps several loads in flight, but takes time to compile.
+
+_Totals = dict[int, list[Variable]]  # By the index of their fold.
 
 
 def _held_for_each_element(nest: Nest) -> int:
@@ -40,6 +43,12 @@ def _held_for_each_element(nest: Nest) -> int:
         return 0
     steady = [i for i in nest.indices_of("load") if not nest.varies[i]]
     return len(steady) + len(nest.indices_of("fold"))
+
+
+def _has_few_rows(nest: Nest, traits: GpuTraits) -> bool:
+    """Whether it is a row kernel that only waits for one load after another, as in decoding."""
+    is_plain = len(nest.phases) > 1 and sum(nest.reduced) == 1
+    return is_plain and nest.kept_size <= traits.costs.most_gemv_rows
 
 
 @dataclass(frozen=True)
@@ -61,6 +70,8 @@ class _Layout:
             if _held_for_each_element(nest) <= _MOST_HELD:
                 width = widest_vector(nest)
             neighbours *= widest_vector(nest) // width
+        if is_dense and _has_few_rows(nest, traits):
+            width = min(power_above(ceiling(nest.extents[-1], traits.group_size)), 2 * VECTOR)
         while nest.extents[-1] % width:
             width //= 2
         kept = nest.kept_size // (1 if nest.reduced[-1] else width)
@@ -133,8 +144,12 @@ class _NestWriter:
             clamped = select(is_active | (self._team == 1), own, count - 1)
             outside = Evaluation(self._numbers, nest, layout.width, self._coordinates(clamped))
             start, stop = self._bounds(part) if nest.phases else (0, 0)
-            for phase in nest.phases:
-                self._walk(outside, phase, is_active, start, stop)
+            turns = power_above(ceiling(layout.length, self._team))
+            if _has_few_rows(nest, self._traits) and turns <= _HELD_TURNS:
+                self._in_registers(outside, turns, is_active, stop)
+            else:
+                for phase in nest.phases:
+                    self._walk(outside, phase, is_active, start, stop)
             with code.when(is_active & self._member.equals(0)):
                 outside.run([i for i in nest.indices_of("store") if not nest.varies[i]], offset)
         kind = "row" if len(nest.phases) > 1 else "reduce" if nest.phases else "map"
@@ -163,29 +178,61 @@ class _NestWriter:
         start = code.position(part * span, "start")
         return start, code.position(minimum(start + span, stop), "stop")
 
+    def _begin(self, outside: Evaluation, phase: list[int]) -> tuple[list[int], ...]:
+        """Compute what a phase needs only once. Return its folds, its roots and all they need."""
+        instructions = self._nest.code
+        folds = [index for index in phase if instructions[index].function == "fold"]
+        roots = [instructions[index].arguments[0] if index in folds else index for index in phase]
+        needed = needed_by(instructions, roots, outside.values)
+        outside.run([index for index in needed if not self._nest.varies[index]])
+        return folds, roots, needed
+
+    def _take(self, inside: Evaluation, roots: list[int], totals: _Totals) -> None:
+        inside.run(roots)
+        for fold, held in totals.items():
+            self._accumulate(fold, held, inside.vector(self._nest.code[fold].arguments[0]))
+
+    def _end(self, outside: Evaluation, totals: _Totals) -> None:
+        for fold, held in totals.items():
+            if self._team > 1:
+                self._meet(fold, held)
+            outside.values[fold] = held
+
+    def _in_registers(
+        self, outside: Evaluation, turns: int, is_active: Value, stop: Number
+    ) -> None:
+        """Load the whole row once, for all phases. Past its end, its last part is read again."""
+        code = self._code
+        flats = [code.position(self._member + turn * self._team) for turn in range(turns)]
+        parts = [outside.inside(self._coordinates(minimum(x, stop - 1), True)) for x in flats]
+        for part in parts:
+            part.preload()
+        for phase in self._nest.phases:
+            folds, roots, _ = self._begin(outside, phase)
+            totals = {fold: self._identities(fold) for fold in folds}
+            for flat, part in zip(flats, parts, strict=True):
+                with code.when(is_active & (flat < stop)):
+                    self._take(replace(part, values=part.values | outside.values), roots, totals)
+            self._end(outside, totals)
+
     def _walk(
         self, outside: Evaluation, phase: list[int], is_active: Value, start: Number, stop: Number
     ) -> None:
         nest, code, instructions = self._nest, self._code, self._nest.code
-        folds = [index for index in phase if instructions[index].function == "fold"]
-        roots = [instructions[index].arguments[0] if index in folds else index for index in phase]
-        needed = needed_by(instructions, roots, outside.values)
-        outside.run([index for index in needed if not nest.varies[index]])
+        folds, roots, needed = self._begin(outside, phase)
         unroll = min(4, power_below(_UNROLLED_INSTRUCTIONS // (len(needed) * outside.width + 1)))
 
         batch = self._batch(needed)
 
-        def take(totals: dict[int, list[Variable]], flats: list[Value]) -> None:
+        def take(totals: _Totals, flats: list[Value]) -> None:
             """Load for several turns before computing any, so that the loads wait together."""
             insides = [outside.inside(self._coordinates(flat, reduced=True)) for flat in flats]
             for inside in insides:
                 inside.run([index for index in needed if instructions[index].function == "load"])
             for inside in insides:
-                inside.run(roots)
-                for fold, held in totals.items():
-                    self._accumulate(fold, held, inside.vector(instructions[fold].arguments[0]))
+                self._take(inside, roots, totals)
 
-        def walk(totals: dict[int, list[Variable]], start: Number, stop: Number) -> None:
+        def walk(totals: _Totals, start: Number, stop: Number) -> None:
             if batch > 1:
                 steps, rest = (
                     range(0, batch * self._team, self._team),
@@ -213,15 +260,13 @@ class _NestWriter:
                     settle(code, totals[fold], errors[fold])
             else:
                 walk(totals, self._member + start, stop)
-        for fold, held in totals.items():
-            if self._team > 1:
-                self._meet(fold, held)
-            outside.values[fold] = held
+        self._end(outside, totals)
 
     def _batch(self, needed: Sequence[int]) -> int:
         """Return how many turns of a walk a thread takes at once."""
         nest, layout = self._nest, self._layout
-        if nest.size < max(self._traits.costs.fixed_size, 2 * VECTOR * self._traits.busy_threads):
+        large = max(self._traits.costs.fixed_size, 2 * VECTOR * self._traits.busy_threads)
+        if nest.size < large and not _has_few_rows(nest, self._traits):
             return 1
         loads = [nest.code[i] for i in needed if nest.code[i].function == "load" and nest.varies[i]]
         size = layout.width * sum(dtypes.itemsize(load.dtype) for load in loads)

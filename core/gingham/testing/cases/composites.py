@@ -35,6 +35,11 @@ _ATTENTIONS: dict[str, tuple[Attention, Shape]] = {
     "dropout": (replace(_CAUSAL, dropout=0.25), (2, 35, 67, 4, 2, 16, 16)),
     "soft_cap": (replace(_PLAIN, soft_cap=1.5), (1, 20, 33, 2, 2, 16, 16)),
     "one_query": (replace(_PLAIN, masked=True), (2, 1, 301, 6, 2, 64, 64)),
+    "few_queries/deep_keys": (replace(_CAUSAL, has_offset=True), (1, 3, 290, 2, 1, 40, 16)),
+    "few_queries/deep_values": (
+        replace(_PLAIN, biased=True, masked=True, soft_cap=1.5),
+        (1, 2, 21, 2, 2, 8, 264),
+    ),
     "one_key": (_PLAIN, (2, 5, 1, 2, 2, 8, 8)),
     "no_keys": (_PLAIN, (2, 5, 0, 2, 2, 8, 8)),
 }
@@ -106,6 +111,15 @@ def _rows(dtype: DType, inputs: Inputs) -> list[Node]:
     )
 
 
+def _few_rows(dtype: DType, inputs: Inputs) -> list[Node]:
+    """Rows that a group takes in one turn, in a few, and in many."""
+    outputs = []
+    for shape in [(1, 576), (3, 771), (2, 2056), (1, 20_008)]:
+        x, scale = inputs.normal(shape, dtype), inputs.normal(shape[1:], dtype)
+        outputs += [ops.Softmax((1,))(x), ops.Normalize((1,), 1e-5, centred=False)(x, scale)]
+    return outputs
+
+
 def _cross_entropy(shape: Shape, dtype: DType, inputs: Inputs) -> list[Node]:
     logits, labels = inputs.normal(shape, dtype), inputs.indices(shape[:-1], shape[-1])
     loss, *statistics = ops.CrossEntropy()(logits, labels).results()
@@ -145,6 +159,7 @@ def cases() -> Iterator[Case]:
     yield Case("composite/attention/in_a_loop", _attention_in_a_loop)
     for dtype in dtypes.FLOATS:
         yield Case(f"composite/rows/{dtype}", partial(_rows, dtype), dtype)
+        yield Case(f"composite/rows/few/{dtype}", partial(_few_rows, dtype), dtype)
         yield Case(
             f"composite/cross_entropy/{dtype}", partial(_cross_entropy, (3, 7, 33), dtype), dtype
         )

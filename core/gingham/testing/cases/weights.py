@@ -123,6 +123,11 @@ def _rotated(inputs: Inputs) -> Iterator[Node]:
         low, high = (views.narrow(x, axis, start, half) for start in (0, half))
         yield x + views.concatenate([-high, low], axis)
         yield views.concatenate([low, low], 0)
+    heads = views.reshape(
+        cast(views.transpose(inputs.normal((24, 3)), (1, 0)), "int32"), (3, 2, 12)
+    )
+    low, high = (views.narrow(heads, 2, start, 6) for start in (0, 6))
+    yield views.concatenate([-high, low], 2)
 
 
 def _case(name: str, build: partial[Iterator[Node]], dtype: DType, quick: bool = False) -> Case:

@@ -44,6 +44,7 @@ class PerRevision(Generic[Product]):
         self._model, self._make, self._further_settings = model, make, further_settings
         self._recent: list[tuple[Settings, Product]] = []
         self._edits_seen = -1
+        self._further_seen: Settings = {}
         self._rebuilds = 0
 
     def current(self) -> Product:
@@ -55,7 +56,10 @@ class PerRevision(Generic[Product]):
     def refreshed(self) -> Product:
         """Return the product after comparing every setting."""
         edits = Edits.so_far
-        settings = self._further_settings(self._model)
+        further = self._further_settings(self._model)
+        if edits == self._edits_seen and further == self._further_seen:
+            return self._recent[0][1]
+        settings = dict(further)
         for layer in self._model._flatten_layers():
             for name, token in Edits.of(layer).changed.items():
                 settings[id(layer), name] = token
@@ -66,7 +70,7 @@ class PerRevision(Generic[Product]):
                 self._count_rebuild(recent[0][0], settings)
             entry = (settings, self._make())
         self._recent = [entry, *[other for other in recent if other is not entry]][:_KEPT]
-        self._edits_seen = edits
+        self._edits_seen, self._further_seen = edits, further
         return entry[1]
 
     def _count_rebuild(self, old: Settings, new: Settings) -> None:

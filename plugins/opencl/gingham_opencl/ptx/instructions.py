@@ -73,6 +73,22 @@ __attribute__((always_inline)) float round_bfloat16(float x) {
 }
 """
 
+
+def _streamed_load(count: int) -> str:
+    """Return a function whose load skips the first cache, and brings its line into the second."""
+    names, type = "xyzw"[:count], f"uint{count}".removesuffix("1")
+    results = ", ".join(f'"=r"({name})' for name in names)
+    shape, target = (f".v{count}", registers(0, count)) if count > 1 else ("", "%0")
+    return f"""
+__attribute__((always_inline)) {type} stream_{count}(global const void* at) {{
+  uint {", ".join(names)};
+  asm volatile("ld.global.nc.L1::no_allocate.L2::128B{shape}.u32 {target}, [%{count}];"
+               : {results} : "l"(at));
+  return ({type})({", ".join(names)});
+}}
+"""
+
+
 NVIDIA_C = replace(
     OPENCL_C,
     repeat="#pragma unroll 1\ndo",
@@ -82,7 +98,8 @@ NVIDIA_C = replace(
 
 AMPERE_C = replace(
     NVIDIA_C,
-    preamble=NVIDIA_C.preamble + _FUNCTIONS,
+    preamble=NVIDIA_C.preamble + _FUNCTIONS + "".join(map(_streamed_load, (1, 2, 4))),
+    streamed_load="as_{type}(stream_{count}({address}))",
     shuffle="shuffle_xor({value}, {flip})",
     functions={
         **NVIDIA_C.functions,

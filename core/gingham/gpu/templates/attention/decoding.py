@@ -1,7 +1,7 @@
 """Attention of few queries over a cache. A group takes one query of one head.
 
-For each block of keys, a thread scores one key, and then takes a vector of some values into a
-running softmax of its own. Keys that are hidden, as the unfilled part of a cache is, are not read.
+A line of threads takes a run of keys from each block, a vector of depths for each thread, into a
+running softmax of its own. Hidden keys, such as the unfilled part of a cache, are not read.
 """
 
 from __future__ import annotations
@@ -9,21 +9,25 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from gingham.compiler.kernels import CompositeKernel, View
 from gingham.dtypes import HALVES
 from gingham.gpu.sizes import power_above
 from gingham.gpu.templates.attention.blocks import attention_of
+from gingham.gpu.templates.numbers import Numbers
 from gingham.gpu.templates.weights import fetch, floats
 from gingham.gpu.traits import GpuTraits
 from gingham.kernel import functions
 from gingham.kernel.builder import Builder
 from gingham.kernel.statements import VECTOR_BYTES, Array, Routine
-from gingham.kernel.values import Value, call, constant, minimum, select
+from gingham.kernel.values import Value, Variable, call, minimum, select
 
 _VECTOR = 8  # Sixteen bytes of half floats.
-_IN_FLIGHT = 8  # Loads that a thread starts before it needs the first.
+_IN_FLIGHT = 8  # Keys, and values, that a thread asks for before it needs the first.
+
+_Combine = Callable[[Value, Value], Value]
+_greater: _Combine = functools.partial(call, "max_or_nan")
 
 
 def suits_decoding(kernel: CompositeKernel, traits: GpuTraits) -> bool:
@@ -31,18 +35,18 @@ def suits_decoding(kernel: CompositeKernel, traits: GpuTraits) -> bool:
     return (
         query.dtype in ("float32", *HALVES)
         and not attention_of(kernel).dropout
-        and value.shape[3] <= _VECTOR * traits.group_size
+        and max(key.shape[3], value.shape[3]) <= _VECTOR * traits.group_size
         and all(x.strides[3] == 1 and x.shape[3] % _VECTOR == 0 for x in (query, key, value))
     )
 
 
 def write_decoding(kernel: CompositeKernel, arrays: Sequence[Array], traits: GpuTraits) -> Routine:
-    return _DecodingWriter(kernel, arrays, traits.group_size).routine()
+    return _DecodingWriter(kernel, arrays, traits).routine()
 
 
 class _DecodingWriter:
-    def __init__(self, kernel: CompositeKernel, arrays: Sequence[Array], threads: int) -> None:
-        self._op, self._threads = attention_of(kernel), threads
+    def __init__(self, kernel: CompositeKernel, arrays: Sequence[Array], traits: GpuTraits) -> None:
+        self._op, self._threads = attention_of(kernel), traits.group_size
         self._views, self._arrays = (
             self._op.named(x[: len(kernel.inputs)]) for x in (kernel.inputs, arrays)
         )
@@ -53,33 +57,35 @@ class _DecodingWriter:
             for view in kernel.inputs
         )
         self._code = code = Builder(arrays, max(reach, kernel.results[0].size))
+        self._numbers = Numbers(code, are_fixed=False)
         _, queries, heads, _ = self._views.query.shape
         self._batch, self._query, self._head = code.split(code.group, [queries, heads])
         self._key_head = code.position(self._head // (heads // self._views.key.shape[2]))
         self._depth = self._views.value.shape[3]
-        self._across = power_above(self._depth // _VECTOR)
-        self._down = threads // self._across
+        self._across = power_above(max(self._depth, self._views.key.shape[3]) // _VECTOR)
+        self._down = self._threads // self._across
+        self._has_lanes = self._across <= traits.subgroup_size
         self._line, self._vector = code.split(code.thread, [self._across])
-        self._scores = code.local("float32", threads)
-        after = max(4 * threads, VECTOR_BYTES)  # Each array starts on a whole vector.
-        self._statistics = code.local("float32", 2 * self._down, after)
-        self._sums = code.local("float32", threads * _VECTOR, after + 8 * self._down)
+        self._shared = code.local("float32", self._threads * max(_VECTOR, _IN_FLIGHT))
+        after = 4 * self._threads * max(_VECTOR, _IN_FLIGHT)
+        self._peaks = code.local("float32", self._down, after)
+        self._totals = code.local("float32", self._down, after + max(4 * self._down, VECTOR_BYTES))
 
     def _position(self, view: View, *coordinates: Value) -> Value:
-        code, position = self._code, constant(0, "int32")
-        for coordinate, stride in zip(coordinates, view.strides, strict=False):
-            position += coordinate * (
-                stride if stride in (0, 1) else code.argument(stride, "stride")
-            )
-        return position + code.argument(view.offset, "offset")
+        position = self._numbers.one(view.offset, "offset")
+        for pair in zip(coordinates, self._numbers.row(view.strides, "stride"), strict=False):
+            position += operator.mul(*pair)
+        return position
 
-    def _run(self, name: str, position: Value) -> list[Value]:
+    def _fetch(self, name: str, row: Value, head: Value) -> list[Value]:
+        """Return this thread's words of a row. Past its depth, the last are read again."""
         view, array = getattr(self._views, name), getattr(self._arrays, name)
-        words = fetch(self._code, array, position, _VECTOR, view.offset, *view.strides[:3])
-        return floats(self._code, words, view.dtype)
+        depth = minimum(self._vector * _VECTOR, view.shape[3] - _VECTOR)
+        position = self._position(view, self._batch, row, head) + depth
+        return fetch(self._code, array, position, _VECTOR, view.offset, *view.strides[:3])
 
     def routine(self) -> Routine:
-        code, views, threads = self._code, self._views, self._threads
+        code, views = self._code, self._views
         keys = code.argument(views.key.shape[1], "keys")
         if self._op.causal:
             seen = self._query + 1
@@ -87,98 +93,125 @@ class _DecodingWriter:
                 offset = code.load(self._arrays.offset, views.offset.offset)
                 seen += minimum(offset.cast(code.index), keys)
             keys = code.position(minimum(keys, seen), "keys")
-        peak, total = (
-            code.variable("float32", -math.inf, "peak"),
-            code.variable("float32", 0, "total"),
-        )
-        sums = [code.variable("float32", 0, "sum") for _ in range(_VECTOR)]
-        with code.loop(0, keys, threads) as first:
-            code.store(self._scores, code.thread, self._score(first + code.thread, keys))
-            code.barrier()
-            run = min(_IN_FLIGHT, self._across)
-            with (
-                code.when(self._vector * _VECTOR < self._depth),
-                code.loop(self._line * self._across, (self._line + 1) * self._across, run) as own,
-            ):
-                scores = [code.load(self._scores, own + n) for n in range(run)]
-                highest: Value = peak
-                for score in scores:
-                    highest = code.let(call("max_or_nan", highest, score))
-                is_seen = [code.let(score.differs(-math.inf)) for score in scores]
-                with code.when(functools.reduce(operator.or_, is_seen)):
-                    values = [self._value(first + own + n, is_seen[n]) for n in range(run)]
-                    fading = code.let(call("exp", peak - highest))
-                    for variable in (total, *sums):
-                        code.assign(variable, variable * fading)
-                    for score, vector in zip(scores, values, strict=True):
-                        weight = code.let(call("exp", score - highest))
-                        code.assign(total, total + weight)
-                        for variable, value in zip(sums, vector, strict=True):
-                            code.assign(variable, call("fma", weight, value, variable))
-                    code.assign(peak, highest)
-            code.barrier()
+        query = floats(code, self._fetch("query", self._query, self._head), views.query.dtype)
+        peak = code.variable("float32", -math.inf, "peak")
+        total, *sums = (code.variable("float32", 0, "sum") for _ in range(1 + _VECTOR))
+        with code.loop(0, keys, self._down * _IN_FLIGHT) as first:
+            own = [code.position(first + self._line * _IN_FLIGHT + n) for n in range(_IN_FLIGHT)]
+            is_seen = [self._is_seen(key, keys) for key in own]
+            # The first key is read in place of a hidden one, so that no load waits for a branch.
+            read = [code.position(select(*pair, 0)) for pair in zip(is_seen, own, strict=True)]
+            parts = [code.variable("float32", 0, "score") for _ in own]
+            values = [[code.variable("float32", 0, "value") for _ in sums] for _ in own]
+            with code.when(sees_any := code.let(functools.reduce(operator.or_, is_seen))):
+                self._read(query, read, parts, values)
+            products = self._added_across(parts)
+            with code.when(sees_any):
+                scores = list(map(self._score, products, read, is_seen))
+                self._take(scores, values, peak, total, sums)
         self._finish(peak, total, sums)
-        return code.finish("decoding", math.prod(views.query.shape[:3]), threads)
+        return code.finish("decoding", math.prod(views.query.shape[:3]), self._threads)
 
-    def _score(self, key: Value, keys: Value) -> Value:
-        code, op, views = self._code, self._op, self._views
-        score, where = (
-            code.variable("float32", -math.inf, "score"),
-            (self._batch, self._head, self._query),
-        )
-        is_seen = code.variable("bool", key < keys, "is_seen")
-        if op.masked:
-            with code.when(is_seen):
-                code.assign(
-                    is_seen, code.load(self._arrays.mask, self._position(views.mask, *where, key))
-                )
-        with code.when(is_seen):
-            query = code.position(self._position(views.query, self._batch, self._query, self._head))
-            start = code.position(self._position(views.key, self._batch, key, self._key_head))
-            code.assign(score, 0)
-            with code.loop(0, views.key.shape[3], _VECTOR, _IN_FLIGHT) as depth:
-                pairs = zip(
-                    self._run("query", query + depth), self._run("key", start + depth), strict=True
-                )
-                for pair in pairs:
-                    code.assign(score, call("fma", *pair, score))
-            code.assign(score, score * op.scale)
-            if op.soft_cap:
-                code.assign(score, call("tanh", score * (1 / op.soft_cap)) * op.soft_cap)
-            if op.biased:
-                bias = code.load(self._arrays.bias, self._position(views.bias, *where, key))
-                code.assign(score, score + bias)
-        return score
+    def _is_seen(self, key: Value, keys: Value) -> Value:
+        code, is_seen = self._code, key < keys
+        if self._op.masked:
+            where = self._batch, self._head, self._query, select(is_seen, key, 0)
+            is_seen &= code.load(self._arrays.mask, self._position(self._views.mask, *where))
+        return code.let(is_seen)
 
-    def _value(self, key: Value, is_seen: Value) -> list[Value]:
-        """A hidden key's value is zero. The first is read in its place, so that no load waits."""
-        start = self._position(
-            self._views.value, self._batch, select(is_seen, key, 0), self._key_head
-        )
-        return [select(is_seen, x, 0.0) for x in self._run("value", start + self._vector * _VECTOR)]
+    def _read(
+        self,
+        query: list[Value],
+        keys: list[Value],
+        parts: list[Variable],
+        values: list[list[Variable]],
+    ) -> None:
+        """Give `parts` this thread's share of each key's product, and `values` its vectors."""
+        code, views = self._code, self._views
+        fetched = [[self._fetch(x, key, self._key_head) for x in ("key", "value")] for key in keys]
+        is_inside = self._vector * _VECTOR < views.key.shape[3]
+        for part, vector, (key, value) in zip(parts, values, fetched, strict=True):
+            for pair in zip(query, floats(code, key, views.key.dtype), strict=True):
+                code.assign(part, call("fma", *pair, part))
+            code.assign(part, select(is_inside, part, 0.0))
+            for variable, each in zip(vector, floats(code, value, views.value.dtype), strict=True):
+                code.assign(variable, each)
+
+    def _added_across(self, parts: Sequence[Value]) -> list[Value]:
+        """Give every thread of a line the sums of all their parts."""
+        code, across = self._code, self._across
+        if self._has_lanes:
+            return [code.across_lanes(part, across, operator.add) for part in parts]
+        code.store_vector(self._shared, code.thread * _IN_FLIGHT, parts)
+        code.barrier()
+        totals = [code.variable("float32", 0, "score") for _ in parts]
+        with code.loop(self._line * across, (self._line + 1) * across) as other:
+            terms = code.load_vector(self._shared, other * _IN_FLIGHT, _IN_FLIGHT)
+            for total, term in zip(totals, terms, strict=True):
+                code.assign(total, total + term)
+        code.barrier()
+        return [*totals]
+
+    def _score(self, product: Value, key: Value, is_seen: Value) -> Value:
+        code, op, score = self._code, self._op, product * self._op.scale
+        if op.soft_cap:
+            score = call("tanh", score * (1 / op.soft_cap)) * op.soft_cap
+        if op.biased:
+            where = self._batch, self._head, self._query, key
+            score += code.load(self._arrays.bias, self._position(self._views.bias, *where))
+        return code.let(select(is_seen, score, -math.inf))
+
+    def _take(
+        self,
+        scores: list[Value],
+        values: list[list[Variable]],
+        peak: Variable,
+        total: Variable,
+        sums: list[Variable],
+    ) -> None:
+        """Take some keys into the running softmax. A hidden one's value counts as zero."""
+        code = self._code
+        highest = code.let(functools.reduce(_greater, [peak, *scores]))
+        base = self._base(highest)
+        fading = code.let(call("exp", peak - base))
+        for variable in (total, *sums):
+            code.assign(variable, variable * fading)
+        for score, vector in zip(scores, values, strict=True):
+            weight = code.let(call("exp", score - base))
+            code.assign(total, total + weight)
+            with code.when(score.differs(-math.inf)):
+                for variable, value in zip(sums, vector, strict=True):
+                    code.assign(variable, call("fma", weight, value, variable))
+        code.assign(peak, highest)
+
+    def _base(self, peak: Value) -> Value:
+        return self._code.let(select(peak.equals(-math.inf), 0.0, peak))
+
+    def _down_lines(self, array: Array, first: Value | int, step: int, combine: _Combine) -> Value:
+        """Return the combination of one element of local memory from each line."""
+        code = self._code
+        total = code.variable("float32", code.load(array, first), "total")
+        with code.loop(1, self._down, unroll=_IN_FLIGHT) as line:
+            code.assign(total, combine(total, code.load(array, first + line * step)))
+        return total
 
     def _finish(self, own_peak: Value, own_total: Value, own_sums: Sequence[Value]) -> None:
-        code, down, dtype = self._code, self._down, self._views.query.dtype
-        code.store_vector(self._sums, code.thread * _VECTOR, own_sums)
-        with code.when(self._vector.equals(0)):
-            code.store_vector(self._statistics, 2 * self._line, [own_peak, own_total])
+        """Bring the lines' sums to one scale, and add them up."""
+        code, dtype, is_first = self._code, self._views.query.dtype, self._vector.equals(0)
+        with code.when(is_first):
+            code.store(self._peaks, self._line, own_peak)
+        code.barrier()
+        highest = self._down_lines(self._peaks, 0, 1, _greater)
+        peak = self._base(highest)
+        factor = code.let(call("exp", own_peak - peak))
+        code.store_vector(self._shared, code.thread * _VECTOR, [x * factor for x in own_sums])
+        with code.when(is_first):
+            code.store(self._totals, self._line, own_total * factor)
         code.barrier()
         with code.loop(code.thread, self._depth, self._threads) as depth:
-            highest = code.variable("float32", -math.inf, "peak")
-            with code.loop(0, down, unroll=_IN_FLIGHT) as line:
-                code.assign(
-                    highest, call("max_or_nan", highest, code.load(self._statistics, 2 * line))
-                )
-            sees_none = code.let(highest.equals(-math.inf))
-            peak = code.let(select(sees_none, 0.0, highest))
-            total, output = (code.variable("float32", 0, "sum") for _ in range(2))
-            with code.loop(0, down, unroll=_IN_FLIGHT) as line:
-                line_peak, line_total = code.load_vector(self._statistics, 2 * line, 2)
-                factor = code.let(call("exp", line_peak - peak))
-                part = code.load(self._sums, line * self._across * _VECTOR + depth)
-                code.assign(total, call("fma", line_total, factor, total))
-                code.assign(output, call("fma", part, factor, output))
-            inverse_sum = code.let(select(sees_none, 0.0, 1 / total))
+            total = self._down_lines(self._totals, 0, 1, operator.add)
+            output = self._down_lines(self._shared, depth, self._across * _VECTOR, operator.add)
+            inverse_sum = code.let(select(highest.equals(-math.inf), 0.0, 1 / total))
             result = output * inverse_sum
             result = functions.pack(code, dtype, result) if dtype in HALVES else result
             code.store(self._results[0], code.group * self._depth + depth, result)
