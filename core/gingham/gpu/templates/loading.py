@@ -51,6 +51,8 @@ class Loader:
             prologue,
         )
         self._code = code = numbers.code
+        stored = prologue if isinstance(prologue, StoredWeights) else None
+        self._scaled = stored if stored and stored.is_scaled else None
         self._array, micro_kernel = code.arrays[side], tiling.micro_kernel
         if prologue:
             self._array = Array("computed", carried_as(tiling.dtype), "global")
@@ -130,7 +132,7 @@ class Loader:
 
     def declare_registers(self) -> None:
         with self._code.when(False):  # Only to learn their dtypes.
-            words = self._read(self._code.group)
+            words = self._read(self._code.group, self._code.group if self._scaled else None)
         for own in self._own_steps:
             for step in self._depth_steps:
                 for deep in range(step, step + self._run):
@@ -138,19 +140,24 @@ class Loader:
                     self._registers[own, deep] = held
 
     def fetch(self, first: Value, stop: Value) -> None:
-        code = self._code
+        code, groups = self._code, {}
+        if self._scaled:  # A scale waits for its group, so all those come before the first branch.
+            for own, deep, position, is_inside in self._places(first, stop):
+                safe = select(self._has(own) & is_inside, position, 0)
+                groups[own, deep] = self._scaled.fetch_group(code, safe)
         for own, deep, position, is_inside in self._places(first, stop):
             registers = self._registers[own, deep]
             for register in registers if self._is_ragged else ():
                 code.assign(register, 0)
             with code.when(self._has(own) & is_inside):
-                for register, word in zip(registers, self._read(position), strict=True):
+                words = self._read(position, groups.get((own, deep)))
+                for register, word in zip(registers, words, strict=True):
                     code.assign(register, word)
 
-    def _read(self, position: Value) -> Sequence[Value]:
+    def _read(self, position: Value, group: Value | None) -> Sequence[Value]:
         """Return a vector as words."""
         if isinstance(nest := self._prologue, StoredWeights):
-            runs = nest.fetch_vector(self._code, position, self._width)
+            runs = nest.fetch_vector(self._code, position, self._width, group)
             self._run_lengths = list(map(len, runs))
             return list(chain(*runs))
         if nest is None:

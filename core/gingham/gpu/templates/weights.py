@@ -122,13 +122,18 @@ class StoredWeights:
         pairs = zip(tables, self.views[1:3], strict=True)
         return list(zip(*[floats(code, words, view.dtype) for words, view in pairs], strict=True))
 
-    def fetch_vector(self, code: Builder, position: Value, count: int) -> list[list[Value]]:
-        """Return all that neighbouring weights need, given their place in the whole matrix."""
+    def fetch_group(self, code: Builder, position: Value) -> Value:
+        """Return the group of the weight at a place in the whole matrix."""
+        return self.fetch_groups(code, position // self.columns, 1)[0]
+
+    def fetch_vector(
+        self, code: Builder, position: Value, count: int, group: Value | None
+    ) -> list[list[Value]]:
+        """Return all that neighbouring weights need, given their place and any group."""
         k, column = code.split(position, [self.columns])
         codes = self.fetch_columns(code, k, column, count)
-        if not self.is_scaled:
+        if group is None:
             return [codes]
-        (group,) = self.fetch_groups(code, k, 1)
         return [codes, *self.fetch_scaling(code, group, [column + n for n in range(count)])]
 
     def vector(
