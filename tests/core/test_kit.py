@@ -209,6 +209,15 @@ def test_a_quotient_is_unbounded_only_where_its_divisor_may_be_zero():
     assert quotient.excludes(np.float32([2, 2])).tolist() == [True, False]
 
 
+def test_a_remainder_is_unbounded_only_where_it_may_jump():
+    divisor = parameter(ops.Spec((2,), "float32"))
+    doubtful = Bounded(np.float32([3, 3.6]), np.array([0.25, 0.25]))
+    (rest,) = evaluate(
+        ops.Graph([divisor], [ops.Remainder()(divisor * 0 + 7, divisor)]), [doubtful]
+    )
+    assert rest.excludes(np.float32([0.01, 0.01])).tolist() == [True, False]
+
+
 def test_a_seed_always_gives_the_same_trial():
     for seed in range(20):
         first, second = random_trial(seed), random_trial(seed)

@@ -215,6 +215,10 @@ def _elementwise(node: Node, value: np.ndarray, operands: list[Bounded]) -> np.n
     if node.op.name == "divide":  # Around a pole, the ends of a range bound nothing.
         divisor, spread = operands[1]
         radius = np.where((spread > 0) & (_magnitude(divisor) <= spread), UNKNOWN, radius)
+    if node.op.name == "remainder" and doubt.any():  # Nor do they around one of its jumps.
+        corners = itertools.product(*map(_ends, operands))
+        counts = np.array([np.trunc(np.divide(*each, dtype="float64")) for each in corners])
+        radius = np.where((doubt > 0) & (counts != counts[0]).any(0), UNKNOWN, radius)
     if doubt.any():
         for corner in itertools.product(*map(_ends, operands)):
             radius = np.maximum(radius, _distance(run_reference(node, corner), value))
