@@ -218,6 +218,13 @@ def test_a_remainder_is_unbounded_only_where_it_may_jump():
     assert rest.excludes(np.float32([0.01, 0.01])).tolist() == [True, False]
 
 
+def test_a_sine_may_reach_a_crest_between_the_ends_of_its_operand():
+    x = parameter(ops.Spec((2,), "float32"))
+    doubtful = Bounded(np.float32([0, 0]), np.array([0.5, 3.0]))
+    (sine,) = evaluate(ops.Graph([x], [ops.Sin()(x)]), [doubtful])
+    assert sine.excludes(np.float32([1, 1])).tolist() == [True, False]
+
+
 def test_a_seed_always_gives_the_same_trial():
     for seed in range(20):
         first, second = random_trial(seed), random_trial(seed)

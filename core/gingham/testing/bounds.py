@@ -32,6 +32,7 @@ _ULPS = {
     **dict.fromkeys(["floor", "ceil", "round", "cast", "bitcast", "stop_gradient"], 0),
 }
 _OTHER_ULPS = 16
+_SLOPE = {"sin": ops.Cos(), "cos": ops.Sin()}  # Apart from its sign.
 _FIRST_INDEX = {ops.Gather: 1, ops.DynamicSlice: 1, ops.DynamicUpdate: 2}
 _MOVES = (ops.Pad, ops.Concatenate, ops.Constant, *_FIRST_INDEX)
 
@@ -107,6 +108,11 @@ def _compute(node: Node, operands: list[Any]) -> Any:
         return evaluate(op.body, operands)
     if isinstance(op, ops.Composite):
         results = evaluate(op.definition(*[source.spec for source in node.inputs]), operands)
+        if isinstance(op, ops.AttentionGradient):
+            # A score's gradient may be scaled, and so flushed, before it meets a query or key.
+            sizes = sum(_magnitude(operand.value).sum() for operand in operands[:2])
+            flushed = sizes * np.finfo(accumulator(node.inputs[0].dtype)).tiny
+            results = [Bounded(value, radius + flushed) for value, radius in results]
         return results if node.has_several_results else results[0]
     if isinstance(op, ops.Barrier | ops.CustomGradient):
         return operands[: len(node.spec)]
@@ -219,6 +225,10 @@ def _elementwise(node: Node, value: np.ndarray, operands: list[Bounded]) -> np.n
         corners = itertools.product(*map(_ends, operands))
         counts = np.array([np.trunc(np.divide(*each, dtype="float64")) for each in corners])
         radius = np.where((doubt > 0) & (counts != counts[0]).any(0), UNKNOWN, radius)
+    if node.op.name in ("sin", "cos") and doubt.any():  # Or around a crest.
+        slopes = [run_reference(_SLOPE[node.op.name](*node.inputs), [x]) for x in _ends(*operands)]
+        turns = ((slopes[0] > 0) != (slopes[-1] > 0)) | (doubt > 1)
+        radius = np.where(turns, np.maximum(radius, np.minimum(doubt, 2)), radius)
     if doubt.any():
         for corner in itertools.product(*map(_ends, operands)):
             radius = np.maximum(radius, _distance(run_reference(node, corner), value))
