@@ -4,6 +4,8 @@ import contextlib
 import gc
 from collections.abc import Iterator
 
+_IMMORTAL = 1000  # Python 3.12 starts with 375 frozen objects. A program would freeze over 4,000.
+
 
 @contextlib.contextmanager
 def collector_paused() -> Iterator[None]:
@@ -20,7 +22,7 @@ def collector_paused() -> Iterator[None]:
 @contextlib.contextmanager
 def collections_skipped() -> Iterator[None]:
     """Hide the objects that exist from a block's own calls of `gc.collect`."""
-    was_frozen = gc.get_freeze_count() > 0  # Then the program has its own plans for them.
+    was_frozen = gc.get_freeze_count() > _IMMORTAL  # Then the program has its own plans for them.
     if not was_frozen:
         gc.freeze()
     try:
