@@ -1,5 +1,6 @@
 """Quantized layers read their weights as stored, and give what float64 gives from those."""
 
+import gc
 import weakref
 
 import keras
@@ -144,3 +145,10 @@ def test_quantizing_frees_the_float_weight_at_once():
     kernel = weakref.ref(model.layers[0].kernel)
     model.quantize("int8")
     assert kernel() is None
+
+
+def test_quantizing_does_not_walk_the_objects_that_exist(monkeypatch):
+    model, walked = keras.Sequential([keras.Input((DEPTH,)), layers.Dense(COLUMNS)]), []
+    monkeypatch.setattr(gc, "collect", lambda: walked.append(len(gc.get_objects())))
+    model.quantize("int8")
+    assert walked and max(walked) < len(gc.get_objects()) / 100
