@@ -271,7 +271,7 @@ class _NestWriter:
         loads = [nest.code[i] for i in needed if nest.code[i].function == "load" and nest.varies[i]]
         size = layout.width * sum(dtypes.itemsize(load.dtype) for load in loads)
         turns = layout.length // (self._team * nest.parts)
-        most = _BATCHED_INSTRUCTIONS // (len(needed) * layout.width)
+        most = _BATCHED_INSTRUCTIONS // (len(needed) * layout.width or 1)
         return power_below(min(ceiling(_BYTES_IN_FLIGHT, size or 1), turns, most, _NEIGHBOURS))
 
     def _identities(self, fold: int) -> list[Variable]:

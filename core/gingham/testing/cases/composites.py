@@ -117,6 +117,9 @@ def _few_rows(dtype: DType, inputs: Inputs) -> list[Node]:
     for shape in [(1, 576), (3, 771), (2, 2056), (1, 20_008)]:
         x, scale = inputs.normal(shape, dtype), inputs.normal(shape[1:], dtype)
         outputs += [ops.Softmax((1,))(x), ops.Normalize((1,), 1e-5, centred=False)(x, scale)]
+    for length in (7, 201):  # A walk whose terms are all known before it starts.
+        peak = ops.Reduce("max", (0,))(inputs.whole((length,), dtype))
+        outputs.append(ops.Reduce("min", (0,))(views.broadcast(peak, (length,))))
     return outputs
 
 
