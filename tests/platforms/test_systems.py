@@ -70,7 +70,7 @@ def test_intels_opencl(tmp_path):
 def test_open_mpi_inside_an_interactive_srun(tmp_path, monkeypatch):
     monkeypatch.setenv("PMI_SIZE", "1")
     job = hosts.open_mpi(tmp_path, "--oversubscribe", "-n", "2")
-    count = "import gingham.distributed as d; print('ranks', d.current_world().size)"
+    count = "import gingham.distributed as d; print(f'ranks {d.current_world().size}')"
     assert "ranks 2" in job.run("-c", count)
     assert [report["host"] for report in trained(job, "llvm_cpu")] == ["first", "first"]
 
