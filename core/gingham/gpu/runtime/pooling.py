@@ -11,12 +11,12 @@ from dataclasses import replace
 
 from gingham.compiler.program import Loop, Place, Program, relocated, walk
 from gingham.devices import Buffer
+from gingham.gpu.passes.target import GpuTarget
 from gingham.gpu.runtime.driver import Driver
 from gingham.gpu.sizes import rounded_up
 
 _SMALL_BYTES = 2**16  # Scales and biases, whose second copy is nothing beside their matrices.
 _FEWEST = 16  # With fewer, a turn gains less than copying one costs.
-_ALIGNMENT = 256
 
 
 class Pool:
@@ -31,7 +31,7 @@ class Pool:
         small = [n for n in fixed if n in read and program.inputs[n].nbytes <= _SMALL_BYTES]
         for number in small if _FEWEST <= len(small) <= most_bytes / _SMALL_BYTES else ():
             self._spans[number] = self.size, program.inputs[number].nbytes
-            self.size += rounded_up(program.inputs[number].nbytes, _ALIGNMENT)
+            self.size += rounded_up(program.inputs[number].nbytes, GpuTarget.alignment)
 
     def used_by(self, program: Program) -> Program:
         def move(place: Place) -> Place:
