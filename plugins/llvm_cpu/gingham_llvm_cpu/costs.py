@@ -80,6 +80,10 @@ class Costs(CostModel):
     winograd_moved_channels: int = 256  # Of filters that are moved inside the kernel.
     winograd_cached_tiles: int = 24  # Of an image, moved in together.
 
+    fewest_depthwise_taps: int = 10  # Fewer are written out in a map, which fuses with more.
+    depthwise_channels: int = 32  # In a block: two cache lines of each pixel.
+    depthwise_pixels: int = 512  # In a block. Its copy and its sums then fit the second cache.
+
     attention_rows: int = 256  # In a block. Packing its keys then takes 4% of its time.
     attention_gradient_rows: int = 128  # The gradient keeps five arrays of them, and two of scores.
     attention_keys: int = 256  # A panel of their scores is half of the first cache.

@@ -10,7 +10,7 @@ from gingham.plugin import Executable, Graph, Node, Roles, Spec, Traits, dtypes,
 from gingham.plugin.compiler import CompositeKernel, Contract, Nest, Target, plan
 from gingham.plugin.nodes import cast
 from gingham.plugin.support import cached_property
-from gingham_llvm_cpu import nests, scatter, system, top_k
+from gingham_llvm_cpu import depthwise, nests, scatter, system, top_k
 from gingham_llvm_cpu.attention import lowering as attention
 from gingham_llvm_cpu.costs import Costs
 from gingham_llvm_cpu.executable import CpuExecutable, Processor
@@ -83,6 +83,8 @@ class CpuTarget(Target):
         if isinstance(node.op, ops.QuantizedDot):
             dot = integer_dot(self.device.machine)
             return weights.lower_quantized_dot(node, dot, self.device.costs)
+        if isinstance(node.op, ops.Conv) and node.op.groups > 1:
+            return depthwise.lower(node, self.device.costs)
         if isinstance(node.op, ops.Conv | ops.KernelGradient):
             return winograd.lower(node, is_invariant, self.device.costs)
         if lowering := _LOWERINGS.get(type(node.op)):

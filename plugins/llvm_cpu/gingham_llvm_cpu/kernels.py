@@ -24,6 +24,7 @@ from gingham_llvm_cpu.attention.kernels import attention_job
 from gingham_llvm_cpu.attention.lowering import FlashAttention, FlashDecoding, FlashGradient
 from gingham_llvm_cpu.body import lanes_of
 from gingham_llvm_cpu.costs import Costs
+from gingham_llvm_cpu.depthwise import Depthwise, depthwise_job
 from gingham_llvm_cpu.forms import Binding, separate
 from gingham_llvm_cpu.fourier.kernel import fourier_job
 from gingham_llvm_cpu.fourier.lowering import Stockham
@@ -140,6 +141,8 @@ class KernelMaker:
             numbers = gemm_numbers(op, dtype, self.costs, epilogue.addresses, binding.streams)
             job = Job(gemm_source, (instructions, dtype, None), *numbers)
             offsets = [n * dtypes.itemsize(dtype) for n in (op.left_offset, op.right_offset)]
+        elif isinstance(op, Depthwise):
+            job, offsets = depthwise_job(op, self.costs, epilogue.addresses), [0, 0]
         else:
             assert isinstance(op, Winograd)
             needs, routines = self._routines()
