@@ -44,6 +44,9 @@ class Costs(CostModel):
 
     fetch_left_cycles: float = 0.2  # For an element of a GEMM's operand, from the last cache.
     fetch_right_cycles: float = 0.4  # Weights that were packed beforehand come from memory.
+    long_depth: int = 384  # The hardware prefetches contiguous rows so long by itself.
+    fetch_long_cycles: float = 0.05  # For an element of such a row.
+    first_block_cycles: float = 0.8  # For one of the weights that no earlier task has prefetched.
     pack_left_cycles: float = 1.0  # Copied in runs of a tile's height.
     pack_right_cycles: float = 0.7  # Copied in whole vectors.
     tile_steps: int = 8  # Starting and storing a tile takes as long as so many steps of depth.
@@ -115,7 +118,7 @@ class Costs(CostModel):
     @property
     def panels_bytes(self) -> int:
         """For a block of the right operand. The next is on its way, and rows pass through too."""
-        return self.second_cache_bytes // 4
+        return self.second_cache_bytes * 5 // 16
 
     @property
     def open_sums_bytes(self) -> int:

@@ -33,6 +33,7 @@ class Stream(NamedTuple):
     pointer: Any
     row_bytes: Any
     itemsize: Any
+    is_written: Any
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ class Binding:
 
 def separate(nest: Nest, lanes: int) -> tuple[Form, Binding]:
     form, (pointers, numbers) = compiler.separate(nest, lanes)
-    streams: dict[Stream, None] = {}
+    streams: dict[tuple[int, int, int], bool] = {}
     for each, bare in zip(nest.code, form.nest.code, strict=True):
         if (
             each.at
@@ -53,7 +54,7 @@ def separate(nest: Nest, lanes: int) -> tuple[Form, Binding]:
             and each.at.strides[0]
         ):
             itemsize = dtypes.itemsize(each.dtype)
-            streams[Stream(bare.detail, each.at.strides[0] * itemsize, itemsize)] = None
+            streams[bare.detail, each.at.strides[0] * itemsize, itemsize] = each.function == "store"
     traits = (
         _has_long_sums(nest, lanes),
         _has_windows(nest),
@@ -61,7 +62,7 @@ def separate(nest: Nest, lanes: int) -> tuple[Form, Binding]:
         _vectors(nest, lanes),
     )
     own = Form(form.nest, form.patterns, form.has_tail, *traits)
-    return own, Binding(pointers, numbers, list(streams))
+    return own, Binding(pointers, numbers, [Stream(*key, streams[key]) for key in streams])
 
 
 def is_float32_sum(each: Instruction) -> bool:

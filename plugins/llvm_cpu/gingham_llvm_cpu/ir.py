@@ -285,8 +285,8 @@ class Function:
     def fma(self, left: Value, right: Value | float, addend: Value | float) -> Value:
         return self.intrinsic("fmuladd", left, right, addend)
 
-    def prefetch(self, pointer: Value, locality: int) -> None:
-        settings = [self.constant(number, "int32") for number in (0, locality, 1)]
+    def prefetch(self, pointer: Value, locality: int, to_write: bool = False) -> None:
+        settings = [self.constant(number, "int32") for number in (to_write, locality, 1)]
         self.call("llvm.prefetch.p0", pointer, *settings)
 
     def _labels(self, *names: str) -> list[str]:

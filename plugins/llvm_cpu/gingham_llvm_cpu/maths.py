@@ -9,7 +9,7 @@ from gingham_llvm_cpu.ir import Value
 
 _EXPM1 = (0.49999997, 0.16666543, 0.041667201, 0.0083665987, 0.0013882507)  # (e^r - 1 - r) / r^2
 _ATANH = (0.66666777, 0.39977524, 0.29872254)  # (2 atanh(s) - 2 s) / s^3, in powers of s^2
-# erf(x) / x is the ratio of these, in powers of x^2, up to where erf rounds to 1.
+# erf(x) / x is the ratio of these, in powers of x^2, up to where it passes 1 however it rounds.
 _ERF_ABOVE = (
     1.128379146,
     0.1904088260,
@@ -19,7 +19,7 @@ _ERF_ABOVE = (
     2.050049663e-6,
 )
 _ERF_BELOW = (1.0, 0.5020781690, 0.1141100583, 0.01496940351, 1.162555533e-3, 3.809136252e-5)
-_ERF_END = 3.92
+_ERF_END = 4.0
 
 # (sin(r) - r) / r^3 and cos(r) in powers of r^2. Taylor's terms serve up to an eighth of a turn.
 _SINE = tuple((-1) ** n / math.factorial(2 * n + 1) for n in range(1, 5))
@@ -50,6 +50,10 @@ def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
 def _at_most(x: Value, limit: float) -> Value:
     """NaN stays NaN."""
     return x.function.select(x > limit, limit, x)
+
+
+def _within(x: Value, limit: float) -> Value:
+    return _at_most(x.function.select(x < -limit, -limit, x), limit)
 
 
 def _power_of_two(exponent: Value) -> Value:
@@ -126,12 +130,9 @@ def power(base: Value, exponent: Value) -> Value:
 
 
 def erf(x: Value) -> Value:
-    function = x.function
-    size = _at_most(function.intrinsic("fabs", x), _ERF_END)
-    square = size * size
-    value = size * _polynomial(square, _ERF_ABOVE) / _polynomial(square, _ERF_BELOW)
-    value = function.select(size >= _ERF_END, 1, _at_most(value, 1))
-    return function.intrinsic("copysign", value, x)
+    x = _within(x, _ERF_END)
+    square = x * x
+    return _within(x * _polynomial(square, _ERF_ABOVE) / _polynomial(square, _ERF_BELOW), 1)
 
 
 def _sine(x: Value, quarter_turns: int) -> Value:

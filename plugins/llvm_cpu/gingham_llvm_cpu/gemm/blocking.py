@@ -66,6 +66,7 @@ class Numbers(NamedTuple):
     strip_rows: Any  # For each call of the epilogue.
     packed_rows: Any  # Of the left operand, at a time. With 0, it is read where it is.
     right_is_packed: Any
+    is_long: Any  # Whether its rows are contiguous, and left to the hardware to prefetch.
     prefetches_left: Any
     prefetches_right: Any
     streams: Any
@@ -101,6 +102,7 @@ class _Problem(NamedTuple):
     depth: int
     dtype: DType
     left_is_transposed: bool  # Each step of depth is in a cache line of its own.
+    left_is_contiguous: bool
     right_is_packed: bool
 
 
@@ -125,6 +127,10 @@ def _task_count(problem: _Problem, block: _Block) -> int:
         ceil_divide(problem.columns, block.columns),
     )
     return problem.matrices * down * across
+
+
+def _is_long(problem: _Problem, block: _Block, costs: Costs) -> bool:
+    return problem.left_is_contiguous and block.depth >= costs.long_depth
 
 
 def _candidates(problem: _Problem, costs: Costs) -> Iterator[_Block]:
@@ -162,8 +168,10 @@ def _best_block(problem: _Problem, costs: Costs) -> _Block:
         height = costs.instructions.tile_rows
         products = max(tall, height - 2) * wide * (1 + costs.tile_steps / deep) / per_cycle
         calls = ceil_divide(tall, height) * costs.row_of_tiles_cycles / deep
-        each = problem.depth * (products + calls + left * tall + right * wide) + costs.block_cycles
-        return costs.finish_cycles(_task_count(problem, block), each)
+        rows = tall * (costs.fetch_long_cycles if _is_long(problem, block, costs) else left)
+        each = problem.depth * (products + calls + rows + right * wide) + costs.block_cycles
+        first = wide * deep * costs.first_block_cycles * problem.right_is_packed
+        return first + costs.finish_cycles(_task_count(problem, block), each)
 
     return min(_candidates(problem, costs), key=cycles)
 
@@ -180,8 +188,9 @@ def gemm_numbers(
     batches, rows, columns, depth = product.sizes
     itemsize, height = dtypes.itemsize(dtype), costs.instructions.tile_rows
     is_transposed = abs(product.depth[-1].left) * itemsize >= CACHE_LINE
+    is_contiguous = [axis.left for axis in product.depth] == [1]
     sizes = batches * product.parts, rows, columns, ceil_divide(depth, product.parts)
-    problem = _Problem(*sizes, dtype, is_transposed, isinstance(product, PackedContract))
+    problem = _Problem(*sizes, dtype, is_transposed, is_contiguous, isinstance(product, PackedContract))
     block = _best_block(problem, costs)
 
     def is_far(elements: int) -> bool:
@@ -198,12 +207,14 @@ def gemm_numbers(
     # In a narrow block, listing the next rows takes longer than waiting for them.
     is_wide = block.columns >= 2 * UNROLL * height
     has_turns = block.depth >= 2 * UNROLL * height  # A shallow one has too few to fetch them in.
+    is_long = _is_long(problem, block, costs)
     numbers = [
         *(*epilogue, *prologue, batches, rows, columns, depth, product.parts, *block),
         height * max(1, costs.strip_elements // (height * block.columns)),
         costs.packed_tiles * height if packs_left else 0,
         problem.right_is_packed,
-        is_wide and has_turns and not is_transposed and is_far(rows * depth),
+        is_long,
+        not is_long and is_wide and has_turns and not is_transposed and is_far(rows * depth),
         is_far(columns * depth) and not prologue.address,
     ]
     streams = streams[:MOST_STREAMS] if has_turns and is_far(rows * columns * len(streams)) else []

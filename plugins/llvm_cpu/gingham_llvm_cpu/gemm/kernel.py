@@ -162,7 +162,7 @@ class _Gemm(TaskWriter):
             with function.when(is_last):
                 self._want_streams(top + row, height)
             self._want_following(row_in_block + row)
-            tiles.multiply(group.part(first + row, height), panels, sums, wanted)
+            tiles.multiply(group.part(first + row, height), panels, sums, wanted, given.is_long)
         with function.when(is_last):
             self.finish(top, count, self.left, self.wide, strip.start, strip.stride)
 
@@ -217,10 +217,12 @@ class _Gemm(TaskWriter):
         with function.when(given.prefetches_right.differs(0)):
             with function.when(given.right_is_packed.differs(0)):
                 run_bytes = self.run * tiles.itemsize
+                count = ceil_divide(deep * self.panel_row_bytes, run_bytes)
                 with function.loop(left, left + wide, tiles.width) as column:
                     start = self._prepacked(column, first)
-                    with function.loop(0, deep * self.panel_row_bytes, run_bytes) as offset:
-                        runs.add(_address(start.at(offset)), 1)
+                    with function.loop(0, count, _ENTRIES) as done:
+                        some = function.least(count - done, _ENTRIES)
+                        runs.add_evenly(start.at(done * run_bytes), run_bytes, some)
             with function.when(given.right_is_packed.equals(0)):
                 depth_axes = self.numbers.at(given.right_depth, INDEX)
                 function.call(self.find_offsets, depth_axes, first, deep, depths)
@@ -241,12 +243,18 @@ class _Gemm(TaskWriter):
             self.wanted.add(_address(panels.start), _ENTRIES)
 
     def _want_streams(self, top: Value, height: Value) -> None:
-        listed, fields = self.numbers.at(self.given.streams, INDEX), len(Stream._fields)
-        with self.function.loop(0, listed[0]) as number:
+        """Results are claimed at once: read early, their lines would stay shared with a core."""
+        function, fields = self.function, len(Stream._fields)
+        listed = self.numbers.at(self.given.streams, INDEX)
+        with function.loop(0, listed[0]) as number:
             stream = Stream(*[listed[number * fields + 1 + field] for field in range(fields)])
             start = self.epilogue_pointers.pointer(stream.pointer)
             corner = start.at(top * stream.row_bytes + self.left * stream.itemsize)
-            self.wanted.add_evenly(corner, stream.row_bytes, height)
+            with function.when(stream.is_written.equals(0)):
+                self.wanted.add_evenly(corner, stream.row_bytes, height)
+            with function.loop(0, stream.is_written * self.wide * stream.itemsize, CACHE_LINE) as at:
+                for row in range(self.tiles.height):
+                    function.prefetch(corner.at(row * stream.row_bytes + at), 3, to_write=True)
 
     def _want_following(self, row: Value) -> None:
         function, runs = self.function, self.following

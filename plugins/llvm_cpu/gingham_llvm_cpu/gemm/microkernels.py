@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from itertools import chain
 
-from gingham_llvm_cpu.gemm.tiles import OPERAND, UNROLL, Prefetches, Sums, Tiles
+from gingham_llvm_cpu.gemm.tiles import LONG_UNROLL, OPERAND, UNROLL, Prefetches, Sums, Tiles
 from gingham_llvm_cpu.integer_dots import IntegerDot
 from gingham_llvm_cpu.ir import INDEX, POINTER, Function, Value, ceil_divide
 from gingham_llvm_cpu.system import CACHE_LINE
@@ -13,14 +13,17 @@ from gingham_llvm_cpu.system import CACHE_LINE
 def write_multiply(tiles: Tiles, dot: IntegerDot | None) -> Function:
     """`Tiles.multiply`'s routine. With a `dot`, each element is an int32 word of depths."""
     types = (POINTER, INDEX, INDEX), (POINTER, INDEX, INDEX), (POINTER, POINTER, INDEX)
-    function = tiles.module.function("multiply", *OPERAND, *chain(*types))
+    function = tiles.module.function("multiply", *OPERAND, *chain(*types), INDEX)
     left, rows, count, depths, length, right, panel_stride, columns = function.arguments[:8]
-    sums, wanted = Sums(*function.arguments[8:11]), Prefetches(*function.arguments[11:])
-    most = tiles.instructions.tile_vectors
-    kernels = [
-        _microkernel(tiles, dot, h + 1, v + 1) for h in range(tiles.height) for v in range(most)
-    ]
-    table = tiles.module.table("tiles", kernels, function).at((count - 1) * most - 1, INDEX)
+    sums, wanted = Sums(*function.arguments[8:11]), Prefetches(*function.arguments[11:14])
+    most, is_long = tiles.instructions.tile_vectors, function.arguments[14]
+    sizes = [(h + 1, v + 1) for h in range(tiles.height) for v in range(most)]
+    kernels = {size: _microkernel(tiles, dot, *size) for size in sizes}
+    # Nearly all rows are in tiles of these two heights.
+    common = [] if dot else [(tiles.height - 1, most), (tiles.height, most)]
+    long = kernels | {size: _microkernel(tiles, dot, *size, is_long=True) for size in common}
+    table = tiles.module.table("tiles", [*kernels.values(), *long.values()], function)
+    table = table.at(is_long * len(sizes) + (count - 1) * most - 1, INDEX)
     with function.loop(0, ceil_divide(columns, tiles.width)) as panel:
         column = panel * tiles.width
         kernel = table.pointer(function.least(ceil_divide(columns - column, tiles.lanes), most))
@@ -30,19 +33,24 @@ def write_multiply(tiles: Tiles, dot: IntegerDot | None) -> Function:
     return function
 
 
-def _microkernel(tiles: Tiles, dot: IntegerDot | None, height: int, vectors: int) -> Function:
-    """Sum one tile of products in registers."""
+def _microkernel(
+    tiles: Tiles, dot: IntegerDot | None, height: int, vectors: int, is_long: bool = False
+) -> Function:
+    """Sum one tile of products in registers. Long rows need only the first of their `depths`."""
+    unroll = LONG_UNROLL if is_long else UNROLL
     parameters = (POINTER, POINTER, POINTER, INDEX, *[POINTER] * 4, INDEX, INDEX)
-    function = tiles.module.function(f"tile_{height}x{vectors}", *parameters)
+    function = tiles.module.function(f"tile_{height}x{vectors}_{unroll}", *parameters)
     left, rows, depths, length, right, ahead, wanted, result, stride, adds = function.arguments
     dtype, lanes = tiles.dtype, tiles.lanes
+    left = left.at(depths[0]) if is_long else left
     starts = [left.at(rows[row]) for row in range(height)]
     zero = function.constant(0, dtype, lanes)
     multiply_add = dot.multiply_add if dot else function.fma
     totals = [[function.variable(zero) for _ in range(vectors)] for _ in starts]
 
-    def step(table: Value, panel: Value, k: int) -> None:
-        depth = table[k]
+    def step(first: Value, k: int) -> None:
+        panel = right.at(first * tiles.width, dtype)
+        table = depths.at(first, INDEX)
         if steps := tiles.instructions.fetches_ahead:
             coming = panel.at((k + steps) * tiles.width, dtype)
             for line in range(0, vectors * lanes * tiles.itemsize, CACHE_LINE):
@@ -51,27 +59,27 @@ def _microkernel(tiles: Tiles, dot: IntegerDot | None, height: int, vectors: int
             panel.at(k * tiles.width + v * lanes, dtype).load(dtype, lanes) for v in range(vectors)
         ]
         for start, row in zip(starts, totals, strict=True):
-            scalar = start.at(depth).load(dtype).spread(lanes)
+            place = start.at(first, dtype).at(k, dtype) if is_long else start.at(table[k])
+            scalar = place.load(dtype).spread(lanes)
             for factor, total in zip(factors, row, strict=True):
                 total.set(multiply_add(scalar, factor, total.get()))
 
     # Only the tiles that do most of the work are worth the compile time of unrolling.
     unrolled = height >= tiles.height - 2 and vectors == tiles.instructions.tile_vectors
-    whole = length & -UNROLL if unrolled else 0
+    whole = length & -unroll if unrolled else 0
     if unrolled:
-        with function.loop(0, whole, UNROLL) as k:
-            table, panel = depths.at(k, INDEX), right.at(k * tiles.width, dtype)
-            run = ahead.at(wanted.at(k * (8 // UNROLL)).load(INDEX))
+        with function.loop(0, whole, unroll) as k:
+            run = ahead.at(wanted.at(k * (8 // unroll)).load(INDEX))
             for line in range(0, tiles.width * tiles.itemsize, CACHE_LINE):
                 function.prefetch(run.at(line), 2)
             if dot:  # Unrolled, integer sums are regrouped until the registers spill.
-                with function.loop(0, UNROLL) as turn:
-                    step(table.at(turn, INDEX), panel.at(turn * tiles.width, dtype), 0)
+                with function.loop(0, unroll) as turn:
+                    step(k + turn, 0)
             else:
-                for index in range(UNROLL):
-                    step(table, panel, index)
+                for index in range(unroll):
+                    step(k, index)
     with function.loop(whole, length) as k:
-        step(depths.at(k, INDEX), right.at(k * tiles.width, dtype), 0)
+        step(k, 0)
 
     places = [
         (result.at(stride * row + vector * lanes, dtype), total)

@@ -11,6 +11,7 @@ from gingham_llvm_cpu.ir import INDEX, POINTER, Module, Value, ceil_divide
 from gingham_llvm_cpu.system import InstructionSet
 
 UNROLL = 4  # Steps of depth in one turn of the micro-kernel's loop, which makes one prefetch.
+LONG_UNROLL = 8  # The same for long rows, whose few prefetches delay the loads less when spread.
 DEEPEST_SWEEP = 4096  # The length of the table with which `sweep` prefetches.
 OPERAND = (POINTER, POINTER, INDEX, POINTER, INDEX)
 
@@ -94,10 +95,12 @@ class Tiles:
         """Copy columns into panels that are `stride` bytes apart."""
         panels.function.call(self.routines.pack_right, *columns, panels, stride)
 
-    def multiply(self, rows: Operand, panels: Panels, sums: Sums, wanted: Prefetches) -> None:
-        """Multiply up to one tile's rows by all the panels."""
+    def multiply(
+        self, rows: Operand, panels: Panels, sums: Sums, wanted: Prefetches, long: Value | int = 0
+    ) -> None:
+        """Multiply up to one tile's rows by all the panels. `long` rows are contiguous."""
         right = panels.start, panels.stride, panels.columns
-        rows.start.function.call(self.routines.multiply, *rows, *right, *sums, *wanted)
+        rows.start.function.call(self.routines.multiply, *rows, *right, *sums, *wanted, long)
 
     def sweep(self, rows: Operand, panels: Panels, sums: Sums) -> None:
         """Multiply any number of rows. The first few tiles each fetch part of what follows."""
