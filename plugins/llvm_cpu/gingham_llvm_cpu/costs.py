@@ -45,15 +45,16 @@ class Costs(CostModel):
     fetch_left_cycles: float = 0.2  # For an element of a GEMM's operand, from the last cache.
     fetch_right_cycles: float = 0.4  # Weights that were packed beforehand come from memory.
     long_depth: int = 384  # The hardware prefetches contiguous rows so long by itself.
-    fetch_long_cycles: float = 0.05  # For an element of such a row.
+    fetch_long_cycles: float = 0.02  # For an element of such a row.
     first_block_cycles: float = 0.8  # For one of the weights that no earlier task has prefetched.
+    exchange_cycles: float = 0.6  # For an element that another core wrote, or will read.
     pack_left_cycles: float = 1.0  # Copied in runs of a tile's height.
     pack_right_cycles: float = 0.7  # Copied in whole vectors.
     tile_steps: int = 8  # Starting and storing a tile takes as long as so many steps of depth.
     row_of_tiles_cycles: int = 80  # The calls for one row of tiles, and its list of prefetches.
     block_cycles: int = 1_000  # A task's tables of offsets, and its first misses.
     packed_tiles: int = 8  # The left operand's rows are packed three whole cache lines at a time.
-    strip_elements: int = 1024  # Enough for a call of the epilogue to pay.
+    strip_elements: int = 2048  # Enough for a call of the epilogue to pay.
     most_packed_bytes: int = 64 * 2**20  # A second copy of larger weights costs more than it saves.
     most_packed_model_bytes: int = 448 * 2**20  # Likewise of a larger model than BERT base.
 

@@ -130,7 +130,8 @@ def _task_count(problem: _Problem, block: _Block) -> int:
 
 
 def _is_long(problem: _Problem, block: _Block, costs: Costs) -> bool:
-    return problem.left_is_contiguous and block.depth >= costs.long_depth
+    is_deep = block.depth >= costs.long_depth
+    return is_deep and problem.left_is_contiguous and problem.right_is_packed
 
 
 def _candidates(problem: _Problem, costs: Costs) -> Iterator[_Block]:
@@ -162,6 +163,7 @@ def _best_block(problem: _Problem, costs: Costs) -> _Block:
     per_cycle = costs.multiply_adds(problem.dtype)
     left = costs.pack_left_cycles if problem.left_is_transposed else costs.fetch_left_cycles
     right = costs.fetch_right_cycles if problem.right_is_packed else costs.pack_right_cycles
+    own_elements = problem.matrices * problem.rows * (problem.depth + problem.columns) / costs.threads
 
     def cycles(block: _Block) -> float:
         tall, wide, deep = block
@@ -171,7 +173,10 @@ def _best_block(problem: _Problem, costs: Costs) -> _Block:
         rows = tall * (costs.fetch_long_cycles if _is_long(problem, block, costs) else left)
         each = problem.depth * (products + calls + rows + right * wide) + costs.block_cycles
         first = wide * deep * costs.first_block_cycles * problem.right_is_packed
-        return first + costs.finish_cycles(_task_count(problem, block), each)
+        # The kernels before and after give each thread some rows, which stay in its cache.
+        kept = min(1, problem.matrices * ceil_divide(problem.rows, tall) / costs.threads)
+        exchange = (1 - kept) * own_elements * costs.exchange_cycles
+        return first + exchange + costs.finish_cycles(_task_count(problem, block), each)
 
     return min(_candidates(problem, costs), key=cycles)
 
