@@ -66,7 +66,8 @@ class Numbers(NamedTuple):
     strip_rows: Any  # For each call of the epilogue.
     packed_rows: Any  # Of the left operand, at a time. With 0, it is read where it is.
     right_is_packed: Any
-    is_long: Any  # Whether its rows are contiguous, and left to the hardware to prefetch.
+    is_long: Any  # Whether contiguous rows meet packed weights in deep blocks.
+    long_row_bytes: Any  # From one such row to the next, or 0 if they are not to be prefetched.
     prefetches_left: Any
     prefetches_right: Any
     streams: Any
@@ -213,12 +214,15 @@ def gemm_numbers(
     is_wide = block.columns >= 2 * UNROLL * height
     has_turns = block.depth >= 2 * UNROLL * height  # A shallow one has too few to fetch them in.
     is_long = _is_long(problem, block, costs)
+    row_bytes = product.rows[-1].left * itemsize if product.rows else 0
     numbers = [
         *(*epilogue, *prologue, batches, rows, columns, depth, product.parts, *block),
         height * max(1, costs.strip_elements // (height * block.columns)),
         costs.packed_tiles * height if packs_left else 0,
         problem.right_is_packed,
         is_long,
+        # Rows that are pages apart would evict those above from their one set of the first cache.
+        row_bytes if row_bytes % _PAGE else 0,
         not is_long and is_wide and has_turns and not is_transposed and is_far(rows * depth),
         is_far(columns * depth) and not prologue.address,
     ]

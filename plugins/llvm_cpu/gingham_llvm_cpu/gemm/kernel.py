@@ -85,7 +85,7 @@ class _Gemm(GemmTask):
             sums = tiles.below(strip, row)
             below = group.part(function.least(first + row + height, group.extent - height), height)
             wanted = self.prefetcher.for_tiles(below, sums, top + row, is_last)
-            tiles.multiply(group.part(first + row, height), panels, sums, wanted, given.is_long)
+            tiles.multiply(group.part(first + row, height), panels, sums, wanted)
         with function.when(is_last):
             self.finish(top, count, self.left, self.wide, strip.start, strip.stride)
 

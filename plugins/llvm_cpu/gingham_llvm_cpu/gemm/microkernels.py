@@ -12,24 +12,25 @@ from gingham_llvm_cpu.system import CACHE_LINE
 
 def write_multiply(tiles: Tiles, dot: IntegerDot | None) -> Function:
     """`Tiles.multiply`'s routine. With a `dot`, each element is an int32 word of depths."""
-    types = (POINTER, INDEX, INDEX), (POINTER, INDEX, INDEX), (POINTER, POINTER, INDEX)
-    function = tiles.module.function("multiply", *OPERAND, *chain(*types), INDEX)
+    types = (POINTER, INDEX, INDEX), (POINTER, INDEX, INDEX), (POINTER, POINTER, *[INDEX] * 3)
+    function = tiles.module.function("multiply", *OPERAND, *chain(*types))
     left, rows, count, depths, length, right, panel_stride, columns = function.arguments[:8]
-    sums, wanted = Sums(*function.arguments[8:11]), Prefetches(*function.arguments[11:14])
-    most, is_long = tiles.instructions.tile_vectors, function.arguments[14]
+    sums, wanted = Sums(*function.arguments[8:11]), Prefetches(*function.arguments[11:])
+    most = tiles.instructions.tile_vectors
     sizes = [(h + 1, v + 1) for h in range(tiles.height) for v in range(most)]
     kernels = {size: _microkernel(tiles, dot, *size) for size in sizes}
     # Nearly all rows are in tiles of these two heights.
     common = [] if dot else [(tiles.height - 1, most), (tiles.height, most)]
     long = kernels | {size: _microkernel(tiles, dot, *size, is_long=True) for size in common}
     table = tiles.module.table("tiles", [*kernels.values(), *long.values()], function)
-    table = table.at(is_long * len(sizes) + (count - 1) * most - 1, INDEX)
+    table = table.at(wanted.is_long * len(sizes) + (count - 1) * most - 1, INDEX)
     with function.loop(0, ceil_divide(columns, tiles.width)) as panel:
         column = panel * tiles.width
         kernel = table.pointer(function.least(ceil_divide(columns - column, tiles.lanes), most))
         operands = left, rows, depths, length, right.at(panel * panel_stride)
         ahead = wanted.start.at(panel * wanted.stride), wanted.table
-        function.call(kernel, *operands, *ahead, sums.start.at(column, tiles.dtype), *sums[1:])
+        place = sums.start.at(column, tiles.dtype), *sums[1:]
+        function.call(kernel, *operands, *ahead, *place, panel, wanted.row_bytes)
     return function
 
 
@@ -38,9 +39,10 @@ def _microkernel(
 ) -> Function:
     """Sum one tile of products in registers. Long rows need only the first of their `depths`."""
     unroll = LONG_UNROLL if is_long else UNROLL
-    parameters = (POINTER, POINTER, POINTER, INDEX, *[POINTER] * 4, INDEX, INDEX)
+    parameters = (POINTER, POINTER, POINTER, INDEX, *[POINTER] * 4, *[INDEX] * 4)
     function = tiles.module.function(f"tile_{height}x{vectors}_{unroll}", *parameters)
-    left, rows, depths, length, right, ahead, wanted, result, stride, adds = function.arguments
+    left, rows, depths, length, right, ahead, wanted = function.arguments[:7]
+    result, stride, adds, panel_number, row_bytes = function.arguments[7:]
     dtype, lanes = tiles.dtype, tiles.lanes
     left = left.at(depths[0]) if is_long else left
     starts = [left.at(rows[row]) for row in range(height)]
@@ -49,8 +51,7 @@ def _microkernel(
     totals = [[function.variable(zero) for _ in range(vectors)] for _ in starts]
 
     def step(first: Value, k: int) -> None:
-        panel = right.at(first * tiles.width, dtype)
-        table = depths.at(first, INDEX)
+        panel, table = right.at(first * tiles.width, dtype), depths.at(first, INDEX)
         if steps := tiles.instructions.fetches_ahead:
             coming = panel.at((k + steps) * tiles.width, dtype)
             for line in range(0, vectors * lanes * tiles.itemsize, CACHE_LINE):
@@ -58,8 +59,9 @@ def _microkernel(
         factors = [
             panel.at(k * tiles.width + v * lanes, dtype).load(dtype, lanes) for v in range(vectors)
         ]
+        depth = None if is_long else table[k]
         for start, row in zip(starts, totals, strict=True):
-            place = start.at(first, dtype).at(k, dtype) if is_long else start.at(table[k])
+            place = start.at(depth) if depth else start.at(first, dtype).at(k, dtype)
             scalar = place.load(dtype).spread(lanes)
             for factor, total in zip(factors, row, strict=True):
                 total.set(multiply_add(scalar, factor, total.get()))
@@ -68,10 +70,14 @@ def _microkernel(
     unrolled = height >= tiles.height - 2 and vectors == tiles.instructions.tile_vectors
     whole = length & -unroll if unrolled else 0
     if unrolled:
+        pair = height + function.least(2 * panel_number, tiles.height - 2)
+        below = _TwoRows(tiles, starts[0].at(pair * row_bytes), row_bytes) if is_long else None
         with function.loop(0, whole, unroll) as k:
             run = ahead.at(wanted.at(k * (8 // unroll)).load(INDEX))
             for line in range(0, tiles.width * tiles.itemsize, CACHE_LINE):
                 function.prefetch(run.at(line), 2)
+            if below:
+                below.fetch()
             if dot:  # Unrolled, integer sums are regrouped until the registers spill.
                 with function.loop(0, unroll) as turn:
                     step(k + turn, 0)
@@ -92,3 +98,16 @@ def _microkernel(
     for place, total in places:
         place.store(total.get())
     return function
+
+
+class _TwoRows:
+    """Prefetches two rows by turns, as fast as a long tile reads its own."""
+
+    def __init__(self, tiles: Tiles, first: Value, row_bytes: Value) -> None:
+        self._first, self._both = first.opaque(), 2 * LONG_UNROLL * tiles.itemsize
+        self._offset, self._move = first.function.variable(0), first.function.variable(row_bytes)
+
+    def fetch(self) -> None:
+        self._first.function.prefetch(self._first.at(self._offset.get()), 2)
+        self._offset.set(self._offset.get() + self._move.get())
+        self._move.set(self._both - self._move.get())

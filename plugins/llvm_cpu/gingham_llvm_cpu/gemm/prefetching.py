@@ -1,8 +1,8 @@
 """What the micro-kernel fetches as it works, one address in each turn.
 
 Before a row of tiles, a list is made of the rows below, the open sums, the epilogue's operands and
-a share of the right operand's next block. Long rows need no list: the hardware follows them, and
-each tile just moves on through the panel that will replace its own.
+a share of the right operand's next block. Long rows need no list: each tile moves on through the
+panel that will replace its own, and through two of the rows below.
 """
 
 from __future__ import annotations
@@ -112,11 +112,11 @@ class Prefetcher:
     def for_tiles(self, below: Operand, sums: Sums, top: Value, is_last: Value) -> Prefetches:
         """Return what a row of tiles fetches. It begins at row `top` of the result."""
         task, wanted, following = self._task, self._wanted, self._following
-        function, tiles, height = task.function, task.tiles, below.extent
+        function, given, tiles, height = task.function, task.given, task.tiles, below.extent
         ahead, share = self._ahead.get(), self._share.get()
         self._ahead.set(ahead + share)
         wanted.count.set(0)
-        with function.when(task.given.prefetches_left.differs(0)):
+        with function.when(given.prefetches_left.differs(0)):
             wanted.add_along_depth(below, self._run)
         with function.when(task.stays_open & ~self._is_long):
             next_sums = _address(tiles.below(sums, height).start)
@@ -127,7 +127,7 @@ class Prefetcher:
             count = function.least(following.count.get() - ahead, share)
             wanted.add_table(function.constant(0), following.table.at(ahead, INDEX), count)
         start = function.select(self._is_long, ahead, 0).convert("inttoptr", POINTER)
-        return Prefetches(start, wanted.table, self._stride)
+        return Prefetches(start, wanted.table, self._stride, given.is_long, given.long_row_bytes)
 
     def _want_streams(self, top: Value, height: Value) -> None:
         task, function, fields = self._task, self._task.function, len(Stream._fields)

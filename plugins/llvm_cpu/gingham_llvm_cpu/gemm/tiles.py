@@ -11,7 +11,7 @@ from gingham_llvm_cpu.ir import INDEX, POINTER, Module, Value, ceil_divide
 from gingham_llvm_cpu.system import InstructionSet
 
 UNROLL = 4  # Steps of depth in one turn of the micro-kernel's loop, which makes one prefetch.
-LONG_UNROLL = 8  # The same for long rows, whose few prefetches delay the loads less when spread.
+LONG_UNROLL = 8  # The same for long rows. Their prefetches are few, and do best far apart.
 DEEPEST_SWEEP = 4096  # The length of the table with which `sweep` prefetches.
 OPERAND = (POINTER, POINTER, INDEX, POINTER, INDEX)
 
@@ -40,11 +40,16 @@ class Panels(NamedTuple):
 
 class Prefetches(NamedTuple):
     """What the micro-kernel asks for as it works: in turn `i` on panel `p`, one row of a panel's
-    bytes at `start + table[i] + p * stride`. A wrong address does no harm."""
+    bytes at `start + table[i] + p * stride`. A wrong address does no harm.
+
+    Long rows are contiguous. Their tiles also fetch two each of the rows below, `row_bytes` apart.
+    """
 
     start: Value
     table: Value
     stride: Value
+    is_long: Any = 0
+    row_bytes: Any = 0
 
 
 class Sums(NamedTuple):
@@ -95,12 +100,10 @@ class Tiles:
         """Copy columns into panels that are `stride` bytes apart."""
         panels.function.call(self.routines.pack_right, *columns, panels, stride)
 
-    def multiply(
-        self, rows: Operand, panels: Panels, sums: Sums, wanted: Prefetches, long: Value | int = 0
-    ) -> None:
-        """Multiply up to one tile's rows by all the panels. `long` rows are contiguous."""
+    def multiply(self, rows: Operand, panels: Panels, sums: Sums, wanted: Prefetches) -> None:
+        """Multiply up to one tile's rows by all the panels."""
         right = panels.start, panels.stride, panels.columns
-        rows.start.function.call(self.routines.multiply, *rows, *right, *sums, *wanted, long)
+        rows.start.function.call(self.routines.multiply, *rows, *right, *sums, *wanted)
 
     def sweep(self, rows: Operand, panels: Panels, sums: Sums) -> None:
         """Multiply any number of rows. The first few tiles each fetch part of what follows."""
