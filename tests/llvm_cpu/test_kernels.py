@@ -1,5 +1,6 @@
 """What is particular to the CPU's kernels: Winograd, sharing among shapes, and threads."""
 
+import math
 import subprocess
 import sys
 
@@ -11,13 +12,15 @@ import gingham
 from gingham import dtypes, ops
 from gingham.compiler.program import walk
 from gingham.devices import using
+from gingham.ops import views
 from gingham.plugin.compiler import Axis, Contract
 from gingham.tensor import as_tensor
 from gingham.testing import Inputs
-from gingham_llvm_cpu import native, system
+from gingham_llvm_cpu import kernels, native, system
 from gingham_llvm_cpu.costs import Costs
+from gingham_llvm_cpu.depthwise import Depthwise
 from gingham_llvm_cpu.device import CpuDevice
-from gingham_llvm_cpu.gemm.blocking import gemm_numbers
+from gingham_llvm_cpu.gemm.blocking import Numbers, gemm_numbers
 from gingham_llvm_cpu.winograd.lowering import WinogradConv, WinogradGradient
 from llvm_cpu.guard_pages import guarded
 
@@ -45,6 +48,52 @@ def test_winograd_and_its_gradients(image, filters, padding, fixed):
     assert {WinogradConv, WinogradGradient} <= {type(getattr(s.kernel, "op", 0)) for s in steps}
     with guarded():
         trial.check(device)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize(
+    ("image", "window", "strides", "dilations", "padding"),
+    [
+        ((2, 37, 70, 24), (7, 7), (1, 1), (1, 1), ((3, 3), (3, 3))),
+        ((1, 20, 23, 77), (5, 5), (2, 2), (1, 1), ((1, 2), (2, 2))),
+        ((3, 19, 30, 17), (3, 4), (1, 3), (4, 2), ((-2, 9), (11, -3))),
+        ((1, 2, 1, 16), (9, 9), (1, 1), (1, 1), ((4, 4), (4, 4))),
+        ((2, 150, 33), (31,), (1,), (1,), ((30, 0),)),
+        ((1, 130, 260, 16), (4, 4), (4, 4), (21, 21), ((30, 30), (30, 30))),
+    ],
+)
+def test_large_depthwise_windows(image, window, strides, dilations, padding, dtype):
+    inputs, device, channels = Inputs(0), cpu(3), image[-1]
+    conv = ops.Conv(strides, padding, dilations, (1,) * len(window), channels)
+    y = conv(inputs.normal(image, dtype), inputs.normal((*window, 1, channels), dtype))
+    trial = inputs.trial([ops.Relu()(y + inputs.normal((channels,), dtype))])
+    steps = walk(device.compile(trial.graph, trial.roles).plan.main.steps)
+    assert Depthwise in {type(getattr(step.kernel, "op", 0)) for step in steps}
+    with guarded():
+        trial.check(device)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("sizes", [(5, 16, 384), (49, 200, 1024), (200, 70, 1543), (7, 33, 767)])
+def test_long_rows_by_packed_weights(sizes, dtype, monkeypatch):
+    (rows, columns, depth), inputs, jobs = sizes, Inputs(0), []
+    numbers = kernels.gemm_numbers
+    monkeypatch.setattr(kernels, "gemm_numbers", lambda *a: jobs.append(numbers(*a)) or jobs[-1])
+    x = views.box(inputs.normal((2, rows, depth + 3), dtype), (0, 0, 3), (2, rows, depth))
+    weights = inputs.fix(inputs.normal((depth, columns), dtype))
+    product = ops.Dot("bmk", "kn", "bmn")(x, weights) + inputs.normal((rows, columns), dtype)
+    with guarded():
+        inputs.trial([product]).check(cpu(3))
+    assert any(found[Numbers._fields.index("is_long")] for found, _ in jobs)
+
+
+def test_erf_is_accurate_and_ends_at_exactly_one():
+    x = np.concatenate([np.linspace(-5, 5, 10**5), np.geomspace(1e-30, 1e30, 999), [-np.inf]])
+    x = x.astype("float32")
+    with using(cpu(1)):
+        found = gingham.jit(keras.ops.erf)(x).numpy()
+    assert (found[abs(x) >= 4] == np.sign(x[abs(x) >= 4])).all() and abs(found).max() == 1
+    np.testing.assert_array_max_ulp(found, np.array([*map(math.erf, x)], "float32"), 6)
 
 
 def test_a_short_last_batch_compiles_no_new_contraction(monkeypatch):

@@ -182,8 +182,8 @@ def _conv(build: Builder) -> Node:
     divisors = [n for n in range(1, channels + 1) if channels % n == 0]
     groups = random.choice([1, 1, channels, random.choice(divisors)])
     filters = groups * random.choice([1, 1, 2] if groups > 1 else [1, 3, 8, 17, 32])
-    window = random.choices([1, 2, 3, 3, 3], k=rank)
-    padding = [(random.randint(-1, 2), random.randint(size - 2, 2)) for size in window]
+    window = random.choices([1, 3, 4, 5, 7] if groups == channels > 1 else [1, 2, 3, 3, 3], k=rank)
+    padding = [(random.randint(-1, 2), random.randint(n - 2, max(2, n - 1))) for n in window]
     strides, dilations, spread = (
         tuple(random.choices([1, 2, 2, 3], k=rank)) if build.chance(0.25) else (1,) * rank
         for _ in range(3)

@@ -156,7 +156,10 @@ class _Writer(TaskWriter):
     def _copy_block(self) -> None:
         function, given, lanes = self.function, self.given, self.tiles.lanes
         zero, whole = function.constant(0, FLOAT, lanes), self.deep & -lanes
-        length, left = self.across.reach(given.block_width), self.x * self.across.stride - given.left
+        length, left = (
+            self.across.reach(given.block_width),
+            self.x * self.across.stride - given.left,
+        )
         with function.loop(0, self.down.reach(self.tall)) as row:
             y = self.y * self.down.stride - given.top + row
             end = function.greatest(function.least(given.width - left, length), 0)
@@ -183,7 +186,9 @@ class _Writer(TaskWriter):
         (taps, step, dilation), lanes = self.across, self.tiles.lanes
         uses = sorted((n * step + t * dilation, n, t) for n in range(self.run) for t in range(taps))
         with function.loop(0, count, self.run) as first:
-            totals = [function.variable(function.constant(0, FLOAT, lanes)) for _ in range(self.run)]
+            totals = [
+                function.variable(function.constant(0, FLOAT, lanes)) for _ in range(self.run)
+            ]
             with function.loop(0, self.down.taps) as row:
                 line = pixels.at(row * self.down.dilation * line_bytes)
                 line = line.at(first * step * lanes, FLOAT)

@@ -64,6 +64,7 @@ _CONVOLUTIONS: dict[str, tuple[Conv, Shape, Shape]] = {
     "grouped": (_conv(padding=_SAME, groups=3), (2, 6, 7, 12), (3, 3, 4, 15)),
     "depthwise": (_conv(padding=_SAME, groups=35), (2, 9, 10, 35), (3, 3, 1, 35)),
     "depthwise_strided": (_conv(stride=2, padding=(1, 2), groups=8), (2, 11, 9, 8), (5, 5, 1, 16)),
+    "depthwise_7x7": (_conv(padding=(3, 3), groups=43), (2, 9, 15, 43), (7, 7, 1, 43)),
     "causal_1d": (_conv(1, padding=(8, 0), dilation=4), (3, 37, 6), (3, 6, 20)),
     "3d": (_conv(3, stride=2, padding=(0, 1)), (2, 5, 6, 7, 3), (2, 3, 2, 3, 9)),
     "everything": (Conv((2, 3), ((3, -1), (0, 4)), (1, 2), (3, 2), 2), (2, 5, 6, 4), (3, 2, 2, 6)),
@@ -93,6 +94,11 @@ def _dense_layers(inputs: Inputs) -> list[Node]:
     return inputs.with_gradients(
         ops.Tanh()(_MATMUL(hidden, inputs.normal((70, 20), scale=0.1)) + x)
     )
+
+
+def _deep_weights(inputs: Inputs) -> list[Node]:
+    x, weights = inputs.whole((34, 1003)), inputs.fix(inputs.whole((1003, 150)))
+    return [_MATMUL(x, weights) + inputs.whole((34, 150))]
 
 
 def _epilogues(inputs: Inputs) -> list[Node]:
@@ -129,11 +135,12 @@ def cases() -> Iterator[Case]:
     for name, product in _PRODUCTS.items():
         yield Case(f"dot/{name}", partial(_product, *product), quick=name == "over_tiles")
     yield Case("dot/dense_layers", _dense_layers, quick=True)
+    yield Case("dot/deep_weights", _deep_weights, quick=True)
     yield Case("dot/epilogues", _epilogues)
     yield Case("dot/viewed_operands", _viewed_operands)
     yield Case("dot/not_finite", _not_finite, quick=True)
     for name, convolution in _CONVOLUTIONS.items():
-        quick = name in ("3x3", "depthwise")
+        quick = name in ("3x3", "depthwise", "depthwise_7x7")
         yield Case(f"conv/{name}", partial(_convolution, *convolution), quick=quick)
     yield Case("conv/channels_first", _channels_first)
     for dtype in NUMBERS:

@@ -164,7 +164,9 @@ def _best_block(problem: _Problem, costs: Costs) -> _Block:
     per_cycle = costs.multiply_adds(problem.dtype)
     left = costs.pack_left_cycles if problem.left_is_transposed else costs.fetch_left_cycles
     right = costs.fetch_right_cycles if problem.right_is_packed else costs.pack_right_cycles
-    own_elements = problem.matrices * problem.rows * (problem.depth + problem.columns) / costs.threads
+    own_elements = (
+        problem.matrices * problem.rows * (problem.depth + problem.columns) / costs.threads
+    )
 
     def cycles(block: _Block) -> float:
         tall, wide, deep = block
@@ -196,7 +198,9 @@ def gemm_numbers(
     is_transposed = abs(product.depth[-1].left) * itemsize >= CACHE_LINE
     is_contiguous = [axis.left for axis in product.depth] == [1]
     sizes = batches * product.parts, rows, columns, ceil_divide(depth, product.parts)
-    problem = _Problem(*sizes, dtype, is_transposed, is_contiguous, isinstance(product, PackedContract))
+    problem = _Problem(
+        *sizes, dtype, is_transposed, is_contiguous, isinstance(product, PackedContract)
+    )
     block = _best_block(problem, costs)
 
     def is_far(elements: int) -> bool:

@@ -64,7 +64,7 @@ class Prefetcher:
         self._stride: Value
 
     def begin(self, panels: Panels, first: Value, deep: Value) -> None:
-        """Find the block of the right operand after these panels: this task's, or the next one's."""
+        """Find the right operand's next block: this task's, or else the next task's first."""
         task, function, given = self._task, self._task.function, self._task.given
         goes_on, beside = first + deep < task.end, task.left + given.block_columns
         depth = function.select(goes_on, first + deep, task.start)
