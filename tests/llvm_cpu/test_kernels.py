@@ -16,11 +16,11 @@ from gingham.ops import views
 from gingham.plugin.compiler import Axis, Contract
 from gingham.tensor import as_tensor
 from gingham.testing import Inputs
-from gingham_llvm_cpu import kernels, native, system
+from gingham_llvm_cpu import native, system
 from gingham_llvm_cpu.costs import Costs
 from gingham_llvm_cpu.depthwise import Depthwise
 from gingham_llvm_cpu.device import CpuDevice
-from gingham_llvm_cpu.gemm.blocking import Numbers, gemm_numbers
+from gingham_llvm_cpu.gemm.blocking import gemm_numbers, has_long_rows
 from gingham_llvm_cpu.winograd.lowering import WinogradConv, WinogradGradient
 from llvm_cpu.guard_pages import guarded
 
@@ -75,16 +75,16 @@ def test_large_depthwise_windows(image, window, strides, dilations, padding, dty
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize("sizes", [(5, 16, 384), (49, 200, 1024), (200, 70, 1543), (7, 33, 767)])
-def test_long_rows_by_packed_weights(sizes, dtype, monkeypatch):
-    (rows, columns, depth), inputs, jobs = sizes, Inputs(0), []
-    numbers = kernels.gemm_numbers
-    monkeypatch.setattr(kernels, "gemm_numbers", lambda *a: jobs.append(numbers(*a)) or jobs[-1])
+def test_long_rows_by_packed_weights(sizes, dtype):
+    (rows, columns, depth), inputs, device = sizes, Inputs(0), cpu(3)
     x = views.box(inputs.normal((2, rows, depth + 3), dtype), (0, 0, 3), (2, rows, depth))
     weights = inputs.fix(inputs.normal((depth, columns), dtype))
     product = ops.Dot("bmk", "kn", "bmn")(x, weights) + inputs.normal((rows, columns), dtype)
+    trial = inputs.trial([product])
+    (step,) = walk(device.compile(trial.graph, trial.roles).plan.main.steps)
+    assert has_long_rows(step.kernel.op, dtype, device.costs)
     with guarded():
-        inputs.trial([product]).check(cpu(3))
-    assert any(found[Numbers._fields.index("is_long")] for found, _ in jobs)
+        trial.check(device)
 
 
 def test_erf_is_accurate_and_ends_at_exactly_one():

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gingham.plugin import dtypes
+from gingham.plugin import DType, dtypes
 from gingham.plugin.compiler import (
     Anchored,
     Axis,
@@ -28,8 +28,9 @@ from gingham_llvm_cpu.depthwise import Depthwise, depthwise_job
 from gingham_llvm_cpu.forms import Binding, separate
 from gingham_llvm_cpu.fourier.kernel import fourier_job
 from gingham_llvm_cpu.fourier.lowering import Stockham
-from gingham_llvm_cpu.gemm.blocking import Prologue, gemm_numbers
+from gingham_llvm_cpu.gemm.blocking import Prologue, gemm_numbers, has_long_rows
 from gingham_llvm_cpu.gemm.kernel import gemm_source
+from gingham_llvm_cpu.gemm.microkernels import long_tile_source
 from gingham_llvm_cpu.gemm.tiles import Routines
 from gingham_llvm_cpu.memory import address_of
 from gingham_llvm_cpu.scatter import PartialScatter, partial_scatter_job, scatter_job
@@ -138,8 +139,7 @@ class KernelMaker:
             job, needs = self._weight_product(op, epilogue, binding)
             offsets = [op.offset if index == 1 else 0 for index in range(op.format.operands)]
         elif isinstance(op, Contract):
-            numbers = gemm_numbers(op, dtype, self.costs, epilogue.addresses, binding.streams)
-            job = Job(gemm_source, (instructions, dtype, None), *numbers)
+            job, needs = self._product(op, dtype, epilogue, binding)
             offsets = [n * dtypes.itemsize(dtype) for n in (op.left_offset, op.right_offset)]
         elif isinstance(op, Depthwise):
             job, offsets = depthwise_job(op, self.costs, epilogue.addresses), [0, 0]
@@ -151,6 +151,15 @@ class KernelMaker:
             offset = op.layout.offset if isinstance(op, WinogradConv) and op.layout else 0
             offsets = [0, offset * dtypes.itemsize(dtype)]
         return self._invoke(job, [*enumerate(offsets), *binding.pointers], epilogue, needs)
+
+    def _product(
+        self, op: Contract, dtype: DType, epilogue: _Callback, binding: Binding
+    ) -> tuple[Job, native.Library | None]:
+        settings, is_long = (self._instructions, dtype), has_long_rows(op, dtype, self.costs)
+        library = self._library(long_tile_source, *settings) if is_long else None
+        tile = library.address("kernel") if library else 0
+        given = op, dtype, self.costs, epilogue.addresses, binding.streams
+        return Job(gemm_source, (*settings, None), *gemm_numbers(*given, long_tile=tile)), library
 
     def _weight_product(
         self, op: WeightProduct, epilogue: _Callback, binding: Binding

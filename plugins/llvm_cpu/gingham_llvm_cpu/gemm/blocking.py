@@ -66,8 +66,8 @@ class Numbers(NamedTuple):
     strip_rows: Any  # For each call of the epilogue.
     packed_rows: Any  # Of the left operand, at a time. With 0, it is read where it is.
     right_is_packed: Any
-    is_long: Any  # Whether contiguous rows meet packed weights in deep blocks.
-    long_row_bytes: Any  # From one such row to the next, or 0 if they are not to be prefetched.
+    long_tile: Any  # The address of the micro-kernel for long rows, or 0 if these are not.
+    long_row_bytes: Any  # From one long row to the next, or 0 if they are not to be prefetched.
     prefetches_left: Any
     prefetches_right: Any
     streams: Any
@@ -131,6 +131,7 @@ def _task_count(problem: _Problem, block: _Block) -> int:
 
 
 def _is_long(problem: _Problem, block: _Block, costs: Costs) -> bool:
+    """Long rows are contiguous, and meet packed weights in deep blocks."""
     is_deep = block.depth >= costs.long_depth
     return is_deep and problem.left_is_contiguous and problem.right_is_packed
 
@@ -164,9 +165,7 @@ def _best_block(problem: _Problem, costs: Costs) -> _Block:
     per_cycle = costs.multiply_adds(problem.dtype)
     left = costs.pack_left_cycles if problem.left_is_transposed else costs.fetch_left_cycles
     right = costs.fetch_right_cycles if problem.right_is_packed else costs.pack_right_cycles
-    own_elements = (
-        problem.matrices * problem.rows * (problem.depth + problem.columns) / costs.threads
-    )
+    row_elements = problem.matrices * problem.rows * (problem.depth + problem.columns)
 
     def cycles(block: _Block) -> float:
         tall, wide, deep = block
@@ -178,10 +177,25 @@ def _best_block(problem: _Problem, costs: Costs) -> _Block:
         first = wide * deep * costs.first_block_cycles * problem.right_is_packed
         # The kernels before and after give each thread some rows, which stay in its cache.
         kept = min(1, problem.matrices * ceil_divide(problem.rows, tall) / costs.threads)
-        exchange = (1 - kept) * own_elements * costs.exchange_cycles
+        exchange = (1 - kept) * row_elements / costs.threads * costs.exchange_cycles
         return first + exchange + costs.finish_cycles(_task_count(problem, block), each)
 
     return min(_candidates(problem, costs), key=cycles)
+
+
+def _problem(product: Contract, dtype: DType) -> _Problem:
+    batches, rows, columns, depth = product.sizes
+    sizes = batches * product.parts, rows, columns, ceil_divide(depth, product.parts)
+    is_transposed = abs(product.depth[-1].left) * dtypes.itemsize(dtype) >= CACHE_LINE
+    is_contiguous = [axis.left for axis in product.depth] == [1]
+    return _Problem(
+        *sizes, dtype, is_transposed, is_contiguous, isinstance(product, PackedContract)
+    )
+
+
+def has_long_rows(product: Contract, dtype: DType, costs: Costs) -> bool:
+    problem = _problem(product, dtype)
+    return _is_long(problem, _best_block(problem, costs), costs)
 
 
 def gemm_numbers(
@@ -191,17 +205,13 @@ def gemm_numbers(
     epilogue: tuple[int, int],
     streams: Sequence[Stream],
     prologue: Prologue = _PLAIN_PACKING,
+    long_tile: int = 0,
 ) -> tuple[list[int], int]:
     """Return the kernel's numbers, and how many tasks it has."""
     batches, rows, columns, depth = product.sizes
     itemsize, height = dtypes.itemsize(dtype), costs.instructions.tile_rows
-    is_transposed = abs(product.depth[-1].left) * itemsize >= CACHE_LINE
-    is_contiguous = [axis.left for axis in product.depth] == [1]
-    sizes = batches * product.parts, rows, columns, ceil_divide(depth, product.parts)
-    problem = _Problem(
-        *sizes, dtype, is_transposed, is_contiguous, isinstance(product, PackedContract)
-    )
-    block = _best_block(problem, costs)
+    problem = _problem(product, dtype)
+    block, is_transposed = _best_block(problem, costs), problem.left_is_transposed
 
     def is_far(elements: int) -> bool:
         return batches * elements * itemsize > costs.threads * costs.panels_bytes
@@ -217,17 +227,16 @@ def gemm_numbers(
     # In a narrow block, listing the next rows takes longer than waiting for them.
     is_wide = block.columns >= 2 * UNROLL * height
     has_turns = block.depth >= 2 * UNROLL * height  # A shallow one has too few to fetch them in.
-    is_long = _is_long(problem, block, costs)
     row_bytes = product.rows[-1].left * itemsize if product.rows else 0
     numbers = [
         *(*epilogue, *prologue, batches, rows, columns, depth, product.parts, *block),
         height * max(1, costs.strip_elements // (height * block.columns)),
         costs.packed_tiles * height if packs_left else 0,
         problem.right_is_packed,
-        is_long,
+        long_tile,
         # Rows that are pages apart would evict those above from their one set of the first cache.
         row_bytes if row_bytes % _PAGE else 0,
-        not is_long and is_wide and has_turns and not is_transposed and is_far(rows * depth),
+        not long_tile and is_wide and has_turns and not is_transposed and is_far(rows * depth),
         is_far(columns * depth) and not prologue.address,
     ]
     streams = streams[:MOST_STREAMS] if has_turns and is_far(rows * columns * len(streams)) else []

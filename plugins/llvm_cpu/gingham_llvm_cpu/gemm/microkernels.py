@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from itertools import chain
 
+from gingham.plugin import DType
 from gingham_llvm_cpu.gemm.tiles import LONG_UNROLL, OPERAND, UNROLL, Prefetches, Sums, Tiles
 from gingham_llvm_cpu.integer_dots import IntegerDot
-from gingham_llvm_cpu.ir import INDEX, POINTER, Function, Value, ceil_divide
-from gingham_llvm_cpu.system import CACHE_LINE
+from gingham_llvm_cpu.ir import INDEX, POINTER, Function, Module, Value, ceil_divide
+from gingham_llvm_cpu.system import CACHE_LINE, InstructionSet
 
 
 def write_multiply(tiles: Tiles, dot: IntegerDot | None) -> Function:
@@ -17,21 +18,29 @@ def write_multiply(tiles: Tiles, dot: IntegerDot | None) -> Function:
     left, rows, count, depths, length, right, panel_stride, columns = function.arguments[:8]
     sums, wanted = Sums(*function.arguments[8:11]), Prefetches(*function.arguments[11:])
     most = tiles.instructions.tile_vectors
-    sizes = [(h + 1, v + 1) for h in range(tiles.height) for v in range(most)]
-    kernels = {size: _microkernel(tiles, dot, *size) for size in sizes}
-    # Nearly all rows are in tiles of these two heights.
-    common = [] if dot else [(tiles.height - 1, most), (tiles.height, most)]
-    long = kernels | {size: _microkernel(tiles, dot, *size, is_long=True) for size in common}
-    table = tiles.module.table("tiles", [*kernels.values(), *long.values()], function)
-    table = table.at(wanted.is_long * len(sizes) + (count - 1) * most - 1, INDEX)
+    kernels = [
+        _microkernel(tiles, dot, h + 1, v + 1) for h in range(tiles.height) for v in range(most)
+    ]
+    table = tiles.module.table("tiles", kernels, function).at((count - 1) * most - 1, INDEX)
+    is_long = wanted.long_tile.differs(0) & count.equals(tiles.height)
+    long_tile = wanted.long_tile.convert("inttoptr", POINTER)
     with function.loop(0, ceil_divide(columns, tiles.width)) as panel:
         column = panel * tiles.width
-        kernel = table.pointer(function.least(ceil_divide(columns - column, tiles.lanes), most))
+        vectors = function.least(ceil_divide(columns - column, tiles.lanes), most)
+        kernel = function.select(is_long & vectors.equals(most), long_tile, table.pointer(vectors))
         operands = left, rows, depths, length, right.at(panel * panel_stride)
         ahead = wanted.start.at(panel * wanted.stride), wanted.table
         place = sums.start.at(column, tiles.dtype), *sums[1:]
         function.call(kernel, *operands, *ahead, *place, panel, wanted.row_bytes)
     return function
+
+
+def long_tile_source(instructions: InstructionSet, dtype: DType) -> str:
+    """The largest tile again, for long rows. It is apart, so that few models wait for its build."""
+    module = Module()
+    size = instructions.tile_rows, instructions.tile_vectors
+    _microkernel(Tiles(module, instructions, dtype), None, *size, is_long=True)
+    return str(module)
 
 
 def _microkernel(
@@ -40,7 +49,9 @@ def _microkernel(
     """Sum one tile of products in registers. Long rows need only the first of their `depths`."""
     unroll = LONG_UNROLL if is_long else UNROLL
     parameters = (POINTER, POINTER, POINTER, INDEX, *[POINTER] * 4, *[INDEX] * 4)
-    function = tiles.module.function(f"tile_{height}x{vectors}_{unroll}", *parameters)
+    function = tiles.module.function(
+        "kernel" if is_long else f"tile_{height}x{vectors}", *parameters
+    )
     left, rows, depths, length, right, ahead, wanted = function.arguments[:7]
     result, stride, adds, panel_number, row_bytes = function.arguments[7:]
     dtype, lanes = tiles.dtype, tiles.lanes
@@ -70,7 +81,7 @@ def _microkernel(
     unrolled = height >= tiles.height - 2 and vectors == tiles.instructions.tile_vectors
     whole = length & -unroll if unrolled else 0
     if unrolled:
-        pair = height + function.least(2 * panel_number, tiles.height - 2)
+        pair = height + function.least(2 * panel_number, height - 2)
         below = _TwoRows(tiles, starts[0].at(pair * row_bytes), row_bytes) if is_long else None
         with function.loop(0, whole, unroll) as k:
             run = ahead.at(wanted.at(k * (8 // unroll)).load(INDEX))

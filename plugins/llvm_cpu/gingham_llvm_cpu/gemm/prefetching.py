@@ -55,7 +55,7 @@ class Prefetcher:
     def __init__(self, task: GemmTask) -> None:
         self._task, function, width = task, task.function, task.tiles.width
         self._run = ceil_divide(task.wide, width) * width
-        self._is_long = task.given.is_long.differs(0)
+        self._is_long = task.given.long_tile.differs(0)
         self._following = _Runs(function, task.table(MOST_DEPTH + MOST_COLUMNS))
         self._wanted = _Runs(function, task.table(2 * MOST_DEPTH + _ENTRIES * MOST_STREAMS))
         self._columns, self._depths = task.table(MOST_COLUMNS), task.table(MOST_DEPTH)
@@ -127,7 +127,7 @@ class Prefetcher:
             count = function.least(following.count.get() - ahead, share)
             wanted.add_table(function.constant(0), following.table.at(ahead, INDEX), count)
         start = function.select(self._is_long, ahead, 0).convert("inttoptr", POINTER)
-        return Prefetches(start, wanted.table, self._stride, given.is_long, given.long_row_bytes)
+        return Prefetches(start, wanted.table, self._stride, given.long_tile, given.long_row_bytes)
 
     def _want_streams(self, top: Value, height: Value) -> None:
         task, function, fields = self._task, self._task.function, len(Stream._fields)

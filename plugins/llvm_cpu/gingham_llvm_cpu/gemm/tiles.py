@@ -42,13 +42,14 @@ class Prefetches(NamedTuple):
     """What the micro-kernel asks for as it works: in turn `i` on panel `p`, one row of a panel's
     bytes at `start + table[i] + p * stride`. A wrong address does no harm.
 
-    Long rows are contiguous. Their tiles also fetch two each of the rows below, `row_bytes` apart.
+    `long_tile` is the address of the micro-kernel for long rows, if these are. It also fetches two
+    of the rows below, which are `row_bytes` apart.
     """
 
     start: Value
     table: Value
     stride: Value
-    is_long: Any = 0
+    long_tile: Any = 0
     row_bytes: Any = 0
 
 
