@@ -74,7 +74,7 @@ def test_large_depthwise_windows(image, window, strides, dilations, padding, dty
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
-@pytest.mark.parametrize("sizes", [(5, 16, 384), (49, 200, 1024), (200, 70, 1543), (7, 33, 767)])
+@pytest.mark.parametrize("sizes", [(18, 144, 384), (49, 200, 1024), (200, 70, 1543), (23, 97, 767)])
 def test_long_rows_by_packed_weights(sizes, dtype):
     (rows, columns, depth), inputs, device = sizes, Inputs(0), cpu(3)
     x = views.box(inputs.normal((2, rows, depth + 3), dtype), (0, 0, 3), (2, rows, depth))

@@ -45,6 +45,7 @@ class Costs(CostModel):
     fetch_left_cycles: float = 0.2  # For an element of a GEMM's operand, from the last cache.
     fetch_right_cycles: float = 0.4  # Weights that were packed beforehand come from memory.
     long_depth: int = 384  # Contiguous rows of this length have a micro-kernel of their own.
+    fewest_long_rows: int = 36  # Fewer would leave it too few turns to prefetch the next block.
     fetch_long_cycles: float = 0.02  # For an element of such a row.
     first_block_cycles: float = 0.8  # For one of the weights that no earlier task has prefetched.
     exchange_cycles: float = 0.6  # For an element that another core wrote, or will read.

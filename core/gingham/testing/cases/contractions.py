@@ -97,8 +97,8 @@ def _dense_layers(inputs: Inputs) -> list[Node]:
 
 
 def _deep_weights(inputs: Inputs) -> list[Node]:
-    x, weights = inputs.whole((34, 1003)), inputs.fix(inputs.whole((1003, 150)))
-    return [_MATMUL(x, weights) + inputs.whole((34, 150))]
+    x, weights = inputs.whole((40, 1003)), inputs.fix(inputs.whole((1003, 150)))
+    return [_MATMUL(x, weights) + inputs.whole((40, 150))]
 
 
 def _epilogues(inputs: Inputs) -> list[Node]:

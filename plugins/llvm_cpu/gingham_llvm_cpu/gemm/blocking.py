@@ -132,8 +132,8 @@ def _task_count(problem: _Problem, block: _Block) -> int:
 
 def _is_long(problem: _Problem, block: _Block, costs: Costs) -> bool:
     """Long rows are contiguous, and meet packed weights in deep blocks."""
-    is_deep = block.depth >= costs.long_depth
-    return is_deep and problem.left_is_contiguous and problem.right_is_packed
+    is_large = block.depth >= costs.long_depth and block.rows >= costs.fewest_long_rows
+    return is_large and problem.left_is_contiguous and problem.right_is_packed
 
 
 def _candidates(problem: _Problem, costs: Costs) -> Iterator[_Block]:
