@@ -3,6 +3,7 @@
 import math
 import subprocess
 import sys
+from dataclasses import replace
 
 import keras
 import numpy as np
@@ -74,9 +75,11 @@ def test_large_depthwise_windows(image, window, strides, dilations, padding, dty
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
-@pytest.mark.parametrize("sizes", [(18, 144, 384), (49, 200, 1024), (200, 70, 1543), (23, 97, 767)])
+@pytest.mark.parametrize("sizes", [(5, 144, 384), (49, 200, 1024), (200, 70, 1543), (23, 97, 767)])
 def test_long_rows_by_packed_weights(sizes, dtype):
     (rows, columns, depth), inputs, device = sizes, Inputs(0), cpu(3)
+    eager = replace(device.costs, fewest_long_rows=1, fetch_left_cycles=100)
+    device.costs = device.maker.costs = eager
     x = views.box(inputs.normal((2, rows, depth + 3), dtype), (0, 0, 3), (2, rows, depth))
     weights = inputs.fix(inputs.normal((depth, columns), dtype))
     product = ops.Dot("bmk", "kn", "bmn")(x, weights) + inputs.normal((rows, columns), dtype)
