@@ -120,6 +120,11 @@ class Costs(CostModel):
     @property
     def panels_bytes(self) -> int:
         """For a block of the right operand. The next is on its way, and rows pass through too."""
+        return self.second_cache_bytes // 4
+
+    @property
+    def prepacked_panels_bytes(self) -> int:
+        """The same for packed weights, whose source does not pass through the cache as well."""
         return self.second_cache_bytes * 5 // 16
 
     @property

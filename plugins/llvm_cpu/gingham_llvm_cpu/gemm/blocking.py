@@ -140,11 +140,12 @@ def _candidates(problem: _Problem, costs: Costs) -> Iterator[_Block]:
     """Yield blocks that fit the caches, from the largest to some that give each thread several."""
     height, width = costs.instructions.tile_rows, panel_width(costs.instructions, problem.dtype)
     itemsize, panels = dtypes.itemsize(problem.dtype), ceil_divide(problem.columns, width)
+    room = costs.prepacked_panels_bytes if problem.right_is_packed else costs.panels_bytes
     for across in range(1, min(panels, MOST_COLUMNS // width) + 1):
         if across != ceil_divide(panels, ceil_divide(panels, across)):
             continue  # A narrower block gives as many tasks, and more even ones.
         wide = across * width
-        deepest = min(MOST_DEPTH, costs.panels_bytes // (wide * itemsize))
+        deepest = min(MOST_DEPTH, room // (wide * itemsize))
         deep = ceil_divide(problem.depth, ceil_divide(problem.depth, deepest))
         open_rows = costs.open_sums_bytes // (wide * itemsize)
         tallest = MOST_ROWS if deep == problem.depth else min(MOST_ROWS, open_rows)
