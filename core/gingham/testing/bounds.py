@@ -209,6 +209,8 @@ def _regrouping(node: Node, size: np.ndarray, is_whole: bool) -> Any:
         depth = first.size // node.size if isinstance(op, ops.Reduce) else first.shape[op.axis]
     # Roundings go both ways, so in a long sum they add up as a random walk does.
     error = (1 + min(depth, 4 * math.sqrt(depth))) * epsilon * size
+    if isinstance(op, ops.Dot):  # Each product that is subnormal may be flushed.
+        error = error + np.minimum(size, depth * np.finfo(accumulator(node.dtype)).tiny)
     return np.where(is_whole & (size * epsilon <= 1), 0, error)
 
 
