@@ -63,31 +63,28 @@ class _Gemm(GemmTask):
             is_last = (first + deep).equals(self.end)
             with function.loop(0, self.tall, group_rows) as top:
                 group = rows.part(top, function.least(self.tall - top, group_rows))
-                packed = self._packed(group)
-                with tiles.even_runs(group.extent, given.strip_rows) as (strip, count):
-                    self._strip(packed, strip, count, top + strip, panels, sums, is_last)
+                self._sweep(self._packed(group), top, panels, sums, is_last)
 
-    def _strip(
-        self,
-        group: Operand,
-        first: Value,
-        count: Value,
-        row_in_block: Value,
-        panels: Panels,
-        block: Sums,
-        is_last: Value,
+    def _sweep(
+        self, group: Operand, row_in_block: Value, panels: Panels, block: Sums, is_last: Value
     ) -> None:
-        """Multiply `count` of a group's rows, and if their sums are complete, finish them."""
+        """Multiply a group's rows, and if their sums are complete, finish them strip by strip.
+
+        A strip ends where a tile does. Tiles cut to fit strips would mostly be short, and slower.
+        """
         function, given, tiles = self.function, self.given, self.tiles
-        strip = tiles.below(block, function.select(self.stays_open, row_in_block, 0))
-        top = self.matrix * given.rows + self.top + row_in_block
-        with tiles.even_runs(count, tiles.height) as (row, height):
-            sums = tiles.below(strip, row)
-            below = group.part(function.least(first + row + height, group.extent - height), height)
+        top, finished = self.matrix * given.rows + self.top + row_in_block, function.variable(0)
+        with tiles.tile_rows(group.extent) as (row, height):
+            first, end = finished.get(), row + height
+            strip = tiles.below(block, function.select(self.stays_open, row_in_block + first, 0))
+            sums = tiles.below(strip, row - first)
+            below = group.part(function.least(end, group.extent - height), height)
             wanted = self.prefetcher.for_tiles(below, sums, top + row, is_last)
-            tiles.multiply(group.part(first + row, height), panels, sums, wanted)
-        with function.when(is_last):
-            self.finish(top, count, self.left, self.wide, strip.start, strip.stride)
+            tiles.multiply(group.part(row, height), panels, sums, wanted)
+            is_full = (end - first + tiles.height > given.strip_rows) | end.equals(group.extent)
+            with function.when(is_last & is_full):
+                self.finish(top + first, end - first, self.left, self.wide, *strip[:2])
+                finished.set(end)
 
     def _panels(self, first: Value, deep: Value) -> Panels:
         """Return a block of the right operand: packed now, or in weights packed beforehand."""

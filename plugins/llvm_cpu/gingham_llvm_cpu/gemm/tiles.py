@@ -85,14 +85,14 @@ class Tiles:
         self.routines = Routines(*[each.convert("inttoptr", POINTER) for each in addresses])
 
     @contextlib.contextmanager
-    def even_runs(self, end: Value, longest: Value | int) -> Iterator[tuple[Value, Value]]:
-        """Loop over the starts and lengths of nearly equal runs: 32 rows are 6, 6, 5, 5, 5, 5."""
-        function = end.function
+    def tile_rows(self, end: Value) -> Iterator[tuple[Value, Value]]:
+        """Loop over the starts and heights of nearly equal tiles: 32 rows are 6, 6, 5, 5, 5, 5."""
+        function, longest = end.function, self.height
         first = function.variable(0)
         with function.repeat(lambda: first.get() < end):
             left = end - first.get()
             count = function.variable(longest)
-            with function.when(left < longest * self.height):
+            with function.when(left < longest * longest):
                 count.set(ceil_divide(left, ceil_divide(left, longest)))
             yield first.get(), count.get()
             first.set(first.get() + count.get())
@@ -112,7 +112,7 @@ class Tiles:
         table = self.module.numbers(
             "turns", range(0, DEEPEST_SWEEP // UNROLL * step, step), function
         )
-        with self.even_runs(rows.extent, self.height) as (row, count):
+        with self.tile_rows(rows.extent) as (row, count):
             turn = ceil_divide(row, self.height)
             part = panels.following.at(turn * rows.depth * (step // UNROLL))
             start = function.select(turn < UNROLL, part, panels.start)
