@@ -90,6 +90,30 @@ def test_long_rows_by_packed_weights(sizes, dtype):
         trial.check(device)
 
 
+@pytest.mark.parametrize("threads", [2, 3, 7])
+@pytest.mark.parametrize(
+    "sizes", [(1, 128, 768, 384), (1, 197, 900, 1543), (3, 151, 270, 50), (1, 4001, 96, 100)]
+)
+def test_last_blocks_in_pieces_give_the_same_bits(sizes, threads):
+    (batches, rows, columns, depth), inputs = sizes, Inputs(0)
+    x, weights = inputs.normal((batches, rows, depth)), inputs.normal((batches, depth, columns))
+    product = ops.Dot("bmk", "bkn", "bmn")(x, inputs.fix(weights))
+    trial = inputs.trial([product + inputs.normal((batches, rows, columns))])
+    arguments, fixed, _ = trial.roles.split(trial.arrays)
+    answers, tasks = [], []
+    for most_pieces in (1, 4):
+        device = cpu(threads)
+        costs = replace(device.costs, most_pieces=most_pieces, piece_rows=6)
+        device.costs = device.maker.costs = costs
+        with guarded():
+            trial.check(device)
+        executable = device.compile(trial.graph, trial.roles)
+        (step,) = walk(executable.plan.main.steps)
+        tasks.append(device.maker.invocation(step.kernel).tasks)
+        answers.append(executable.bind(executable.prepare(fixed), [])(arguments)[0].tobytes())
+    assert tasks[0] < tasks[1] and answers[0] == answers[1]
+
+
 def test_erf_is_accurate_and_ends_at_exactly_one():
     x = np.concatenate([np.linspace(-5, 5, 10**5), np.geomspace(1e-30, 1e30, 999), [-np.inf]])
     x = x.astype("float32")

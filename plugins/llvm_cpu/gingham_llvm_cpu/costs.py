@@ -54,6 +54,8 @@ class Costs(CostModel):
     tile_steps: int = 8  # Starting and storing a tile takes as long as so many steps of depth.
     row_of_tiles_cycles: int = 80  # The calls for one row of tiles, and its list of prefetches.
     block_cycles: int = 1_000  # A task's tables of offsets, and its first misses.
+    most_pieces: int = 4  # Of a thread's last block. On Zen 5, threads then wait 40% less.
+    piece_rows: int = 36  # In smaller pieces, fetching the weights again costs what they save.
     packed_tiles: int = 8  # The left operand's rows are packed three whole cache lines at a time.
     strip_elements: int = 2048  # Enough for a call of the epilogue to pay.
     most_packed_bytes: int = 64 * 2**20  # A second copy of larger weights costs more than it saves.
@@ -91,7 +93,7 @@ class Costs(CostModel):
 
     attention_rows: int = 256  # In a block. Packing its keys then takes 4% of its time.
     attention_gradient_rows: int = 128  # The gradient keeps five arrays of them, and two of scores.
-    attention_keys: int = 256  # A panel of their scores is half of the first cache.
+    attention_keys: int = 256  # With AVX2, a panel of their scores is half of the first cache.
     attention_sums_bytes: int = 8 * 2**20  # Larger copies of the keys' gradients leave the cache.
     most_decoded_rows: int = 8  # With more, packing the keys for the micro-kernel pays.
 

@@ -36,9 +36,12 @@ class InstructionSet:
     fetches_ahead: int = 0
     """Steps of depth by which a tile asks for its panel early. At four cache lines a step, the
     hardware's own prefetching costs Skylake 6%. Zen 5's keeps up, and there asking costs 4%."""
+    prefetch_locality: int = 2
+    """For what later tiles need: 2 is the second cache, and 3 the first, 1% faster on Zen 5."""
 
 
 AVX512 = InstructionSet("AVX-512", 64, 6, 4, masked_bytes=1, fetches_ahead=6)
+ZEN_AVX512 = replace(AVX512, fetches_ahead=0, prefetch_locality=3)
 AVX2 = InstructionSet("AVX2", 32, 6, 2, masked_bytes=4)
 SSE = InstructionSet("SSE", 16, 4, 2, converts_float16=False)
 NEON = InstructionSet("NEON", 16, 6, 4)
@@ -80,7 +83,7 @@ def machine_for(triple: str, cpu: str, features: Mapping[str, bool]) -> Machine:
             fixed = {f: on for f, on in features.items() if not f.startswith(_SCALABLE_VECTORS)}
             features = fixed | {"sve": False, "sme": False}  # A core's name may imply them.
     elif all(features.get(f"avx512{part}") for part in ("f", "bw", "dq", "vl")):
-        instructions = replace(AVX512, fetches_ahead=0) if cpu.startswith("znver") else AVX512
+        instructions = ZEN_AVX512 if cpu.startswith("znver") else AVX512
     else:
         instructions = AVX2 if all(map(features.get, ("avx2", "fma", "f16c"))) else SSE
     # MCJIT loads only ELF objects on Windows.

@@ -15,14 +15,20 @@ class GemmTask(TaskWriter):
     def __init__(self, tiles: Tiles) -> None:
         super().__init__(tiles, Numbers)
         self._find_offsets = write_offsets(tiles)
-        function, given, task = self.function, self.given, self.task
+        function, given = self.function, self.given
         across = ceil_divide(given.columns, given.block_columns)
         down = ceil_divide(given.rows, given.block_rows)
-        self.left = task % across * given.block_columns
-        self.top = task // across % down * given.block_rows
+        block, piece, pieces = self._share(given.parts * given.batches * down * across)
+        self.left = block % across * given.block_columns
         self.wide = function.least(given.columns - self.left, given.block_columns)
-        self.tall = function.least(given.rows - self.top, given.block_rows)
-        self.matrix = task // across // down
+        top = block // across % down * given.block_rows
+        tall = function.least(given.rows - top, given.block_rows)
+        above, through = (
+            ceil_divide(tall, tiles.height) * n // pieces * tiles.height for n in (piece, piece + 1)
+        )
+        self.top, self.tall = top + above, function.least(through, tall) - above
+        self.is_piece = pieces > 1
+        self.matrix = block // across // down
         part, self.batch = self.matrix // given.batches, self.matrix % given.batches
         self.start = given.depth * part // given.parts
         self.end = given.depth * (part + 1) // given.parts
@@ -36,6 +42,17 @@ class GemmTask(TaskWriter):
             self.pointers.pointer(side).at(self.offsets(self.table(1), axes, self.batch, 1)[0])
             for side, axes in enumerate([given.left_batch, given.right_batch])
         )
+
+    def _share(self, blocks: Value) -> tuple[Value, Value, Value]:
+        """Return the task's block, and which it is of how many pieces.
+
+        The last block in each thread's range of tasks is in pieces, so that threads end together.
+        """
+        function, threads, extra = self.function, self.given.threads, self.given.pieces - 1
+        thread = self.task * threads // (blocks + threads * extra)
+        number, last = self.task - thread * extra, ceil_divide(blocks * (thread + 1), threads) - 1
+        block = function.least(number, last)
+        return block, number - block, function.select(number < last, 1, extra + 1)
 
     def offsets(self, table: Value, axes: Value, start: Value, count: Value | int) -> Value:
         """Fill a table with the offsets of some flat indices along a group of axes."""

@@ -63,6 +63,8 @@ class Numbers(NamedTuple):
     block_rows: Any
     block_columns: Any
     block_depth: Any
+    threads: Any
+    pieces: Any  # Of each thread's last block.
     strip_rows: Any  # For each call of the epilogue.
     packed_rows: Any  # Of the left operand, at a time. With 0, it is read where it is.
     right_is_packed: Any
@@ -184,6 +186,17 @@ def _best_block(problem: _Problem, costs: Costs) -> _Block:
     return min(_candidates(problem, costs), key=cycles)
 
 
+def _pieces(problem: _Problem, block: _Block, costs: Costs) -> int:
+    """Return how many tasks share the rows of each thread's last block.
+
+    Unless the weights are packed, each piece would pack them anew, and nothing is gained.
+    """
+    if not (problem.right_is_packed and 1 < costs.threads <= _task_count(problem, block)):
+        return 1
+    shortest = (problem.rows - 1) % block.rows + 1
+    return max(1, min(costs.most_pieces, shortest // costs.piece_rows))
+
+
 def _problem(product: Contract, dtype: DType) -> _Problem:
     batches, rows, columns, depth = product.sizes
     sizes = batches * product.parts, rows, columns, ceil_divide(depth, product.parts)
@@ -229,8 +242,11 @@ def gemm_numbers(
     is_wide = block.columns >= 2 * UNROLL * height
     has_turns = block.depth >= 2 * UNROLL * height  # A shallow one has too few to fetch them in.
     row_bytes = product.rows[-1].left * itemsize if product.rows else 0
+    pieces = _pieces(problem, block, costs)
     numbers = [
         *(*epilogue, *prologue, batches, rows, columns, depth, product.parts, *block),
+        costs.threads,
+        pieces,
         height * max(1, costs.strip_elements // (height * block.columns)),
         costs.packed_tiles * height if packs_left else 0,
         problem.right_is_packed,
@@ -251,4 +267,5 @@ def gemm_numbers(
     ]
     lists = [[len(streams), *chain(*streams)], *[describe_axes(axes, itemsize) for axes in groups]]
     starts = accumulate(map(len, lists[:-1]), initial=len(Numbers._fields))
-    return [*numbers, *starts, *chain(*lists)], _task_count(problem, block)
+    tasks = _task_count(problem, block) + costs.threads * (pieces - 1)
+    return [*numbers, *starts, *chain(*lists)], tasks

@@ -51,7 +51,7 @@ class _Gemm(GemmTask):
         self.packed_left = self.take(given.packed_rows // tiles.height * self.left_stride)
 
     def write(self) -> None:
-        function, given, tiles = self.function, self.given, self.tiles
+        function, given = self.function, self.given
         group_rows = function.select(self.packs_left, given.packed_rows, self.tall)
         with function.loop(self.start, self.end, given.block_depth) as first:
             deep = function.least(self.end - first, given.block_depth)

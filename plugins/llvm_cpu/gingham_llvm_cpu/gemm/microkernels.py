@@ -86,7 +86,7 @@ def _microkernel(
         with function.loop(0, whole, unroll) as k:
             run = ahead.at(wanted.at(k * (8 // unroll)).load(INDEX))
             for line in range(0, tiles.width * tiles.itemsize, CACHE_LINE):
-                function.prefetch(run.at(line), 2)
+                function.prefetch(run.at(line), tiles.instructions.prefetch_locality)
             if below:
                 below.fetch()
             if dot:  # Unrolled, integer sums are regrouped until the registers spill.

@@ -68,9 +68,8 @@ class Prefetcher:
         task, function, given = self._task, self._task.function, self._task.given
         goes_on, beside = first + deep < task.end, task.left + given.block_columns
         depth = function.select(goes_on, first + deep, task.start)
-        left = function.select(
-            goes_on, task.left, function.select(beside < given.columns, beside, 0)
-        )
+        beside = function.select(beside < given.columns, beside, 0)
+        left = function.select(goes_on | task.is_piece, task.left, beside)
         shares = ceil_divide(task.tall, task.tiles.height)
         self._stride = function.select(self._is_long, panels.stride, task.panel_row_bytes)
         self._wanted.count.set(0)
@@ -146,7 +145,7 @@ class Prefetcher:
                 self._wanted.add_evenly(_address(corner), stream.row_bytes, height)
 
     def _fetch_now(self, corner: Value, stream: Stream, to_write: bool) -> None:
-        task = self._task
+        task, locality = self._task, self._task.tiles.instructions.prefetch_locality
         with task.function.loop(0, task.wide * stream.itemsize, CACHE_LINE) as line:
             for row in range(task.tiles.height):
-                task.function.prefetch(corner.at(row * stream.row_bytes + line), 2, to_write)
+                task.function.prefetch(corner.at(row * stream.row_bytes + line), locality, to_write)
