@@ -130,8 +130,23 @@ def finished(generator):
         return stop.value
 
 
-def test_calibration_recovers_a_gpu_from_the_wrong_traits(device, monkeypatch):
-    monkeypatch.setattr(calibration, "Bench", ImaginedBench)
+class BusyBench(ImaginedBench):
+    """Another program has that GPU whenever the largest tile is first timed at some size."""
+
+    def __init__(self, device):
+        super().__init__(device)
+        self._seen = set()
+
+    def kernel_seconds(self, job):
+        new = {each for each in job.traits.choices if each.tile == MULTIPLY_ADD.tiles[0]}
+        new = {each for each in new - self._seen if min(each.sizes[1:]) > 500}
+        self._seen |= new
+        return super().kernel_seconds(job) * (3 if new else 1)
+
+
+@pytest.mark.parametrize("bench", [ImaginedBench, BusyBench])
+def test_calibration_recovers_a_gpu_from_the_wrong_traits(device, monkeypatch, bench):
+    monkeypatch.setattr(calibration, "Bench", bench)
     wrong = {"units": 4, "accumulators": 16, "multiply_add": LIGHT_MULTIPLY_ADD}
     guessed = with_traits(device, group_size=256, local_bytes=32768, **wrong)
     found = finished(calibration.calibrate(guessed, 3600))
@@ -153,15 +168,18 @@ def report(*arguments):
 
 
 @pytest.mark.full
-def test_setup_measures_and_tune_searches(device, tmp_path, monkeypatch):
+def test_tune_searches_and_setup_measures(device, tmp_path, monkeypatch):
+    """In this order, since how many tiles setup leaves to search depends on its timings."""
     monkeypatch.setenv("POCL_EXTRA_BUILD_FLAGS", "")  # Unoptimised, the timed step takes a minute.
     stack = [keras.Input((12, 12, 8)), keras.layers.Conv2D(32, 3, strides=2)]
     keras.Sequential(stack).save(model := tmp_path / "small.keras")
-    setup = report("setup", "--device", "opencl", "--yes")
     tuned = report("tune", model, "--device", "opencl", "--batch-size", 8, "--seconds", 30)
-    assert setup["measured"]["flops"] > 0 and not setup["measured"]["tiles_wrong"]
-    assert record.load(device).units == setup["measured"]["units"]
     (searched,) = tuned["products"]
     assert searched["tried"] > 1 and not searched["wrong"]
     assert searched["seconds"] <= searched["seconds_before"]
-    assert bool(record.load(device).choices) == (searched["seconds"] < searched["seconds_before"])
+    choices = record.load(device).choices
+    assert bool(choices) == (searched["seconds"] < searched["seconds_before"])
+
+    measured = report("setup", "--device", "opencl", "--yes")["measured"]
+    assert measured["flops"] > 0 and not measured["tiles_wrong"]
+    assert (record.load(device).units, record.load(device).choices) == (measured["units"], choices)

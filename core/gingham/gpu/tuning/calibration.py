@@ -40,6 +40,7 @@ _LAUNCHES = 64  # Enough to hide the cost of waiting for the last.
 _MOST_SUMS = 128  # For each thread, in any tile.
 # A larger tile exists to fetch less. If it is this much slower than a smaller, it lacks registers.
 _SPILLING = 1.2
+_RETRIALS = 4  # Of a tile that seems so slow. Another program may have had the GPU at the time.
 _SHARING = 1.25  # Two groups on one unit take at least this much longer than one.
 
 
@@ -72,7 +73,7 @@ class _Calibration:
             costs=replace(device.traits.costs, most_cycles=math.inf),
         )
         self._side = 0  # Of a product that fills the device, once that is known.
-        self._timings: list[tuple[Candidate, float]] = []
+        self._timings: dict[Candidate, float] = {}
 
     def _share_used(self) -> float:
         return (time.monotonic() - self._start) / self._seconds
@@ -84,6 +85,8 @@ class _Calibration:
         yield "memory bandwidth"
         found.bytes_per_second = self._bandwidth()
         rates = yield from self._try_tiles()
+        for _ in range(_RETRIALS):
+            rates |= {each: self._rate(each) for each in rates if _spills(each, rates)}
         found.flops = 2 * max(rates.values())
         kept = [each for each in rates if not _spills(each, rates)]
         yield "how many groups run at once"
@@ -104,7 +107,7 @@ class _Calibration:
         if self._share_used() < 1:
             yield "recurrent loops"
             costs |= self._recurrences(record.applied(shape, self._defaults))
-        timings = [(each, t * CLOCK) for each, t in self._timings if each.tiling in kept]
+        timings = [(each, t * CLOCK) for each, t in self._timings.items() if each.tiling in kept]
         pace = fitted_pace(timings, replace(self._traits, units=units), peak, bandwidth)
         found.record = replace(shape, pace=record.bounded(pace), costs=record.bounded(costs))
         return found
@@ -150,9 +153,14 @@ class _Calibration:
         return self._candidate(tiling, down, across, depth)
 
     def _time(self, candidate: Candidate) -> float:
+        """Return the least of its times so far, since a disturbance only adds to one."""
         seconds = self._bench.kernel_seconds(self._built(*candidate.job(self._traits)))
-        self._timings.append((candidate, seconds))
-        return seconds
+        self._timings[candidate] = min(seconds, self._timings.get(candidate, seconds))
+        return self._timings[candidate]
+
+    def _rate(self, tiling: Tiling) -> float:
+        large = self._large(tiling, self._side)
+        return math.prod(large.product.sizes) / self._time(large)
 
     def _try_tiles(self) -> Generator[str, None, dict[Tiling, float]]:
         """Return the multiply-adds a second of each tile that is right, on a large product."""
@@ -174,8 +182,7 @@ class _Calibration:
                     self._found.wrong.append(candidate.tiling.tile._replace(stages=2))
                     continue
                 self._side = self._side or self._filling_side(candidate.tiling)
-                large = self._large(candidate.tiling, self._side)
-                rates[large.tiling] = math.prod(large.product.sizes) / self._time(large)
+                rates[candidate.tiling] = self._rate(candidate.tiling)
             # Builds run side by side, so the batches grow for as long as there is time for them.
             each_share = (self._share_used() - before) / len(batch)
             room = int((_TILES_SHARE - self._share_used()) / each_share)
