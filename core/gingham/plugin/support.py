@@ -1,6 +1,7 @@
 """What a device that generates code needs around it: caches, locks and a progress line."""
 
 from gingham.compiler.disk_cache import cached
+from gingham.compiler.parallel import build_in_parallel
 from gingham.compiler.progress import compiling
 from gingham.devices.isolation import isolated
 from gingham.forking import lock_that_fork_awaits
@@ -11,6 +12,7 @@ from gingham.tensor.interrupts import Uninterrupted
 __all__ = [
     "LruCache",
     "Uninterrupted",
+    "build_in_parallel",
     "cached",
     "cached_property",
     "compiling",

@@ -6,10 +6,9 @@ import threading
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Generic, TypeVar
 
-from gingham.compiler.progress import compiling
+from gingham.compiler.parallel import build_in_parallel
 from gingham.errors import DeviceError
 from gingham.gpu.render.renderer import KernelSource
 from gingham.gpu.sizes import ceiling
@@ -43,12 +42,8 @@ class GpuBuilder(ABC, Generic[Built]):
             if self._most_programs:
                 count = min(count, self._most_programs) if count > _COSTLY_START else 1
             batches = _batches(missing, count)
-            pool = ThreadPoolExecutor(processor_count())
-            try:
-                for future in compiling([pool.submit(self.build_program, b) for b in batches]):
-                    found.update(future.result())
-            finally:
-                pool.shutdown(cancel_futures=True)
+            for program in build_in_parallel(self.build_program, batches, processor_count()):
+                found.update(program)
             self._built.update(found)
         return found
 
