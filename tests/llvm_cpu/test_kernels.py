@@ -129,8 +129,8 @@ def test_a_short_last_batch_compiles_no_new_contraction(monkeypatch):
     model = keras.Sequential([keras.Input((10, 10, 3)), *stack, *head])
     model.compile("adam", "mse")
     x, y = np.ones((32, 10, 10, 3), "float32"), np.ones((32, 3), "float32")
-    sources, load = [], native.load
-    monkeypatch.setattr(native, "load", lambda m, source: sources.append(source) or load(m, source))
+    sources, make = [], native.Library
+    monkeypatch.setattr(native, "Library", lambda m, text: sources.append(text) or make(m, text))
 
     def contractions_compiled(rows):
         sources.clear()

@@ -8,7 +8,7 @@ import pytest
 
 from gingham.errors import DeviceError
 from gingham.testing import all_cases
-from gingham_llvm_cpu import native, runtime, system
+from gingham_llvm_cpu import codegen, native, runtime, system
 from gingham_llvm_cpu.device import CpuDevice
 from gingham_llvm_cpu.system import Machine
 from gingham_llvm_cpu.winograd.kernels import winograd_source
@@ -30,17 +30,17 @@ ALWAYS_THERE = {*system.library_functions(), "__chkstk", "_fltused"}
 def test_kernels_compile_and_call_only_what_is_provided(name, quick, monkeypatch):
     machine, needed = MACHINES[name], set()
 
-    def compile_only(machine, source):
-        needed.update(system.undefined_symbols(native.build_object(machine, source)))
-        return SimpleNamespace(address=lambda function: 0)
+    def note_symbols(machine, code):
+        needed.update(system.undefined_symbols(code))
+        return SimpleNamespace(get_function_address=lambda function: 0)
 
-    monkeypatch.setattr(native, "load", compile_only)
+    monkeypatch.setattr(native, "_linked", note_symbols)
     device = CpuDevice(machine, threads=2)
     for case in all_cases(quick):
         trial = case.trial()
         device.compile(trial.graph, trial.roles)
-    compile_only(machine, runtime.runtime_source(machine))
-    compile_only(machine, winograd_source(machine.instructions, is_gradient=not quick))
+    others = runtime.runtime_source(machine), winograd_source(machine.instructions, not quick)
+    native.load([native.Library(machine, source) for source in others])
     assert system.YIELD in needed
     assert needed <= ALWAYS_THERE
 
@@ -57,7 +57,7 @@ def test_arm_code_needs_no_scalable_vectors(cpu, features):
     }"""
 
     def uses_them(machine):
-        assembly = native._target_machine(machine).emit_assembly(llvm.parse_assembly(source))
+        assembly = codegen.target_machine(machine).emit_assembly(llvm.parse_assembly(source))
         return "z0.d" in assembly
 
     assert uses_them(replace(machine, features="+sve2")) and not uses_them(machine)
@@ -66,7 +66,7 @@ def test_arm_code_needs_no_scalable_vectors(cpu, features):
 def test_a_missing_symbol_is_an_error_and_not_a_crash():
     source = "declare void @nowhere()\ndefine void @kernel() {\ncall void @nowhere()\nret void\n}"
     with pytest.raises(DeviceError, match="nowhere"):
-        native.load(system.host_machine(), source)
+        native.Library(system.host_machine(), source).address("kernel")
 
 
 @pytest.mark.parametrize("text", ["0", "two", "-1", "2.5"])

@@ -114,8 +114,8 @@ def test_a_function_keeps_its_signatures_within_a_bound(monkeypatch):
 
 def test_names_never_reach_generated_source(monkeypatch):
     sources = []
-    load, build = native.load, opencl.OpenCLDevice.build
-    monkeypatch.setattr(native, "load", lambda *given: sources.append(given) or load(*given))
+    make, build = native.Library, opencl.OpenCLDevice.build
+    monkeypatch.setattr(native, "Library", lambda *given: sources.append(given) or make(*given))
     monkeypatch.setattr(opencl.OpenCLDevice, "build", lambda *g: sources.append(g[1:]) or build(*g))
     name = 'Zebra"); }\n#include <x> @évil'
     model = keras.Sequential(

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 import numpy as np
 
 from gingham.plugin.compiler import Branch, Call, Launch, Loop, Place, Step, walk
-from gingham.plugin.support import compiling
 from gingham_llvm_cpu.kernels import KernelMaker
 from gingham_llvm_cpu.memory import address_of
 from gingham_llvm_cpu.runtime import HEADER, Command
@@ -20,9 +19,8 @@ class Commands:
 
     def __init__(self, steps: Sequence[Step], maker: KernelMaker, pauses: bool = False) -> None:
         launches = [step for step in walk(steps) if isinstance(step, Launch)]
-        self._invocations = {
-            id(step): maker.invocation(step.kernel) for step in compiling(launches)
-        }
+        self._invocations = {id(step): maker.invocation(step.kernel) for step in launches}
+        maker.load(self._invocations.values())
         self.is_parallel = any(each.tasks > 1 for each in self._invocations.values())
         self._pauses = pauses
         self._words: list[int] = []
@@ -65,8 +63,10 @@ class Commands:
         invocation = self._invocations[id(step)]
         starts = [(step.places[operand], offset) for operand, offset in invocation.pointers]
         places = [at._replace(offset=at.offset + offset) if offset else at for at, offset in starts]
-        for numbers in map(address_of, invocation.rounds):
-            self._add(Command.LAUNCH, invocation.address, numbers, invocation.tasks, places=places)
+        for numbers in map(address_of, invocation.array):
+            self._add(
+                Command.LAUNCH, int(invocation.kernel), numbers, invocation.tasks, places=places
+            )
         if self._pauses:
             self._stop(Command.RETURN, step)
 

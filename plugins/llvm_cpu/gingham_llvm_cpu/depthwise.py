@@ -7,7 +7,7 @@ Pixels whose channels are a multiple of the page size apart would otherwise evic
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, SupportsIndex
 
 from gingham.plugin import Node, Shape, Spec, nodes, ops
 from gingham.plugin.compiler import Anchor, Dense
@@ -94,7 +94,7 @@ class _Numbers(NamedTuple):
     block_channels: Any  # In whole vectors.
 
 
-def depthwise_job(op: Depthwise, costs: Costs, epilogue: tuple[int, int]) -> Job:
+def depthwise_job(op: Depthwise, costs: Costs, epilogue: tuple[SupportsIndex, ...]) -> Job:
     batch, height, width, channels = op.result
     run = min(_RUNS, key=lambda run: ceil_divide(width, run) * (run + 1))
     across = ceil_divide(width, _MOST_ACROSS)

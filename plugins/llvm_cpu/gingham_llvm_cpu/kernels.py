@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import SupportsIndex
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from gingham.plugin.compiler import (
     Nest,
     Scattering,
 )
-from gingham.plugin.support import LruCache
+from gingham.plugin.support import LruCache, cached_property
 from gingham_llvm_cpu import native, nests
 from gingham_llvm_cpu.attention.kernels import attention_job
 from gingham_llvm_cpu.attention.lowering import FlashAttention, FlashDecoding, FlashGradient
@@ -33,6 +33,7 @@ from gingham_llvm_cpu.gemm.kernel import gemm_source
 from gingham_llvm_cpu.gemm.microkernels import long_tile_source
 from gingham_llvm_cpu.gemm.tiles import Routines
 from gingham_llvm_cpu.memory import address_of
+from gingham_llvm_cpu.native import Symbol
 from gingham_llvm_cpu.scatter import PartialScatter, partial_scatter_job, scatter_job
 from gingham_llvm_cpu.system import Machine
 from gingham_llvm_cpu.tasks import Job
@@ -58,18 +59,32 @@ COMPOSITES: dict[type, Callable[[CompositeKernel, Costs], Job]] = {
 
 @dataclass(frozen=True)
 class Invocation:
-    address: int
-    rounds: np.ndarray  # A row of numbers for each launch.
+    kernel: Symbol
+    rounds: Sequence[Sequence[SupportsIndex]]  # The numbers of each launch.
     tasks: int
     pointers: list[tuple[int, int]]  # An operand's index, and an offset in bytes.
-    needs: tuple[object, ...]  # The code and numbers that must outlive it.
+
+    @cached_property
+    def libraries(self) -> list[native.Library]:
+        return [n.library for n in (self.kernel, *self.rounds[0]) if isinstance(n, Symbol)]
+
+    @cached_property
+    def array(self) -> np.ndarray:
+        return np.array(self.rounds, "int64")
 
 
-class _Callback(NamedTuple):
-    """An epilogue or a prologue: a function that a kernel calls, with numbers of its own."""
+class _Table:
+    """Stands for the address of some numbers among a kernel's own, and keeps them in memory."""
 
-    addresses: tuple[int, int]
-    needs: tuple[object, ...]
+    def __init__(self, numbers: Sequence[int]) -> None:
+        self._array = np.array(numbers, "int64")
+
+    def __index__(self) -> int:
+        return address_of(self._array)
+
+
+_Callback = tuple[SupportsIndex, SupportsIndex]
+"""The addresses of a function that a kernel calls, such as its epilogue, and of its numbers."""
 
 
 class KernelMaker:
@@ -81,13 +96,20 @@ class KernelMaker:
         # Repeated blocks have equal kernels, and so has the optimizer's update for every shape.
         self._invocations: LruCache[Invocation] = LruCache(1024)
 
-    def _library(self, write: Callable[..., str], *settings: Hashable) -> native.Library:
-        return self._libraries.get(
-            (write, *settings), lambda: native.load(self.machine, write(*settings))
+    def _symbol(
+        self, write: Callable[..., str], *settings: Hashable, name: str = "kernel"
+    ) -> Symbol:
+        library = self._libraries.get(
+            (write, *settings), lambda: native.Library(self.machine, write(*settings))
         )
+        return Symbol(library, name)
 
     def invocation(self, kernel: Kernel) -> Invocation:
         return self._invocations.get(kernel, lambda: self._make(kernel))
+
+    def load(self, invocations: Iterable[Invocation]) -> None:
+        """Compile what they lack all at once, which is quicker than as each comes to need it."""
+        native.load([code for each in invocations for code in each.libraries], self.costs.threads)
 
     def _make(self, kernel: Kernel) -> Invocation:
         if isinstance(kernel, Nest):
@@ -98,23 +120,14 @@ class KernelMaker:
             return self._invoke(scatter_job(kernel, self.costs), [(n, 0) for n in range(3)])
         return self._composite(kernel)
 
-    def _invoke(self, job: Job, pointers: list[tuple[int, int]], *needs: object) -> Invocation:
-        library, rounds = self._library(job.write, *job.settings), [job.numbers, *job.later_rounds]
-        if job.multiplies:
-            gemm, routines = self._routines()
-            rounds, needs = [[*routines, *numbers] for numbers in rounds], (gemm, *needs)
-        address, needs = library.address("kernel"), (library, *needs)
-        return Invocation(address, np.array(rounds, "int64"), job.tasks, pointers, needs)
+    def _invoke(self, job: Job, pointers: list[tuple[int, int]]) -> Invocation:
+        routines = self._routines() if job.multiplies else ()
+        rounds = [[*routines, *numbers] for numbers in (job.numbers, *job.later_rounds)]
+        return Invocation(self._symbol(job.write, *job.settings), rounds, job.tasks, pointers)
 
-    def _routines(self) -> tuple[native.Library, Routines]:
-        gemm = self._library(gemm_source, self._instructions, "float32", None)
-        return gemm, Routines(*map(gemm.address, Routines._fields))
-
-    def _callback(
-        self, numbers: Sequence[int], write: Callable[..., str], *settings: Hashable
-    ) -> _Callback:
-        library, array = self._library(write, *settings), np.array(numbers, "int64")
-        return _Callback((library.address("kernel"), address_of(array)), (library, array))
+    def _routines(self) -> Routines:
+        settings = gemm_source, self._instructions, "float32", None
+        return Routines(*[self._symbol(*settings, name=name) for name in Routines._fields])
 
     def _composite(self, kernel: CompositeKernel) -> Invocation:
         offsets = [view.offset * dtypes.itemsize(view.dtype) for view in kernel.inputs]
@@ -133,48 +146,41 @@ class KernelMaker:
     def _anchored(self, kernel: Anchored) -> Invocation:
         op, dtype, instructions = kernel.op, kernel.input_dtypes[0], self._instructions
         form, binding = separate(kernel.epilogue, self._lanes)
-        epilogue = self._callback(binding.numbers, nests.epilogue_source, form, instructions)
-        needs: object = None
+        epilogue = self._symbol(nests.epilogue_source, form, instructions), _Table(binding.numbers)
         if isinstance(op, WeightProduct):
-            job, needs = self._weight_product(op, epilogue, binding)
+            job = self._weight_product(op, epilogue, binding)
             offsets = [op.offset if index == 1 else 0 for index in range(op.format.operands)]
         elif isinstance(op, Contract):
-            job, needs = self._product(op, dtype, epilogue, binding)
+            job = self._product(op, dtype, epilogue, binding)
             offsets = [n * dtypes.itemsize(dtype) for n in (op.left_offset, op.right_offset)]
         elif isinstance(op, Depthwise):
-            job, offsets = depthwise_job(op, self.costs, epilogue.addresses), [0, 0]
+            job, offsets = depthwise_job(op, self.costs, epilogue), [0, 0]
         else:
             assert isinstance(op, Winograd)
-            needs, routines = self._routines()
-            numbers = winograd_numbers(op, self.costs, (*epilogue.addresses, *routines))
+            numbers = winograd_numbers(op, self.costs, (*epilogue, *self._routines()))
             job = Job(winograd_source, (instructions, isinstance(op, WinogradGradient)), *numbers)
             offset = op.layout.offset if isinstance(op, WinogradConv) and op.layout else 0
             offsets = [0, offset * dtypes.itemsize(dtype)]
-        return self._invoke(job, [*enumerate(offsets), *binding.pointers], epilogue, needs)
+        return self._invoke(job, [*enumerate(offsets), *binding.pointers])
 
-    def _product(
-        self, op: Contract, dtype: DType, epilogue: _Callback, binding: Binding
-    ) -> tuple[Job, native.Library | None]:
+    def _product(self, op: Contract, dtype: DType, epilogue: _Callback, binding: Binding) -> Job:
         settings, is_long = (self._instructions, dtype), has_long_rows(op, dtype, self.costs)
-        library = self._library(long_tile_source, *settings) if is_long else None
-        tile = library.address("kernel") if library else 0
-        given = op, dtype, self.costs, epilogue.addresses, binding.streams
-        return Job(gemm_source, (*settings, None), *gemm_numbers(*given, long_tile=tile)), library
+        tile = self._symbol(long_tile_source, *settings) if is_long else 0
+        given = op, dtype, self.costs, epilogue, binding.streams
+        return Job(gemm_source, (*settings, None), *gemm_numbers(*given, long_tile=tile))
 
-    def _weight_product(
-        self, op: WeightProduct, epilogue: _Callback, binding: Binding
-    ) -> tuple[Job, _Callback | None]:
-        """Return a GEMV, or a GEMM and the prologue that decodes its weights."""
+    def _weight_product(self, op: WeightProduct, epilogue: _Callback, binding: Binding) -> Job:
+        """Return a GEMV, or a GEMM whose prologue decodes its weights."""
         format, matrix, instructions = op.format, op.matrix, self._instructions
         if op.division:
-            numbers = [*epilogue.addresses, op.rows, op.row_words, *op.division, *matrix]
+            numbers = [*epilogue, op.rows, op.row_words, *op.division, *matrix]
             tasks = gemv_tasks(op.division, matrix)
-            return Job(gemv_source, (format, instructions), numbers, tasks), None
-        filler = self._callback(matrix, prologue_source, format, instructions)
+            return Job(gemv_source, (format, instructions), numbers, tasks)
+        filler = self._symbol(prologue_source, format, instructions)
         rows, columns = Axis(op.rows, op.row_words, 0), Axis(matrix.columns, 0, 1)
         product = Contract((), (rows,), (columns,), (Axis(op.row_words, 1, matrix.columns),))
-        prologue = Prologue(*filler.addresses, format.operands)
+        prologue = Prologue(filler, _Table(matrix), format.operands)
         numbers, tasks = gemm_numbers(
-            product, format.sums, self.costs, epilogue.addresses, binding.streams, prologue
+            product, format.sums, self.costs, epilogue, binding.streams, prologue
         )
-        return Job(gemm_source, (instructions, format.sums, format.dot), numbers, tasks), filler
+        return Job(gemm_source, (instructions, format.sums, format.dot), numbers, tasks)

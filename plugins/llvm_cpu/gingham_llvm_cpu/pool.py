@@ -17,7 +17,7 @@ _WORD = ctypes.c_int64
 
 class Pool:
     def __init__(self, machine: Machine, threads: int) -> None:
-        self._library = native.load(machine, runtime.runtime_source(machine))
+        self._library = native.Library(machine, runtime.runtime_source(machine))
         self.execute = ctypes.CFUNCTYPE(_WORD, *[_WORD] * 7)(self._library.address("execute"))
         self._work = ctypes.CFUNCTYPE(None, *[_WORD] * 3)(self._library.address("work"))
         self._threads = threads

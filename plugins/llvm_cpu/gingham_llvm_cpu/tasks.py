@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, SupportsIndex
 
 from gingham_llvm_cpu.gemm.tiles import Tiles
 from gingham_llvm_cpu.ir import INDEX, POINTER, Module, Value, ceil_divide
@@ -18,7 +18,7 @@ class Job(NamedTuple):
 
     write: Callable[..., str]
     settings: tuple[Hashable, ...]
-    numbers: list[int]
+    numbers: Sequence[SupportsIndex]
     tasks: int
     multiplies: bool = False  # If so, the addresses of the GEMM's `Routines` go before the numbers.
     later_rounds: Sequence[list[int]] = ()  # The numbers of more launches, each after the last.

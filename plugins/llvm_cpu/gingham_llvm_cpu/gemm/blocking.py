@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, chain
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, SupportsIndex
 
 from gingham.plugin import DType, Node, dtypes, nodes
 from gingham.plugin.compiler import Contract, Dense, strided
@@ -88,8 +88,8 @@ class Prologue(NamedTuple):
     column and how many, the first panel's place, and the bytes between panels.
     """
 
-    address: int = 0
-    numbers: int = 0
+    address: SupportsIndex = 0
+    numbers: SupportsIndex = 0
     inputs: int = 2  # How many of the kernel's pointers come before the epilogue's.
 
 
@@ -216,11 +216,11 @@ def gemm_numbers(
     product: Contract,
     dtype: DType,
     costs: Costs,
-    epilogue: tuple[int, int],
+    epilogue: Sequence[SupportsIndex],
     streams: Sequence[Stream],
     prologue: Prologue = _PLAIN_PACKING,
-    long_tile: int = 0,
-) -> tuple[list[int], int]:
+    long_tile: SupportsIndex = 0,
+) -> tuple[list[SupportsIndex], int]:
     """Return the kernel's numbers, and how many tasks it has."""
     batches, rows, columns, depth = product.sizes
     itemsize, height = dtypes.itemsize(dtype), costs.instructions.tile_rows

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, SupportsIndex
 
 from gingham_llvm_cpu.costs import Costs
 from gingham_llvm_cpu.gemm.tiles import panel_width
@@ -55,8 +55,8 @@ def _even(count: int, most: int, multiple: int = 1) -> int:
 
 
 def winograd_numbers(
-    op: Winograd, costs: Costs, addresses: tuple[int, ...]
-) -> tuple[list[int], int]:
+    op: Winograd, costs: Costs, addresses: tuple[SupportsIndex, ...]
+) -> tuple[list[SupportsIndex], int]:
     """Return the kernel's numbers, and how many tasks it has."""
     known = (*addresses, *op.image[1:], *op.result[1:], op.top, op.left, *op.tile_grid, op.tiles)
     divide: Any = _divide_gradient if isinstance(op, WinogradGradient) else _divide_conv
