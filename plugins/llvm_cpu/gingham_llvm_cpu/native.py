@@ -13,9 +13,7 @@ from gingham.plugin.support import build_in_parallel, cached, lock_that_fork_awa
 from gingham_llvm_cpu import codegen, system
 from gingham_llvm_cpu.system import Machine
 
-_MOST_THREADS = (
-    4  # More would wait for the GEMM, which is a fifth or more of a model's build.
-)
+_MOST_THREADS = 4  # More would wait for the GEMM, which is a fifth or more of a model's build.
 
 _lock = lock_that_fork_awaits()  # Held while a thread, or those that it started, are inside LLVM.
 
