@@ -1,6 +1,8 @@
 """Saved models, on this backend and to and from JAX."""
 
+import contextlib
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -58,6 +60,48 @@ def read(folder):
 def test_every_format_reloads(tmp_path):
     write(tmp_path)
     read(tmp_path)
+
+
+@contextlib.contextmanager
+def full_disk():
+    resource = pytest.importorskip("resource")
+    handler = signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        signal.signal(signal.SIGXFSZ, handler)
+
+
+SAVES = {
+    "m.keras": lambda model, path: model.save(path),
+    "m.h5": lambda model, path: model.save(path),
+    "m.weights.h5": lambda model, path: model.save_weights(path),
+    "m.weights.json": lambda model, path: model.save_weights(path, max_shard_size=0.0004),
+    "folder": lambda model, path: model.save(path, zipped=False),
+}
+
+
+@pytest.mark.parametrize("name", SAVES)
+def test_a_save_that_fills_the_disk_changes_no_file(tmp_path, name):
+    def files():
+        found = [each for each in tmp_path.rglob("*") if each.is_file()]
+        return {each: (each.read_bytes(), each.stat().st_mode) for each in found}
+
+    model = keras.Sequential([keras.Input((300,)), layers.Dense(300), layers.Dense(300)])
+    SAVES[name](model, tmp_path / name)
+    for each in files():
+        each.chmod(0o600)
+    before = files()
+    model.set_weights([each + 1 for each in model.get_weights()])
+    with full_disk(), pytest.raises((OSError, RuntimeError)):  # h5py raises both.
+        SAVES[name](model, tmp_path / name)
+    assert files() == before
+    SAVES[name](model, tmp_path / name)
+    assert files() != before
+    assert {k: mode for k, (_, mode) in files().items()} == {k: v[1] for k, v in before.items()}
 
 
 @pytest.mark.full

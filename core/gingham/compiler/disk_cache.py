@@ -6,11 +6,10 @@ import contextlib
 import hashlib
 import os
 import sys
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from gingham.files import cache_directory
+from gingham.files import cache_directory, replacing
 
 MOST_BYTES = 512 * 2**20
 _DIGEST_BYTES = 32
@@ -51,15 +50,10 @@ def cached(key: tuple[str, ...], build: Callable[[], bytes]) -> bytes:
 
 def _write(path: Path, entry: bytes) -> None:
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    if not _is_private(path.parent):
-        return
-    handle, partial = tempfile.mkstemp(suffix=_SUFFIX, dir=path.parent)
-    try:
-        with os.fdopen(handle, "wb") as file:
-            file.write(entry)
-        os.replace(partial, path)
-    finally:
-        Path(partial).unlink(missing_ok=True)
+    if _is_private(path.parent):
+        with replacing(path, durable=False) as draft:  # The digest finds a damaged entry.
+            draft.write_bytes(entry)
+            draft.chmod(0o600)
 
 
 def entries() -> list[tuple[Path, os.stat_result]]:

@@ -3,10 +3,13 @@
 from typing import TYPE_CHECKING
 
 from gingham.distributed import current_world
+from keras_gingham.src import saving
 
 if TYPE_CHECKING or current_world() is None:
     from keras_gingham.src.trainer.loops import Trainer
 else:
     from keras_gingham.src.trainer.parallel import Trainer
+
+saving.install()  # Keras imports its trainer once it is ready for this.
 
 __all__ = ["Trainer"]

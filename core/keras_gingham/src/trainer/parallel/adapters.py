@@ -4,11 +4,7 @@ The convention is that a rank's loss estimates the loss of the whole batch: thei
 rows, is exact. Means over samples and penalties on weights are like that already.
 """
 
-import os
-import shutil
-import tempfile
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from keras.src.losses import loss
@@ -29,8 +25,8 @@ def install() -> None:
     patches.SCALE_LOSS.wrap(_scale_loss)
     patches.REDUCE_LOSS.wrap(_reduce_loss)
     patches.UPDATE_MEAN.wrap(_update_mean)
-    patches.SAVE.wrap(_save)
     if not world.leads:
+        patches.SAVE.wrap(_save)
         patches.INTERACTIVE_LOGGING.wrap(lambda original: False)
 
 
@@ -90,17 +86,9 @@ def _update_mean(original: Function, mean: Any, values: Any, sample_weight: Any 
 
 
 def _save(original: Function, model: Any, filepath: Any, *args: Any, **kwargs: Any) -> None:
-    """Replace the file whole, since other ranks may be saving it, or loading it, or may fail.
+    """Leave a folder or a remote file to rank 0, and let every rank replace a local file.
 
-    Leaving it to rank 0 would need a wait, which hangs a script in which only some ranks save.
+    Leaving all to rank 0 would need a wait, which hangs a script in which only some ranks save.
     """
-    if not isinstance(filepath, str | os.PathLike):
-        original(model, filepath, *args, **kwargs)
-    elif "://" not in str(filepath) and kwargs.get("zipped", True):
-        path = Path(filepath)
-        with tempfile.TemporaryDirectory(prefix=".saving-", dir=path.parent) as folder:
-            original(model, os.path.join(folder, path.name), *args, **kwargs)
-            for written in Path(folder).iterdir():  # Several, if the weights are sharded.
-                shutil.move(written, (path.parent / written.name).resolve())
-    elif world.leads:  # A folder or a remote file cannot be replaced whole.
+    if "://" not in str(filepath) and kwargs.get("zipped", True):
         original(model, filepath, *args, **kwargs)
