@@ -22,6 +22,10 @@ class LimitError(GinghamError, ValueError):
     """A tensor or a graph is larger than gingham can address."""
 
 
+class OutOfRangeError(GinghamError, IndexError):
+    """An index, an id or a class label picks nothing."""
+
+
 class GradientError(GinghamError, TypeError):
     """A gradient was asked of something that has none."""
 

@@ -146,9 +146,11 @@ def test_random_subscripts():
             )
 
 
-def test_a_computed_index_out_of_range_reads_the_nearest_end():
+def test_a_computed_index_must_be_a_whole_number_in_range():
     x = as_tensor([[1, 2], [3, 4]])
-    assert x[as_tensor([-9, 9]), as_tensor([9, -9])].tolist() == [2, 3]
+    assert x[as_tensor([-2, 1]), as_tensor([1, -2])].tolist() == [2, 3]
+    with pytest.raises(IndexError, match="9 is out of range"):
+        x[as_tensor([0, 1]), as_tensor([9, 0])]
     with pytest.raises(DTypeError, match="integer"):
         x[as_tensor(0.0)]
 

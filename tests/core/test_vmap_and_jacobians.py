@@ -64,7 +64,7 @@ def halve_until_small(x):
 
 
 def start(x):
-    return ops.argmax(x[0]) - 1, ops.argmin(x[1])
+    return ops.argmax(x[0]) % 2 - 3, ops.argmin(x[1]) % 2
 
 
 FUNCTIONS = {

@@ -149,11 +149,11 @@ def test_windows_at_computed_starts():
     [("add", np.add), ("mul", np.multiply), ("max", np.maximum), ("min", np.minimum)],
 )
 def test_scatter_update(reduction, combine):
-    indices = np.array([[0, 1], [-1, 0], [0, 1], [0, 2]])  # The last is out of range.
+    indices = np.array([[0, 1], [-1, 0], [0, 1], [0, -2]])
 
     def oracle(x, updates):
         y = x.copy()
-        combine.at(y, tuple(indices[:3].T), updates[:3])
+        combine.at(y, tuple(indices.T), updates)
         return y
 
     check(

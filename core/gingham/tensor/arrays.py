@@ -24,7 +24,7 @@ from gingham.tensor.arguments import (
 )
 from gingham.tensor.arithmetic import normalize_axes, normalize_axis
 from gingham.tensor.statistics import from_least, length_of, scaled_variance
-from gingham.tensor.subscripts import wrap_index
+from gingham.tensor.subscripts import checked_index
 from gingham.tensor.tensor import Tensor, apply, as_tensor, scalar
 from gingham.tensor.widths import in_operands_width
 
@@ -112,7 +112,7 @@ def as_indices(value: Any) -> Tensor:
 
 def take(x: Tensor, indices: Any, axis: int | None = None) -> Tensor:
     x, axis = along(x, axis)
-    return apply(ops.Gather(axis), x, wrap_index(as_indices(indices), x.shape[axis]))
+    return apply(ops.Gather(axis), x, checked_index(as_indices(indices), x.shape[axis]))
 
 
 def pick_along(x: Tensor, indices: Tensor, axis: int) -> Tensor:

@@ -14,6 +14,7 @@ from gingham.ops import Node, Spec
 from gingham.ops.batching import Batcher
 from gingham.ops.views import broadcast, move_axis
 from gingham.tensor import trees
+from gingham.tensor.checks import armed
 from gingham.tensor.context import context
 from gingham.tensor.control import scan
 from gingham.tensor.tensor import Tensor, adopt, as_tensor, build
@@ -59,18 +60,23 @@ def _for_all_rows(
     of_row: Callable[[dict[int, Tensor]], Any], stacks: dict[int, Tensor], count: int
 ) -> tuple[trees.Structure, list[Node], list[int]]:
     """Return how the results are nested, their values for all rows, and their ranks for one."""
-    with Trace().running() as trace:
+    with armed() as alarm, Trace().running() as trace:
         row = {at: trace.placeholder(Spec(x.shape[1:], x.dtype)) for at, x in stacks.items()}
         values = {row[at].node: stack.node for at, stack in stacks.items()}
         results, nesting = trees.flatten(of_row(row))
         outputs, writes = [as_tensor(result).node for result in results], trace.writes()
-    if writes:  # Each row must see what the rows before it assigned, such as a new seed.
+    if (
+        writes.keys() - alarm.states
+    ):  # Each row must see what the rows before it assigned, such as a new seed.
         _, stacked = scan(lambda _, row: (None, of_row(row)), None, stacks, count)
         nodes = [tensor.node for tensor in trees.flatten(stacked)[0]]
     else:
         values |= {node: state.read().node for state, node in trace.reads.items()}
-        nodes = Batcher(count, values).follow(outputs, trace.first_serial)
-    return nesting, nodes, [output.rank for output in outputs]
+        nodes = Batcher(count, values).follow([*outputs, *writes.values()], trace.first_serial)
+        alarm.take_from_rows(dict(zip(writes, nodes[len(outputs) :], strict=True)))
+        if context.trace is None:
+            alarm.raise_if_set()
+    return nesting, nodes[: len(outputs)], [output.rank for output in outputs]
 
 
 def _axis_of_each(axes: Any, tree: Any, name: str) -> list[int | None]:

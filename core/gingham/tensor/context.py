@@ -42,6 +42,8 @@ class Context(threading.local):
         self.scope: Scope | None = None
         self.trace: Tracer | None = None
         self.tape: Tape | None = None
+        self.alarm: Any = None
+        """What the checks in a trace report to. See `gingham.tensor.checks`."""
         self.pending: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self.pending_inputs: MutableMapping[int, object] = weakref.WeakValueDictionary()
         self.pending_ops = 0

@@ -18,6 +18,7 @@ from gingham.ops.graph import ancestors
 from gingham.ops.node import Parameter, next_serial, parameter
 from gingham.tensor import arithmetic, trees
 from gingham.tensor.arrays import clip
+from gingham.tensor.checks import armed
 from gingham.tensor.context import context
 from gingham.tensor.nans import debugging_nans
 from gingham.tensor.state import State
@@ -76,7 +77,12 @@ def _values(states: Any) -> list[Node]:
 def _finish(nodes: Sequence[Node], written: Any, start: int) -> list[Tensor]:
     """Assign the results from `start` on to the written variables, and return the others."""
     tensors = adopt(nodes, context.trace, context.tape)
-    for state, value in zip(written, tensors[start:], strict=False):
+    values = dict(zip(written, tensors[start:], strict=False))
+    if context.trace is None and context.alarm is not None:  # Before any variable changes.
+        for state in values.keys() & context.alarm.states:
+            state.write(values[state])
+        context.alarm.raise_if_set()
+    for state, value in values.items():
         state.write(value)
     return tensors[:start] + tensors[start + len(written) :]
 
@@ -111,6 +117,7 @@ def _trace_loop(
     return body, [carry.node for carry in carries]
 
 
+@armed()
 def scan(
     function: Callable[[Any, Any], tuple[Any, Any]],
     first: Any,
@@ -165,7 +172,10 @@ def while_loop(condition: Callable[[Any], Any], function: Callable[[Any], Any], 
     def step(_: Tensor, *tensors: Tensor) -> list[Any]:
         following = function(trees.unflatten(structure, tensors))
         leaves = trees.flatten_like(structure, following, "The values that a loop carries on")
-        return [_truth(condition(trees.unflatten(structure, leaves))), *leaves]
+        goes_on = _truth(condition(trees.unflatten(structure, leaves)))
+        if context.alarm is not None and context.alarm.states:  # Or it might never end.
+            goes_on = goes_on & context.alarm.is_silent()
+        return [goes_on, *leaves]
 
     body, starts = _trace_loop(step, [_truth(condition(carry)), *carries], [])
     graph, states, invariants = body.as_loop(len(starts))
@@ -204,7 +214,9 @@ def traced_once(key: Hashable, procedure: Callable[..., Any], *tensors: Tensor) 
         inputs = [*body.parameters, *body.reads.values(), *body.captured]
         # As one node, which the compiler opens, it costs a later trace almost nothing.
         known = body, ops.Remat(Graph.between(inputs, list(body.writes.values())))
-        if not trace.created and all(isinstance(node.op, Stored) for node in body.captured):
+        is_checked = not body.writes.keys().isdisjoint(context.alarm.states)
+        is_closed = all(isinstance(node.op, Stored) for node in body.captured)
+        if is_closed and not is_checked and not trace.created:
             trace.notes[key, *specs] = known
     body, op = known
     operands = [*[tensor.node for tensor in tensors], *_values(body.reads), *body.captured]

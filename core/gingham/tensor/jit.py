@@ -16,9 +16,11 @@ from gingham.devices import Buffer, Device, Executable, Roles, Run, compile_on, 
 from gingham.errors import TracingError, warn
 from gingham.feeds import to_array
 from gingham.ops import Graph, Spec
+from gingham.ops.elementwise import select
 from gingham.ops.node import next_serial
 from gingham.tensor import trees
 from gingham.tensor.attributes import Readings
+from gingham.tensor.checks import Checks, armed
 from gingham.tensor.context import context
 from gingham.tensor.evaluation import close_over
 from gingham.tensor.interrupts import Uninterrupted
@@ -40,7 +42,10 @@ _ARRAYS = (Tensor, np.ndarray, np.generic)
 
 @dataclass(frozen=True)
 class Traced:
-    """A function's graph. Its inputs are the arguments, `constants`, `reads`, then `writes`."""
+    """A function's graph. Its inputs are the arguments, `constants`, `reads`, then `writes`.
+
+    Its outputs are the tensors among `results`, the `alarm`, then the new values of `writes`.
+    """
 
     graph: Graph
     constants: list[Storage]
@@ -48,6 +53,8 @@ class Traced:
     writes: list[State]
     structure: trees.Structure
     results: list[Any]  # A Spec for each tensor, and any other leaf as it was.
+    checks: Checks
+    alarm: list[Spec]
 
     @property
     def roles(self) -> Roles:
@@ -84,15 +91,18 @@ class Compiled:
                 self.traced = replace(traced, graph=Graph((), ()))
         return self._executable
 
-    def __call__(self, arguments: list[Buffer]) -> Any:
-        traced = self.traced
+    def __call__(self, arrays: list[Any]) -> Any:
+        traced, device = self.traced, self.device
+        for check in traced.checks.before:
+            check(arrays[check.position])
+        arguments = [_buffer(array, device) for array in arrays]
         buffers = iter((self._update if traced.writes else self._read)(self.executable, arguments))
         leaves = [
-            Tensor(Storage.of_buffer(leaf, self.device, next(buffers)))
-            if type(leaf) is Spec
-            else leaf
-            for leaf in traced.results
+            Tensor(Storage.of_buffer(leaf, device, next(buffers))) if type(leaf) is Spec else leaf
+            for leaf in (*traced.results, *traced.alarm)
         ]
+        if traced.alarm:  # This waits for the step, so no later one can start.
+            traced.checks.raise_if_set(leaves[len(traced.results) :])
         return trees.unflatten(traced.structure, leaves)
 
     def _update(self, executable: Executable, arguments: list[Buffer]) -> list[Buffer]:
@@ -170,8 +180,7 @@ class Jitted:
             tensors = [as_tensor(leaf) if isinstance(leaf, _ARRAYS) else leaf for leaf in leaves]
             args, kwargs = trees.unflatten(structure, tensors)
             return self._function(*args, **kwargs)
-        compiled = self._find(leaves, structure)
-        return compiled([_buffer(x, compiled.device) for x in leaves if isinstance(x, _ARRAYS)])
+        return self._find(leaves, structure)([x for x in leaves if isinstance(x, _ARRAYS)])
 
     def compiled_for(self, *args: Any, **kwargs: Any) -> Compiled:
         """Trace for these arguments, without compiling or running."""
@@ -226,7 +235,7 @@ class Jitted:
     def _trace_once(
         self, leaves: list[Any], structure: trees.Structure, notes: Notes
     ) -> tuple[Traced, Trace]:
-        with Trace(notes).running() as trace:
+        with Trace(notes).running() as trace, armed(trace) as alarm:
             given = [trace.placeholder(_spec(x)) if isinstance(x, _ARRAYS) else x for x in leaves]
             inputs = [leaf.node for leaf in given if isinstance(leaf, Tensor)]
             args, kwargs = trees.unflatten(structure, given)
@@ -234,14 +243,18 @@ class Jitted:
             returned = [as_tensor(x) if hasattr(x, "__gingham_tensor__") else x for x in returned]
             writes = trace.writes()
             outputs = [leaf.node for leaf in returned if isinstance(leaf, Tensor)]
+            checks = alarm.finish(inputs, [*outputs, *writes.values()])
+            if alarms := [state.read().node for state in alarm.states]:
+                is_silent = alarm.is_silent().node
+                writes = {x: select(is_silent, new, trace.reads[x]) for x, new in writes.items()}
         reads = [state for state in trace.reads if state not in writes]
         states = [trace.reads[state] for state in (*reads, *writes)]
-        graph, constants = close_over([*inputs, *states], [*outputs, *writes.values()])
+        graph, constants = close_over([*inputs, *states], [*outputs, *alarms, *writes.values()])
         first, last = len(constants), len(constants) + len(inputs)
         order = graph.inputs[first:last] + graph.inputs[:first] + graph.inputs[last:]
         results = [leaf.spec if isinstance(leaf, Tensor) else leaf for leaf in returned]
-        traced = Traced(Graph(order, graph.outputs), constants, reads, [*writes], nesting, results)
-        return traced, trace
+        graph, specs = Graph(order, graph.outputs), [node.spec for node in alarms]
+        return Traced(graph, constants, reads, [*writes], nesting, results, checks, specs), trace
 
 
 def jit(

@@ -1,4 +1,4 @@
-"""`tensor[key]`, with NumPy's rules. A computed index out of range reads the nearest end."""
+"""`tensor[key]`, with NumPy's rules."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from gingham import dtypes, ops
 from gingham.errors import DTypeError
 from gingham.ops.indexing import clamp_index
 from gingham.tensor import arithmetic
+from gingham.tensor.checks import require_index, require_start
 from gingham.tensor.tensor import Tensor, apply, as_tensor, build
 
 
@@ -25,6 +26,18 @@ def wrap_index(index: Tensor, extent: int) -> Tensor:
     return apply(
         ops.Select(), index < 0, apply(ops.Add(), index, as_tensor(extent, index.dtype)), index
     )
+
+
+def checked_index(index: Tensor, extent: int) -> Tensor:
+    """Refuse an index of the user's that is out of range, and count negative ones from the end."""
+    require_index(index, extent)
+    return wrap_index(index, extent)
+
+
+def checked_start(start: Tensor, length: int, extent: int) -> Tensor:
+    """The same for the start of a window, which must not stick out."""
+    require_start(start, length, extent)
+    return wrap_index(start, extent)
 
 
 def flat_index(indices: list[Tensor], extents: list[int]) -> Tensor:
@@ -97,9 +110,9 @@ def _window_length(part: Any) -> int | None:
 def _reach(part: Any, extent: int) -> tuple[Any, int] | None:
     """Return the start and length of what a part takes, if that is one run."""
     if (length := _window_length(part)) is not None:
-        return wrap_index(part.start, extent), length
+        return checked_start(part.start, length, extent), length
     if isinstance(part, Tensor):
-        return None if part.ndim else (wrap_index(part, extent), 1)
+        return None if part.ndim else (checked_index(part, extent), 1)
     if not isinstance(part, slice):
         return (int(part) % extent, 1) if -extent <= part < extent else None
     taken = range(extent)[part]
@@ -107,7 +120,7 @@ def _reach(part: Any, extent: int) -> tuple[Any, int] | None:
 
 
 def _windowed(x: Tensor, parts: list[Any]) -> tuple[Tensor, list[Any]]:
-    """Cut out one window, if it has a traced start. One that sticks out is moved until it fits.
+    """Cut out one window, if it has a traced start.
 
     So `x[i, 0]` reads one element, where a slice and then a gather would pass over a column.
     """
@@ -176,5 +189,7 @@ def _gather(x: Tensor, picks: dict[int, Tensor], axis: int) -> Tensor:
     moved = arithmetic.transpose(x, [*others[:axis], *picks, *others[axis:]])
     merged = (*moved.shape[:axis], math.prod(extents), *moved.shape[axis + len(picks) :])
     indices = list(picks.values())
+    for index, extent in zip(indices, extents, strict=True):
+        require_index(index, extent)
     index = wrap_index(indices[0], extents[0]) if len(picks) == 1 else flat_index(indices, extents)
     return apply(ops.Gather(axis), arithmetic.reshape(moved, merged), index)

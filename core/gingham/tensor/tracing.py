@@ -85,7 +85,11 @@ class Trace:
         """A variable made while tracing starts from `value` in this trace."""
         self.created.add(state)
         self.root.created.add(state)
-        self.root._values[state] = value
+        self.root.start_from(state, value)
+
+    def start_from(self, state: State, value: Tensor) -> None:
+        """Make a state neither an input nor an output of this trace."""
+        self._values[state] = value
 
     def rewind(self, states: Iterable[State]) -> None:
         """Take back what looked like the setting up of new variables, but is done by every call.

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 import operator
 from collections.abc import Sequence
@@ -11,7 +10,8 @@ from typing import Any
 from gingham import ops
 from gingham.errors import ShapeError
 from gingham.tensor import Tensor, apply, arithmetic, scalar
-from gingham.tensor.subscripts import flat_index, wrap_index
+from gingham.tensor.checks import require_index
+from gingham.tensor.subscripts import checked_start, flat_index
 from keras_gingham.src.ops.core.tensors import convert_to_tensor
 
 _SCATTER_KINDS: dict[str | None, Any] = {
@@ -30,7 +30,7 @@ def scatter(indices: Any, values: Any, shape: Sequence[int]) -> Tensor:
 
 
 def scatter_update(inputs: Any, indices: Any, updates: Any, reduction: str | None = None) -> Tensor:
-    """Each row of `indices` names an element or a slice. One that is out of range is dropped."""
+    """Each row of `indices` names an element or a slice."""
     if reduction not in _SCATTER_KINDS:
         raise ValueError(f"Unsupported reduction: {reduction}. Use one of {list(_SCATTER_KINDS)}.")
     inputs, indices = convert_to_tensor(inputs), convert_to_tensor(indices)
@@ -41,9 +41,9 @@ def scatter_update(inputs: Any, indices: Any, updates: Any, reduction: str | Non
         )
     extents, rest = inputs.shape[: indices.shape[-1]], inputs.shape[indices.shape[-1] :]
     coordinates = unstack(indices, axis=-1)
-    inside = [(-n <= each) & (each < n) for each, n in zip(coordinates, extents, strict=True)]
-    position = flat_index(coordinates, list(extents))
-    rows = arithmetic.where(functools.reduce(operator.and_, inside), position, -1)
+    for coordinate, extent in zip(coordinates, extents, strict=True):
+        require_index(coordinate, extent)
+    rows = flat_index(coordinates, list(extents))
     updates = arithmetic.broadcast_to(convert_to_tensor(updates, inputs.dtype), rows.shape + rest)
     kind = _SCATTER_KINDS[reduction]
     if inputs.dtype == "bool":
@@ -52,42 +52,44 @@ def scatter_update(inputs: Any, indices: Any, updates: Any, reduction: str | Non
     return apply(ops.Scatter(kind), target, rows, updates).reshape(inputs.shape)
 
 
-def _starts(x: Tensor, start_indices: Any) -> list[int | Tensor]:
-    """Return a start for each axis, counting negative ones from the end."""
-    if len(start_indices) != x.ndim:
+def _require_one_each(x: Tensor, entries: Any, name: str) -> None:
+    if len(entries) != x.ndim:
         raise ShapeError(
-            f"`start_indices` needs one entry for each axis of the shape {x.shape}, "
-            f"but has {len(start_indices)}."
+            f"{name} needs one entry for each axis of the shape {x.shape}, but has {len(entries)}."
         )
-    return [
-        wrap_index(convert_to_tensor(start), extent)
-        if hasattr(start, "__gingham_tensor__")
-        else int(start) + extent * bool(start < 0)
-        for start, extent in zip(start_indices, x.shape, strict=True)
-    ]
+
+
+def _start(start: Any, length: int, extent: int) -> int | Tensor:
+    """Return a window's start, counting a negative one from the end."""
+    if not hasattr(start, "__gingham_tensor__"):
+        from_front = int(start) + extent * bool(start < 0)
+        if 0 <= from_front <= extent - length:
+            return from_front
+    return checked_start(convert_to_tensor(start), length, extent)
 
 
 def slice(inputs: Any, start_indices: Any, shape: Sequence[Any]) -> Tensor:
-    """A window that would stick out is moved until it fits. An extent of -1 takes all the rest."""
+    """An extent of -1 takes all the rest."""
     x = convert_to_tensor(inputs)
-    starts = _starts(x, start_indices)
-    if len(shape) != x.ndim:
-        raise ShapeError(f"A slice of shape {tuple(shape)} does not fit in the shape {x.shape}.")
+    _require_one_each(x, start_indices, "`start_indices`")
+    _require_one_each(x, shape, "The shape of a slice")
     extents = tuple(
-        whole - int(start) if extent == -1 else operator.index(extent)
-        for whole, start, extent in zip(x.shape, starts, shape, strict=True)
+        len(range(whole)[int(start) :]) if extent == -1 else operator.index(extent)
+        for whole, start, extent in zip(x.shape, start_indices, shape, strict=True)
     )
+    starts = [_start(*each) for each in zip(start_indices, extents, x.shape, strict=True)]
     if any(isinstance(start, Tensor) for start in starts):
         return apply(ops.DynamicSlice(extents), x, *map(convert_to_tensor, starts))
-    spare = map(operator.sub, x.shape, extents)
-    fitted = [max(min(int(start), last), 0) for start, last in zip(starts, spare, strict=True)]
-    return apply(ops.Slice(tuple(fitted), extents, (1,) * x.ndim), x)
+    return apply(ops.Slice(tuple(map(int, starts)), extents, (1,) * x.ndim), x)
 
 
 def slice_update(inputs: Any, start_indices: Any, updates: Any) -> Tensor:
     x = convert_to_tensor(inputs)
-    starts = map(convert_to_tensor, _starts(x, start_indices))
-    return apply(ops.DynamicUpdate(), x, convert_to_tensor(updates, x.dtype), *starts)
+    updates = convert_to_tensor(updates, x.dtype)
+    _require_one_each(x, start_indices, "`start_indices`")
+    _require_one_each(x, updates.shape, "The shape of `updates`")
+    starts = [_start(*each) for each in zip(start_indices, updates.shape, x.shape, strict=True)]
+    return apply(ops.DynamicUpdate(), x, updates, *map(convert_to_tensor, starts))
 
 
 def unstack(x: Any, num: int | None = None, axis: int = 0) -> list[Tensor]:

@@ -82,6 +82,9 @@ def top_k(x: Any, k: int, sorted: bool = True, is_stable: bool = True) -> tuple[
 
 
 def in_top_k(targets: Any, predictions: Any, k: Any) -> Tensor:
-    predictions = convert_to_tensor(predictions)
-    own = take_along_axis(predictions, convert_to_tensor(targets)[..., None], -1)
-    return ((predictions > own) | (isnan(own) & ~isnan(predictions))).sum(-1) < k
+    """A target that is no class, such as one that the loss ignores, is a miss."""
+    predictions, targets = convert_to_tensor(predictions), as_indices(targets)
+    nearest = targets.clip(0, predictions.shape[-1] - 1)
+    own = take_along_axis(predictions, nearest[..., None], -1)
+    ahead = (predictions > own) | (isnan(own) & ~isnan(predictions))
+    return (ahead.sum(-1) < k) & (nearest == targets)

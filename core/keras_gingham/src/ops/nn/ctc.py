@@ -13,6 +13,7 @@ from gingham.errors import ShapeError
 from gingham.ops import Fusion, Node, Op, Spec
 from gingham.tensor import Tensor, apply, scan
 from gingham.tensor.arithmetic import where
+from gingham.tensor.checks import require_class, require_length
 from keras_gingham.src.ops import math, numpy
 from keras_gingham.src.ops.core import convert_to_tensor, stop_gradient
 from keras_gingham.src.ops.nn.activations import log_softmax
@@ -25,6 +26,12 @@ Beam = dict[tuple[int, ...], np.ndarray]
 """Prefixes, best first, each with its scores for ending in a blank and in a label."""
 
 
+def _lengths(lengths: Any, rows: Tensor) -> Tensor:
+    column = convert_to_tensor(lengths, "int32").reshape(len(rows), 1)
+    require_length(column, rows.shape[1])
+    return column
+
+
 def _frames(logits: Any, lengths: Any) -> tuple[Tensor, Tensor]:
     """Return `(batch, time, classes)` in 32 bits or more, and which of its frames are real."""
     logits, lengths = convert_to_tensor(logits), convert_to_tensor(lengths, "int32")
@@ -33,7 +40,7 @@ def _frames(logits: Any, lengths: Any) -> tuple[Tensor, Tensor]:
             "CTC needs logits of shape (batch, time, classes) and a length for each row, "
             f"but got the shapes {logits.shape} and {lengths.shape}."
         )
-    is_real = numpy.arange(logits.shape[1]) < lengths.reshape(len(logits), 1)
+    is_real = numpy.arange(logits.shape[1]) < _lengths(lengths, logits)
     return logits.astype(dtypes.promote(logits.dtype, "float32")), is_real
 
 
@@ -47,12 +54,13 @@ def ctc_loss(
     """The forward algorithm, over the labels with a blank before, between and after them."""
     logits, is_real = _frames(output, output_length)
     labels = convert_to_tensor(target, "int32")
-    last = 2 * convert_to_tensor(target_length, "int32").reshape(len(labels), 1)
+    last = 2 * _lengths(target_length, labels)
     places = numpy.arange(2 * labels.shape[1] + 1)
     spelled = numpy.pad(labels, ((0, 0), (0, 1)))[:, places // 2]
     is_label = (places % 2 == 1) & (places < last)
     symbols = where(is_label, spelled, mask_index)
     may_skip = is_label & (symbols != _delayed(symbols, 2, _NO_LABEL))
+    require_class(symbols, logits.shape[2])
     emissions = numpy.take_along_axis(log_softmax(logits), symbols[:, None], 2)
 
     def advance(alpha: Tensor, frame: tuple[Tensor, Tensor]) -> tuple[Tensor, None]:

@@ -9,9 +9,9 @@ from keras.src.backend.common import standardize_dtype
 
 from gingham import ops
 from gingham.errors import ShapeError
-from gingham.feeds.gathers import note_lookup
 from gingham.ops.views import replaced
 from gingham.tensor import Tensor, apply, arithmetic
+from gingham.tensor.checks import require_class
 from keras_gingham.src.ops import numpy
 from keras_gingham.src.ops.core import convert_to_tensor
 from keras_gingham.src.ops.nn.activations import log_softmax, softplus
@@ -80,8 +80,7 @@ def sparse_categorical_crossentropy(
             "Arguments `target` and `output` must have the same shape up until the last "
             f"dimension, but the labels have {labels.shape} and the predictions {output.shape}."
         )
-    if labels.traced_by is not None:
-        note_lookup(labels.node, classes, is_class=True)
+    require_class(labels, classes)
     if from_logits:
         logits = numpy.moveaxis(output, axis, -1)
         return apply(ops.CrossEntropy(), logits, labels.reshape(shape))[0].astype(output.dtype)

@@ -13,9 +13,9 @@ from gingham.ops.elementwise import broadcast_shapes
 from gingham.ops.views import replaced, row_major
 from gingham.tensor import Tensor, apply, arithmetic, arrays, scalar
 from gingham.tensor.arrays import pick_along
-from gingham.tensor.subscripts import flat_index, wrap_index
+from gingham.tensor.checks import require_index
+from gingham.tensor.subscripts import checked_index, flat_index, wrap_index
 from keras_gingham.src.ops.core import convert_to_tensor
-from keras_gingham.src.ops.numpy.algebra import clip
 from keras_gingham.src.ops.numpy.creation import diagonal_offsets
 from keras_gingham.src.ops.numpy.joining import pad
 from keras_gingham.src.ops.numpy.operands import (
@@ -41,6 +41,7 @@ def take_along_axis(x: Any, indices: Any, axis: int | None = None) -> Tensor:
             f"but their shapes are {x.shape} and {indices.shape}."
         )
     broadcast_shapes("take_along_axis", replaced(x.shape, axis, 1), indices.shape)
+    require_index(indices, x.shape[axis])
     if indices.traced_by is not None:
         note_lookup(wrap_index(indices, x.shape[axis]).node, x.shape[axis])
     return pick_along(x, flat_index([indices], [x.shape[axis]]), axis)
@@ -74,7 +75,7 @@ def select(condlist: Sequence[Any], choicelist: Sequence[Any], default: Any = 0)
 def unravel_index(indices: Any, shape: Any) -> tuple[Tensor, ...]:
     indices, shape = as_indices(indices), as_shape(shape)
     count = math.prod(shape)
-    flat = clip(wrap_index(indices, count).astype("int32"), 0, count - 1)
+    flat = checked_index(indices, count).astype("int32" if count < 2**31 else "int64")
     pairs = zip(row_major(shape), shape, strict=True)
     return tuple([(flat // stride % extent).astype(indices.dtype) for stride, extent in pairs])
 

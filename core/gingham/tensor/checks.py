@@ -1,0 +1,256 @@
+"""Conditions on values, such as an index being in range, which hold in compiled code too.
+
+Kernels never stop: a gather clamps its index. So a traced check sets an alarm, which loops and
+branches carry as they do a variable. A step whose alarm is set keeps every variable as it was, and
+raises. Most checks cost the device nothing: an index that `interval` bounds needs none, and one
+that is an argument is checked on the host, before the step starts.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from gingham import dtypes, ops
+from gingham.errors import OutOfRangeError
+from gingham.feeds.gathers import Lookup, id_ranges, note_lookup
+from gingham.ops import Graph, Node, views
+from gingham.ops.elementwise import cast, clamp, select
+from gingham.ops.graph import ancestors
+from gingham.ops.node import ORIGIN, constant
+from gingham.tensor.context import context, untraced
+from gingham.tensor.intervals import interval
+from gingham.tensor.state import State
+from gingham.tensor.tensor import Tensor, adopt, scalar
+
+Fault = Callable[[int], Exception]
+"""Makes the error, given the value that was at fault."""
+
+_VIEWS = (ops.Reshape, ops.Transpose, ops.Broadcast, ops.Slice, ops.StopGradient)
+
+
+@dataclass(frozen=True)
+class Range:
+    """The indices from 0 to `count - 1`, and as many negative ones from `-extent` on."""
+
+    count: int
+    extent: int  # 0 where there is no counting from the end.
+    complaint: str  # With a `{}` for any other index.
+    place: str = field(default_factory=ORIGIN.get, compare=False)
+
+    def __call__(self, value: int) -> Exception:
+        text = f"{self.complaint.format(value)}, so it must be from 0 to {self.count - 1}."
+        return OutOfRangeError(f"In {self.place!r}: {text}" if self.place else text.capitalize())
+
+    def holds(self, least: int, greatest: int) -> bool:
+        """Whether every index between the two is allowed."""
+        reaches_back = self.count >= self.extent or greatest < self.count - self.extent
+        return -self.extent * reaches_back <= least and greatest < self.count
+
+    def outside(self, index: Node) -> Node:
+        def is_before_or_past(first: int) -> Node:
+            last = min(first + self.count - 1, dtypes.highest(index.dtype))
+            low = max(first, dtypes.lowest(index.dtype))
+            return clamp(index, low, max(last, low)).differs(index)
+
+        if not self.extent or index.dtype in dtypes.UNSIGNED:
+            return is_before_or_past(0)
+        return is_before_or_past(0) & is_before_or_past(-self.extent)
+
+
+def require(holds: Tensor, fault: Callable[[], Exception]) -> None:
+    """Raise `fault()` unless all of `holds` is true. A compiled step then changes no variable."""
+    if context.trace is None:
+        if not np.all(np.asarray(holds)):
+            raise fault()
+    elif context.alarm is not None and holds.size:
+        context.alarm.set_if(_largest(~holds.node), constant(0, "int32"), lambda _: fault())
+
+
+def require_index(index: Tensor, extent: int) -> None:
+    """Refuse an index that picks nothing from an axis. A negative one counts from the end."""
+    complaint = f"the index {{}} is out of range: the axis has {extent} entries"
+    _require_within(index, Range(extent, extent, complaint))
+
+
+def require_start(start: Tensor, length: int, extent: int) -> None:
+    """Refuse a window that sticks out of an axis. A negative start counts from the end."""
+    complaint = f"the start {{}} is out of range: a window of {length} must fit in {extent} entries"
+    _require_within(start, Range(max(extent - length, 0) + 1, extent, complaint))
+
+
+def require_length(lengths: Tensor, extent: int) -> None:
+    complaint = f"the length {{}} is out of range: the axis has {extent} entries"
+    _require_within(lengths, Range(extent + 1, 0, complaint))
+
+
+def require_class(labels: Tensor, classes: int) -> None:
+    if labels.traced_by is not None:
+        note_lookup(labels.node, classes, is_class=True)
+    complaint = f"the label {{}} is out of range: there are {classes} classes"
+    _require_within(labels, Range(classes, 0, complaint))
+
+
+def _require_within(index: Tensor, allowed: Range) -> None:
+    is_traced = context.trace is not None
+    if not index.size or (is_traced and context.alarm is None):
+        return
+    if (is_traced or index.storage is None) and allowed.holds(*interval(index.node)):
+        return
+    if is_traced:
+        context.alarm.watch(index.node, allowed)
+        return
+    values = np.asarray(index)
+    for value in (int(values.max()), int(values.min())):
+        if not allowed.holds(value, value):
+            raise allowed(value)
+
+
+def _largest(values: Node) -> Node:
+    return ops.Reduce("max", tuple(range(values.rank)))(values) if values.rank else values
+
+
+def _verdict(is_bad: Node, index: Node) -> tuple[Node, Node]:
+    """Return whether any index is bad, and the largest that is."""
+    return _largest(is_bad), _largest(select(is_bad, index, dtypes.lowest(index.dtype)))
+
+
+@dataclass(frozen=True)
+class ArgumentCheck:
+    """Indices that are one of a compiled function's arguments, or a view of it."""
+
+    position: int
+    allowed: Range
+    verdict: Graph
+
+    def __call__(self, argument: Any) -> None:
+        values = np.asarray(argument)
+        if not (values.min() >= 0 and values.max() < self.allowed.count):
+            is_bad, value = self.verdict.evaluate([values])
+            if is_bad:
+                raise self.allowed(int(value))
+
+
+@dataclass(frozen=True)
+class Checks:
+    """What a compiled function must check each time that it runs."""
+
+    before: tuple[ArgumentCheck, ...] = ()
+    faults: tuple[tuple[Fault, int], ...] = ()
+    """For each number that the alarm can hold, its fault and which of the alarm's values is its."""
+
+    def raise_if_set(self, alarm: Sequence[Tensor]) -> None:
+        if number := alarm[0].item():
+            fault, position = self.faults[number - 1]
+            raise fault(alarm[position].item())
+
+
+class Alarm:
+    """The number of the first check that failed, or 0, and for each dtype the value at fault."""
+
+    def __init__(self, trace: Any = None) -> None:
+        self._trace = trace  # That of a compiled function. None around an eager loop or `vmap`.
+        self.states: list[State] = []
+        self._faults: list[tuple[Fault, int]] = []
+        self._watched: set[tuple[Any, Node, Range]] = set()
+        self._unconditional: list[tuple[Node, Range]] = []
+
+    def watch(self, index: Node, allowed: Range) -> None:
+        if (key := (context.trace, index, allowed)) not in self._watched:
+            self._watched.add(key)
+            if context.trace is self._trace:
+                self._unconditional.append((index, allowed))
+            else:
+                self.set_if(*_verdict(allowed.outside(index), index), allowed)
+
+    def set_if(self, fails: Node, value: Node, fault: Fault) -> None:
+        if not self.states:
+            self._add_state("int32")
+        held = [state.spec.dtype for state in self.states]
+        position = held.index(value.dtype, 1) if value.dtype in held[1:] else len(held)
+        if position == len(held):
+            self._add_state(value.dtype)
+        self._faults.append((fault, position))
+        number, evidence = self.states[0], self.states[position]
+        is_first = fails & number.read().node.equals(0)
+        for state, new in ((number, constant(len(self._faults), "int32")), (evidence, value)):
+            state.write(Tensor(select(is_first, new, state.read().node), context.trace))
+
+    def _add_state(self, dtype: dtypes.DType) -> None:
+        with untraced():
+            self.states.append(state := State(zero := scalar(0, dtype)))
+        if self._trace is not None:
+            self._trace.start_from(state, zero)
+
+    def is_silent(self) -> Tensor:
+        return self.states[0].read() == 0
+
+    def take_from_rows(self, values: dict[State, Node]) -> None:
+        """Go on from the values that each row of a `vmap` left, or the one that all did."""
+        if values and (numbers := values[self.states[0]]).size:
+            row = ops.ArgExtreme("max", (0,))(views.reshape(numbers, [numbers.size]))
+            for state, value in values.items():
+                chosen = ops.Gather()(value, row) if value.rank else value
+                state.write(adopt([chosen], context.trace, None)[0])
+
+    def raise_if_set(self) -> None:
+        """For eager code, which has the values."""
+        if self.states:
+            Checks(faults=tuple(self._faults)).raise_if_set([x.read() for x in self.states])
+
+    def finish(self, arguments: Sequence[Node], outputs: Sequence[Node]) -> Checks:
+        """End a compiled function's trace: decide where each check outside its loops is made."""
+        sources = [_argument_behind(index, allowed) for index, allowed in self._unconditional]
+        pairs = [*zip(self._unconditional, sources, strict=True)]
+        lookups = [Lookup(index, allowed.count) for (index, allowed), x in pairs if x in arguments]
+        ranges = id_ranges(arguments, outputs, lookups) if lookups else []
+        before = []
+        for (index, allowed), source in pairs:
+            is_bad = allowed.outside(index)
+            if source not in arguments:
+                self.set_if(*_verdict(is_bad, index), allowed)
+                continue
+            position = arguments.index(source)
+            # A value that the function singles out, such as a label to ignore, is its own affair.
+            for ids in [ids for at, ids in ranges if at == position][:1]:
+                wide = cast(index, "float32")
+                spared = [wide.equals(value) for value in ids.ignored]
+                spared += [wide < 0] if ids.lowest is None else []
+                is_bad = functools.reduce(operator.and_, map(operator.invert, spared), is_bad)
+            graph = Graph.between([source], _verdict(is_bad, index))
+            before.append(ArgumentCheck(position, allowed, graph))
+        return Checks(tuple(before), tuple(self._faults))
+
+
+def _argument_behind(index: Node, allowed: Range) -> Node:
+    """Look past views, and casts that leave the indices in range as they are."""
+
+    def keeps_values(node: Node) -> bool:
+        if not isinstance(node.op, ops.Cast):
+            return isinstance(node.op, _VIEWS)
+        if dtypes.is_integer(node.dtype):
+            return allowed.count - 1 <= dtypes.highest(node.dtype)
+        return node.dtype in ("float32", "float64") and allowed.count <= 2**24
+
+    return ancestors([index], lambda node: not keeps_values(node))[0]
+
+
+@contextlib.contextmanager
+def armed(trace: Any = None) -> Iterator[Alarm]:
+    """Give the checks in a block an alarm. With none, as when shapes are inferred, they are idle.
+
+    Without `trace`, an alarm that is in use already is kept.
+    """
+    outer = context.alarm
+    if trace is not None or context.trace is None:
+        context.alarm = Alarm(trace)
+    try:
+        yield context.alarm or Alarm()
+    finally:
+        context.alarm = outer
