@@ -30,7 +30,6 @@ from gingham.compiler.passes.hoisting import Invariance, hoist
 from gingham.compiler.passes.in_place import branch_in_place
 from gingham.compiler.passes.loops import batch_products
 from gingham.compiler.passes.narrowing import narrow_sliced
-from gingham.compiler.passes.pooling import pool_before_products
 from gingham.compiler.passes.products import lower_dot
 from gingham.compiler.passes.rewrite import rewrite
 from gingham.compiler.passes.simplify import simplify, uniform
@@ -71,7 +70,7 @@ def is_call(node: Node, target: Target) -> bool:
 
 
 def lower(graph: Graph, target: Target, invariant: list[Node]) -> Graph:
-    reduced = pool_before_products(narrow_sliced(prune(graph)))
+    reduced = narrow_sliced(prune(graph))
     return rewrite(split_carries(reduced), _Lowering(target, invariant).rule)
 
 

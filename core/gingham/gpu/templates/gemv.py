@@ -29,6 +29,7 @@ BLOCK = 8
 """A thread's columns, and the fewest depths that it takes at a time: 16 bytes of half floats."""
 
 _PLAIN_TURNS = 8  # A plain sum of so many blocks loses a few bits at most.
+_HUGE = 2.0**64  # Inputs up to this leave room for any sum of their products with codes.
 
 _Sums = list[list[Variable]]
 
@@ -178,7 +179,11 @@ class _GemvWriter:
         differences = constant(0, "int32")
         for group in groups[1:]:
             differences |= group ^ groups[0]
-        with code.when(differences.equals(0)):  # The scale can wait for the sums.
+        scale_can_wait = differences.equals(0)
+        if self._x_dtype != "float16":
+            sizes = [call("abs", x) for x in chain(*xs)]
+            scale_can_wait &= sum(sizes[1:], sizes[0]) < _HUGE
+        with code.when(scale_can_wait):
             sums, (scales, zeros) = self._zeros(), zip(*scaling, strict=True)
             self._multiply(sums, xs, [list(map(operator.sub, line, zeros)) for line in weights])
             for row, own in zip(totals, sums, strict=True):

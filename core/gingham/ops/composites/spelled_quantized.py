@@ -9,6 +9,7 @@ import numpy as np
 
 from gingham import dtypes
 from gingham.ops import elementwise, views
+from gingham.ops.composites.masks import is_mark
 from gingham.ops.composites.quantized import BYTES, QuantizedDot
 from gingham.ops.elementwise import Cast, cast
 from gingham.ops.graph import ancestors, run_reference
@@ -20,14 +21,13 @@ _FLOATS = ("float32", *dtypes.HALVES)  # No device has a kernel for float64.
 
 @dataclass(frozen=True)
 class _Weights:
-    """A matrix `[depth, columns]` as `QuantizedDot` takes it, but for a divisor of each depth."""
+    """A matrix `[depth, columns]` as `QuantizedDot` takes it."""
 
     codes: Node
     packed_axis: int | None = None
     scales: Node | None = None
     zeros: Node | None = None
     groups: Node | None = None  # None if all depths are one group.
-    divisors: Node | None = None
 
     def scaling(self, depth: int) -> tuple[Node, ...]:
         if (table := self.scales or self.zeros) is None:
@@ -44,11 +44,11 @@ def spelled_quantized_dot(node: Node) -> Node | None:
     dot, (x, right) = node.op, node.inputs
     if not right.inputs or not node.size or not right.size:
         return None
-    if node.dtype == "int32" and isinstance(x.op, Cast) and x.inputs[0].dtype == "int8":
-        x = x.inputs[0]
     batch, rows, _, _ = dot.groups()
-    if batch or x.dtype not in ("int8", *_FLOATS):
+    is_exact = node.dtype == "int32" and isinstance(x.op, Cast) and x.inputs[0].dtype == "int8"
+    if batch or not (is_exact or x.dtype in _FLOATS):
         return None
+    x = x.inputs[0] if is_exact else x
     depth = "".join(label for label in dot.right if label in dot.left)
     columns = "".join(label for label in dot.right if label not in depth)
     weights = _operand(right, dot.right, depth, columns)
@@ -56,8 +56,6 @@ def spelled_quantized_dot(node: Node) -> Node | None:
         return None
 
     x = _as_matrix(x, dot.left, rows, depth)
-    if weights.divisors is not None:
-        x = x / cast(weights.divisors, x.dtype)
     op = QuantizedDot(right.size // x.shape[1], weights.packed_axis)
     product = op(x, weights.codes, *weights.scaling(x.shape[1]))
     order, extents = rows + columns, dict(zip(dot.out, node.shape, strict=True))
@@ -80,7 +78,7 @@ def _operand(node: Node, labels: str, depth: str, columns: str) -> _Weights | No
             return _matrix(inner, orders.index(labels), dtype)
         if not isinstance(inner.op, views.Reshape | Cast) or inner.dtype not in (dtype, *BYTES):
             break
-        if inner.dtype in BYTES and isinstance(inner.op, Cast):
+        if is_mark(inner) or (inner.dtype in BYTES and isinstance(inner.op, Cast)):
             break
         inner = inner.inputs[0]
     if inner.dtype not in BYTES:
@@ -122,12 +120,11 @@ def _applied(node: Node, weights: _Weights, other: Node, depth_axis: int) -> _We
     groups, table = None, views.reshape(other, (*[1] * (2 - other.rank), *other.shape))
     if isinstance(other.op, Gather) and other.op.axis == depth_axis and other.shape == node.shape:
         table, groups = other.inputs
-    if table.rank != 2 or weights.divisors or (groups and groups.spec.dtype != "int32"):
+    if table.rank != 2 or (groups and groups.spec.dtype != "int32"):
         return None
     table = _turned(table, depth_axis)
     if groups is None and table.shape[0] > 1:
-        is_divisor = divides and table.shape[1] == 1
-        return replace(weights, divisors=views.transpose(table, (1, 0))) if is_divisor else None
+        return None
     table = views.broadcast(table, (table.shape[0], columns))
     if weights.scales or table.dtype not in (*BYTES, *_FLOATS):
         return None

@@ -100,6 +100,24 @@ def _outliers(packed_axis: int | None, is_transposed: bool, inputs: Inputs) -> I
         yield QuantizedDot(columns, packed_axis)(inputs.of(x), stored, scales, table, groups)
 
 
+def _no_data(packed_axis: int | None, is_transposed: bool, inputs: Inputs) -> Iterator[Node]:
+    """The largest float times a code overflows, but not times its small weight."""
+    shape = [192, 136]
+    if packed_axis is not None:
+        shape[packed_axis] //= 2
+    codes, scales = _codes(inputs, tuple(shape), "int8", is_transposed), inputs.normal((3, 136))
+    scaling = (
+        scales * 1e-4,
+        inputs.whole((3, 136), "int8"),
+        inputs.of(np.arange(192) // 64, "int32"),
+    )
+    for rows in (1, 3, 20):
+        x = inputs.random.normal(size=(rows, 192))
+        x[0, [0, 70, 71]] = -3.4e38
+        x[1:2, 9], x[2:3, 130] = np.nan, np.inf
+        yield QuantizedDot(136, packed_axis)(inputs.of(x), codes, *scaling)
+
+
 def _normalized(inputs: Inputs) -> Iterator[Node]:
     """One row, through small kernels and the products that share them, twice."""
     x = inputs.normal((1, 128))
@@ -144,8 +162,9 @@ def cases() -> Iterator[Case]:
         yield _case(f"int8_exact{layout}", partial(_exact, turned), "int8", quick=not turned)
         yield _case(f"int8{layout}", partial(_unscaled, turned), "int8")
         for axis in (None, 0, 1):
-            name = f"outliers{layout}" if axis is None else f"outliers_pairs_{axis}{layout}"
-            yield _case(name, partial(_outliers, axis, turned), "int8")
+            name = layout if axis is None else f"_pairs_{axis}{layout}"
+            yield _case(f"outliers{name}", partial(_outliers, axis, turned), "int8")
+            yield _case(f"no_data{name}", partial(_no_data, axis, turned), "int8")
         for codes, axis in itertools.product(["int8", "uint8"], [None, 0, 1]):
             dtype = "bfloat16" if codes == "uint8" and axis is not None else "float32"
             name = f"{codes}_scaled{layout}" if axis is None else f"{codes}_pairs_{axis}{layout}"

@@ -19,6 +19,7 @@ from gingham_llvm_cpu.weights.strips import NibbleStrip, Strip, strip_width
 SCALED_WINDOW = 64  # A bit of one word for each depth says which groups are still to do.
 _SCALED_SPAN = 64  # Transposed columns that share the work of finding a window's groups.
 _MOST_COLUMNS = 4096  # In a task, whose sums should stay in the first cache.
+_HUGE = 2.0**64  # Inputs up to this leave room for any sum of their products with codes.
 
 
 class Division(NamedTuple):
@@ -122,24 +123,30 @@ class _Gemv:
     def _scaled_window(
         self, x: Value, row: Value, left: Value, window: Value, first: Value, last: Value
     ) -> None:
-        """Sum the codes' products, a group at a time, and apply its scale to the sums."""
+        """Sum the codes' products, a group at a time, and apply its scale to the sums.
+
+        A group's huge inputs take their own turn, in a unit that keeps their sums finite.
+        """
         function, step, groups = self.function, self.format.step, self.reader.groups(window)
         depths = function.constant([*range(SCALED_WINDOW)], "int32", SCALED_WINDOW)
         low, high = ((each - window).resized("int32") for each in (first, last))
         is_own = (depths >= low) & (depths < high)
+        inputs = x.at(window, "float32").load("float32", SCALED_WINDOW)
+        is_huge = function.intrinsic("fabs", inputs) > _HUGE
         pending = function.variable(_as_bits(is_own))
         with function.repeat(lambda: pending.get().differs(0)):
             lowest = _zero_bits("cttz", pending.get())
             group = groups.at(lowest, "int32").load("int32")
+            takes_huge = (_as_bits(is_huge) >> lowest & 1).differs(0)
             is_member = is_own & groups.load("int32", SCALED_WINDOW).equals(group)
+            is_member &= is_huge.equals(takes_huge)
             members = _as_bits(is_member)
             pending.set(pending.get() & ~members)
-            kept = function.select(
-                is_member, x.at(window, "float32").load("float32", SCALED_WINDOW), 0
-            )
-            self.members.store(kept)
+            one = function.constant(1, "float32")
+            unit, inverse = (function.select(takes_huge, n, one) for n in (_HUGE, 1 / _HUGE))
+            self.members.store(function.select(is_member, inputs * inverse, 0))
             words = window + (lowest & -step), window + SCALED_WINDOW - _zero_bits("ctlz", members)
-            self._window(self.members.at(-window, "float32"), row, left, words, group)
+            self._window(self.members.at(-window, "float32"), row, left, words, group, unit)
 
     def _window(
         self,
@@ -148,6 +155,7 @@ class _Gemv:
         left: Value,
         words: tuple[Value, Value],
         group: Value | None = None,
+        unit: Value | float = 1,
     ) -> None:
         function, given, reader = self.function, self.given, self.reader
         right = function.least(left + given.span, self.right)
@@ -163,9 +171,10 @@ class _Gemv:
             for index, total in enumerate(self.strip.sums(x, words, column, ahead, zeros)):
                 place = self._sums(row, strip + offsets[index])
                 before = place.load(self.format.sums, self.lanes)
-                place.store(
-                    function.fma(total, scaling[index][0], before) if scaling else before + total
-                )
+                if scaling:
+                    place.store(function.fma(total * scaling[index][0], unit, before))
+                else:
+                    place.store(before + total)
 
     def _ahead(self, first: Value, last: Value, strip: Value) -> Value:
         """Return a strip's share of the next window, which is fetched in the order of memory."""
