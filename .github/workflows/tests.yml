@@ -36,3 +36,28 @@ jobs:
       - name: Check the Metal device
         if: ${{ !cancelled() && runner.os == 'macOS' }}
         run: .venv/bin/gingham check --device metal --json
+
+  # constraints.txt pins versions for the oldest Python, so these install as a user would.
+  newer-pythons:
+    strategy:
+      fail-fast: false
+      matrix:
+        python: ["3.12", "3.13", "3.14", "3.15"]
+    runs-on: ubuntu-24.04
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
+        with:
+          python-version: ${{ matrix.python }}
+      - run: pip install --prefer-binary --editable ".[demo]"
+      - run: gingham run examples/digits.py
+      - run: gingham check --device llvm_cpu
+      - name: Run the quick tests
+        if: matrix.python != '3.15' # They need ONNX Runtime, which has no wheel for it.
+        run: |
+          pip install --prefer-binary --editable ".[test]"
+          for recipe in plugins/*/pyproject.toml; do
+            pip install --prefer-binary --editable "$(dirname "$recipe")"
+          done
+          python -m pytest -q --numprocesses auto --dist worksteal -m "not full"
