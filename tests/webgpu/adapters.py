@@ -22,8 +22,8 @@ def limits(**changes):
 
 @functools.cache
 def plainest():
-    """No optional feature, WebGPU's default limits, and nothing that only Vulkan promises."""
-    return opened(features=frozenset(), limits=limits(), route="Direct3D 12")
+    """No optional feature, and WebGPU's default limits."""
+    return opened(features=frozenset(), limits=limits())
 
 
 @functools.cache

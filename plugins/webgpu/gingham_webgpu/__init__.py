@@ -1,4 +1,4 @@
-"""The gingham plugin for GPUs with Vulkan, Direct3D 12 or Metal."""
+"""The gingham plugin for GPUs with Vulkan."""
 
 from gingham.plugin import DeviceRegistrar, hookimpl
 

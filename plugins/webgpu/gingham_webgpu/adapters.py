@@ -17,12 +17,8 @@ FEATURES: dict[str, int] = {
     "subgroups": lib.WGPUNativeFeature_Subgroup,
     "timestamps": lib.WGPUFeatureName_TimestampQuery,
 }
-_ROUTES = {
-    lib.WGPUBackendType_Vulkan: "Vulkan",
-    lib.WGPUBackendType_D3D12: "Direct3D 12",
-    lib.WGPUBackendType_Metal: "Metal",
-}
-_BACKENDS = 0b1101  # Flags for those three. OpenGL, the fourth, is too weak.
+# Only Vulkan's flag. Direct3D's compiler miscompiles kernels, and Metal's failures go unreported.
+_BACKENDS = 0b0001
 _KINDS = {lib.WGPUAdapterType_DiscreteGPU: "discrete", lib.WGPUAdapterType_CPU: "software"}
 
 
@@ -41,7 +37,6 @@ class Adapter:
     handle: Handle
     name: str
     driver: str
-    route: str
     kind: str  # "discrete", "integrated" or "software".
     vendor: int
     features: frozenset[str]
@@ -82,7 +77,6 @@ def _described(handle: Handle) -> Adapter:
         handle,
         text_of(info.device),
         text_of(info.description),
-        _ROUTES[info.backendType],
         _KINDS.get(info.adapterType, "integrated"),
         info.vendorID,
         frozenset(

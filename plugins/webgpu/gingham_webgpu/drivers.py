@@ -20,7 +20,7 @@ _RANKS = {"discrete": 0, "integrated": 1, "software": 2}
 
 def offer_devices(register: DeviceRegistrar) -> None:
     if not adapters():
-        register.unavailable("webgpu", "no driver for Vulkan, Direct3D 12 or Metal", _INSTALL)
+        register.unavailable("webgpu", "no driver for Vulkan", _INSTALL)
     usable = []
     for adapter in sorted(adapters(), key=lambda each: _RANKS[each.kind]):
         if lack := _lack(adapter.limits):
@@ -42,6 +42,6 @@ def _lack(limits: Limits) -> str:
 
 def device_for(name: str, adapter: Adapter) -> WebGpuDevice:
     driver = f" (driver {adapter.driver})" if adapter.driver else ""
-    description = f"{adapter.name} through {adapter.route}{driver}"
+    description = f"{adapter.name} through Vulkan{driver}"
     traits, renderer = traits_of(adapter), renderer_of(adapter)
     return WebGpuDevice(name, description, traits, renderer=renderer, adapter=adapter)

@@ -45,7 +45,6 @@ _SOFTWARE = Vendor(multiply_add=MULTIPLY_ADD)
 _UNITS = {"discrete": 128, "integrated": 16, "software": 4}
 _GFLOPS_PER_UNIT = 256  # At a gigahertz. It only orders the adapters.
 _MOST_BUFFERS = 64  # More would only make bind groups slow.
-_METAL_SLOTS = 3  # There, buffers share their slots with the numbers, the turns and wgpu's own.
 _MOST_UNROLLED = 4  # With more steps of a product in a row, NVIDIA's compiler makes slower code.
 _MOST_BYTES = 2**31 - 256  # Offsets are int32.
 
@@ -54,7 +53,6 @@ def traits_of(adapter: Adapter) -> GpuTraits:
     limits, is_gpu = adapter.limits, adapter.kind != "software"
     vendor = _BY_ID.get(adapter.vendor, Vendor()) if is_gpu else _SOFTWARE
     lacking = {"float64"} if "int64" in adapter.features else {"float64", "int64", "uint64"}
-    slots = limits.bindings - (_METAL_SLOTS if adapter.route == "Metal" else 0)
     return GpuTraits(
         kind="gpu" if is_gpu else "cpu",
         dtypes=tuple([dtype for dtype in dtypes.ALL if dtype not in lacking]),
@@ -66,7 +64,7 @@ def traits_of(adapter: Adapter) -> GpuTraits:
         local_bytes=min(limits.local_bytes, vendor.local_bytes),
         accumulators=vendor.accumulators,
         multiply_add=vendor.multiply_add,
-        most_buffers=min(slots, _MOST_BUFFERS),
+        most_buffers=min(limits.bindings, _MOST_BUFFERS),
         parameter_bytes=4096,
         allocation_bytes=min(limits.binding_bytes // 256 * 256, _MOST_BYTES),
         arenas=-(-(2**36) // limits.binding_bytes),  # As many as the largest cards could hold.
@@ -78,6 +76,6 @@ def traits_of(adapter: Adapter) -> GpuTraits:
 def renderer_of(adapter: Adapter) -> Wgsl:
     return Wgsl(
         converts_halves="f16" in adapter.features,
-        stores_components=adapter.route == "Vulkan",
+        stores_components=True,
         most_unrolled=1 if adapter.kind == "software" else _MOST_UNROLLED,
     )
