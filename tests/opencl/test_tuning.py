@@ -13,6 +13,7 @@ from gingham.devices import self_check
 from gingham.gpu import tiling
 from gingham.gpu.costs import CLOCK, Pace
 from gingham.gpu.micro_kernels.multiply_add import LIGHT_MULTIPLY_ADD, MULTIPLY_ADD
+from gingham.gpu.traits import GpuTraits
 from gingham.gpu.tuning import calibration, record
 from gingham.gpu.tuning.bench import Bench, Candidate, matrix_product
 from gingham.gpu.tuning.record import Record
@@ -183,3 +184,22 @@ def test_tune_searches_and_setup_measures(device, tmp_path, monkeypatch):
     measured = report("setup", "--device", "opencl", "--yes")["measured"]
     assert measured["flops"] > 0 and not measured["tiles_wrong"]
     assert (record.load(device).units, record.load(device).choices) == (measured["units"], choices)
+
+
+@pytest.mark.parametrize("seconds", [0.0, -1.0, 1e6])
+def test_timestamps_that_cannot_be_true_give_way_to_the_hosts_clock(device, seconds):
+    table = Bench(plain := with_traits(device, matrix_units=()))
+    candidate = Candidate(matrix_product(63, 64, 64), tiling.candidates("float32", plain.traits)[0])
+    (executable,) = table.build([candidate.job(plain.traits)])
+    executable._main._launcher.time = lambda dispatch, turns: seconds
+    table.wall_seconds = lambda executable: 0.25
+    assert table.kernel_seconds(executable) == 0.25
+
+
+def test_float64_is_costed_as_a_desktop_card_runs_it():
+    traits = GpuTraits(kind="gpu")
+    single, double = (
+        tiling.choose_tilings((tiling.Problem(1, 4096, 4096, 4096, 1, dtype),), traits)[0]
+        for dtype in ("float32", "float64")
+    )
+    assert double > 32 * single

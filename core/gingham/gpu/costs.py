@@ -10,9 +10,15 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from gingham.compiler.costs import CostModel
+from gingham.dtypes import DType
 
 CLOCK = 1.75e9
 """Cycles a second: an H100's. Measured costs use it too, whatever the card's own clock."""
+
+
+def slowdown(dtype: DType) -> int:
+    """Return how many times as long arithmetic may take as in float32: a GeForce's ratio."""
+    return 64 if dtype == "float64" else 1
 
 
 class Pace(NamedTuple):

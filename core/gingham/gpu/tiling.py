@@ -11,6 +11,7 @@ from gingham import dtypes
 from gingham.compiler.kernels import Anchored
 from gingham.compiler.lowered import Axis, Contract
 from gingham.dtypes import DType
+from gingham.gpu.costs import slowdown
 from gingham.gpu.micro_kernels.base import MicroKernel, Tile
 from gingham.gpu.micro_kernels.multiply_add import NARROW
 from gingham.gpu.sizes import ceiling
@@ -188,7 +189,7 @@ class Tiling:
         tile, pace = self.tile, self.micro_kernel.pace
         turns = ceiling(problem.depth, problem.parts * tile.depth)
         rate = pace.products_per_cycle * min(1, together * self.threads / pace.busy_threads)
-        multiplying = tile.rows * tile.columns * tile.depth / rate
+        multiplying = tile.rows * tile.columns * tile.depth * slowdown(self.dtype) / rate
         fetching = self.fetched_bytes / pace.fetched_bytes_per_cycle
         results = tile.rows * tile.columns / pace.results_per_cycle
         waiting = pace.start_cycles + turns * pace.wait_cycles

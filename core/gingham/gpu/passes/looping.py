@@ -18,7 +18,7 @@ from gingham.compiler.kernels import Anchored, Nest
 from gingham.compiler.lowered import Contract
 from gingham.compiler.program import Launch, Loop, Place, Step
 from gingham.dtypes import DType
-from gingham.gpu.costs import Costs
+from gingham.gpu.costs import Costs, slowdown
 from gingham.gpu.passes.launches import Looped, Parameters, gemv_of, nest_of, written_by
 from gingham.gpu.sizes import ceiling
 from gingham.gpu.templates import recurrent
@@ -95,7 +95,9 @@ def _work(kernel: Nest | Anchored, costs: Costs) -> float:
     """Return the cycles that one unit would take, if nothing had to be waited for."""
     nest = nest_of(kernel)
     moved = 4 * nest.size * sum(each.at is not None for each in nest.code)
-    products = math.prod(_product(kernel).sizes) if isinstance(kernel, Anchored) else 0
+    products = 0
+    if isinstance(kernel, Anchored):
+        products = math.prod(_product(kernel).sizes) * slowdown(kernel.input_dtypes[0])
     return moved / costs.bytes_per_cycle + products / costs.streamed_products_per_cycle
 
 

@@ -108,11 +108,19 @@ class Bench:
         return [self._memory[spec.dtype][1] for spec in executable.plan.main.inputs]
 
     def kernel_seconds(self, executable: GpuExecutable) -> float:
-        """Return the time that the device spends in a run's kernels."""
-        arguments, times = self._arguments(executable), [0.0]
-        while len(times) <= _REPEATS and times[-1] < _LONG_SECONDS:
-            times.append(sum(step.seconds for step in executable.profile(arguments, [], [])))
-        return max(min(times[1:]), 1e-7)  # Some drivers' clocks are too coarse for a short kernel.
+        """Return the time that the device spends in a run's kernels.
+
+        Some drivers' timestamps are zero, or stand still. The host's clock then takes their place.
+        """
+        arguments, times = self._arguments(executable), []
+        for _ in range(_REPEATS):
+            start = time.perf_counter()
+            steps = [step.seconds for step in executable.profile(arguments, [], [])]
+            if min(steps, default=0) > 0 and sum(steps) <= time.perf_counter() - start:
+                times.append(sum(steps))
+                if times[-1] >= _LONG_SECONDS:
+                    break
+        return min(times) if times else self.wall_seconds(executable)
 
     def wall_seconds(self, executable: GpuExecutable) -> float:
         """Return the time from the start of a run until the host has seen it end."""
