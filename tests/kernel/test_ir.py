@@ -6,10 +6,36 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gingham.plugin.kernel import Array, Builder, Value, call, constant, select, statements
+from gingham.plugin.kernel import (
+    Array,
+    Builder,
+    MatrixUnit,
+    Value,
+    call,
+    constant,
+    select,
+    statements,
+)
 
 TABLE = Array("table", "float32", "global", is_written=False)
 FLOAT, BYTE, COUNT = (Value("name", dtype, "x") for dtype in ("float32", "uint8", "int32"))
+OTHER = Array("other", "float32", "global")
+SUM = MatrixUnit(8, 8, 8, 32).fragment("sum", "float32")
+
+
+def escaped_name(code):
+    with code.when(code.thread < 3):
+        doubled = code.load(TABLE, 0) * 2
+        code.let(doubled)
+    code.let(doubled)
+    code.finish("escaped", 1, 1)
+
+
+def escaped_counter(code):
+    with code.loop(0, 4) as turn:
+        pass
+    code.load(TABLE, turn)
+    code.finish("escaped", 1, 1)
 
 
 @pytest.mark.parametrize(
@@ -28,6 +54,23 @@ FLOAT, BYTE, COUNT = (Value("name", dtype, "x") for dtype in ("float32", "uint8"
         (lambda code: code.load(TABLE, FLOAT), "Expected float32|index must be"),
         (lambda code: code.store(TABLE, 0, FLOAT), "table may only be read"),
         (lambda code: code.otherwise(), "must follow a `when`"),
+        (lambda code: code.when(code.thread == 0), "Use `equals` or `differs`"),
+        (lambda code: code.when(code.thread != code.group), "Use `equals` or `differs`"),
+        (lambda code: call("fma", FLOAT), "`fma` takes 3 operands, but got 1"),
+        (lambda code: call("exp2", FLOAT), "has no `exp2`"),
+        (lambda code: code.variable("flaot32", 0), "no values of flaot32"),
+        (lambda code: code.local("flaot32", 4), "no values of flaot32"),
+        (lambda code: constant(1, "flaot32"), "no values of flaot32"),
+        (lambda code: code.argument(1, "n", "float32"), "must be int32 or int64"),
+        (lambda code: escaped_name(code), r"v_\d+ is used outside the block that declares it"),
+        (lambda code: escaped_counter(code), r"i_\d+ is used outside the block"),
+        (lambda code: (code.leave_loop(), code.finish("stray", 1, 1)), "not directly in a `loop`"),
+        (lambda code: (code.load(OTHER, 0), code.finish("lost", 1, 1)), "other was not given"),
+        (lambda code: code.matrix(SUM, 0) + 1, "no values of matrix"),
+        (lambda code: code.matrix(SUM, 0, 1, 2), "holds 2 of this matrix, not 3"),
+        (lambda code: code.load_matrix(SUM, TABLE, 0, 8), "needs local memory"),
+        (lambda code: code.load_matrix(SUM, code.local("float32", 99), 0, 9), "16 bytes apart"),
+        (lambda code: code.multiply_matrices(*[code.matrix(SUM, 0)] * 3), "its left and right"),
     ],
 )
 def test_a_mistake_is_refused_before_any_driver_sees_it(mistake, message):

@@ -9,8 +9,10 @@ from collections.abc import Callable, Iterator, Sequence
 from gingham import dtypes
 from gingham.dtypes import DType
 from gingham.kernel import statements as ir
+from gingham.kernel.checker import check
+from gingham.kernel.matrices import Fragment, Matrix
 from gingham.kernel.statements import VECTOR_BYTES, Address, Array, Routine, Statement
-from gingham.kernel.values import Number, Value, Variable, constant, typed
+from gingham.kernel.values import Number, Value, Variable, constant, scalar, typed
 
 _WORD = 4  # Bytes. Narrower neighbours travel packed in uint32, which every language has.
 _LARGEST_INT32_REACH = 2**31 - 2**24  # Loops overshoot by a step.
@@ -33,7 +35,9 @@ class Builder:
 
     def finish(self, kind: str, groups: int, threads: int) -> Routine:
         declared = self.arrays, tuple(self.arguments), tuple(self._locals)
-        return Routine(kind, groups, threads, self.index, *declared, self.body)
+        routine = Routine(kind, groups, threads, self.index, *declared, self.body)
+        check(routine, (self.group, self.thread))
+        return routine
 
     def emit(self, statement: Statement) -> None:
         self._block.append(statement)
@@ -54,6 +58,8 @@ class Builder:
 
     def variable(self, dtype: DType, first: Number | None, hint: str = "v") -> Variable:
         """Declare a variable. For intrinsics, `dtype` may name a type of the plugin's language."""
+        if first is not None:
+            scalar(dtype)
         variable = Variable("name", dtype, self._name(hint))
         self._block.append(ir.Let(variable, None if first is None else typed(first, dtype)))
         return variable
@@ -67,6 +73,8 @@ class Builder:
         self, value: int, hint: str, dtype: DType | None = None, role: ir.Role = "size"
     ) -> Value:
         """Return a name for an int32 or int64 that is given at the launch."""
+        if dtype not in (None, "int32", "int64"):
+            raise TypeError(f"An argument must be int32 or int64, but is {dtype}.")
         name = Value("name", dtype or self.index, self._name(hint))
         self.arguments.append(ir.Argument(name, value, role))
         return name
@@ -124,11 +132,62 @@ class Builder:
         self, value: Value, lanes: int, combine: Callable[[Value, Value], Value]
     ) -> Value:
         """Give each of `lanes` neighbours in a subgroup the combination of all their values."""
+        if lanes & (lanes - 1):
+            raise TypeError(f"Lanes combine in powers of two, not {lanes} at a time.")
         for bit in range(lanes.bit_length() - 1):
             value, other = self.let(value), Value("name", value.dtype, self._name("other"))
             self.emit(ir.Shuffle(other, value, 1 << bit))
             value = combine(value, other)
         return self.let(value)
+
+    def meet(self) -> None:
+        """Wait for the subgroup, and for its accesses to local memory."""
+        self.emit(ir.Meet())
+
+    def matrix(self, fragment: Fragment, *values: Number) -> Matrix:
+        """Declare a matrix that is full of one float32, or of this lane's share of them."""
+        if len(values) not in (1, fragment.share):
+            raise TypeError(f"A lane holds {fragment.share} of this matrix, not {len(values)}.")
+        matrix = Matrix(self._name(fragment.role), fragment)
+        self.emit(ir.MakeMatrix(matrix, tuple([typed(each, "float32") for each in values])))
+        return matrix
+
+    def elements(self, matrix: Matrix) -> list[Value]:
+        """Return this lane's share of some sums."""
+        if matrix.fragment.role != "sum":
+            raise TypeError("Only a matrix of sums can be taken apart.")
+        names = [Value("name", "float32", self._name("v")) for _ in range(matrix.fragment.share)]
+        self.emit(ir.TakeMatrix(tuple(names), matrix))
+        return names
+
+    def load_matrix(
+        self, fragment: Fragment, array: Array, index: Number, stride: int, transposed: bool = False
+    ) -> Matrix:
+        """Load a matrix whose rows, or if `transposed` its columns, lie `stride` elements apart."""
+        matrix = Matrix(self._name(fragment.role), fragment)
+        source = self._lines(fragment, array, index, stride)
+        self.emit(ir.LoadMatrix(matrix, source, stride, transposed))
+        return matrix
+
+    def store_matrix(self, array: Array, index: Number, matrix: Matrix, stride: int) -> None:
+        target = self._lines(matrix.fragment, array, index, stride)
+        self.emit(ir.StoreMatrix(matrix, target, stride))
+
+    def _lines(self, fragment: Fragment, array: Array, index: Number, stride: int) -> Address:
+        held = "uint16" if fragment.dtype in dtypes.HALVES else fragment.dtype
+        if (array.space, array.dtype) != ("local", held):
+            raise TypeError(f"A matrix of {fragment.dtype} needs local memory of {held}.")
+        if stride * dtypes.itemsize(held) % VECTOR_BYTES:
+            raise TypeError(f"A matrix's lines must lie a multiple of {VECTOR_BYTES} bytes apart.")
+        return self._address(array, index)
+
+    def multiply_matrices(self, total: Matrix, left: Matrix, right: Matrix) -> None:
+        """Add `left @ right` to `total`."""
+        unit, dtype = total.fragment.unit, left.fragment.dtype
+        wanted = [(unit, "sum", "float32"), (unit, "left", dtype), (unit, "right", dtype)]
+        if [total.fragment, left.fragment, right.fragment] != wanted:
+            raise TypeError("A product takes one unit's sum, and its left and right of one dtype.")
+        self.emit(ir.MultiplyMatrices(total, left, right))
 
     def intrinsic(self, text: str, *operands: Value | Array) -> None:
         """Emit a plugin's own statement. An array stands for the address of its `start`."""

@@ -7,7 +7,8 @@ from typing import Literal, NamedTuple
 
 from gingham import dtypes
 from gingham.dtypes import DType
-from gingham.kernel.values import Number, Value, Variable, constant
+from gingham.kernel.matrices import Matrix
+from gingham.kernel.values import Number, Value, Variable, constant, scalar
 
 VECTOR = 4  # The most components that every language has,
 VECTOR_BYTES = 16  # and the most bytes that a GPU moves in one access.
@@ -25,6 +26,9 @@ class Array:
     is_aliased: bool = True  # Whether another array may be the same memory.
     start: Value = constant(0, "int32")  # noqa: RUF009 - Values never change.
     is_streamed: bool = False  # A hint: each element is read once, and others read its line soon.
+
+    def __post_init__(self) -> None:
+        scalar(self.dtype)
 
     def __add__(self, elements: Number) -> Array:
         return replace(self, start=self.start + elements)
@@ -88,6 +92,52 @@ class Barrier(NamedTuple):
     orders_global: bool
 
 
+class Meet(NamedTuple):
+    """The same for the lanes of one subgroup."""
+
+
+class MakeMatrix(NamedTuple):
+    """Declare a matrix that is full of one float32, or of each lane's share. They are rounded."""
+
+    matrix: Matrix
+    values: tuple[Value, ...]
+
+
+class TakeMatrix(NamedTuple):
+    """Declare the lane's share of some sums. Which elements those are is up to the device."""
+
+    names: tuple[Value, ...]
+    matrix: Matrix
+
+
+class LoadMatrix(NamedTuple):
+    """Declare a matrix from local memory, where its rows start `stride` elements apart.
+
+    If it `is_transposed`, its columns do. Each starts at a multiple of 16 bytes.
+    """
+
+    matrix: Matrix
+    source: Address
+    stride: int
+    is_transposed: bool
+
+
+class StoreMatrix(NamedTuple):
+    """The reverse of `LoadMatrix`, by rows."""
+
+    matrix: Matrix
+    target: Address
+    stride: int
+
+
+class MultiplyMatrices(NamedTuple):
+    """Add `left @ right` to `total`."""
+
+    total: Matrix
+    left: Matrix
+    right: Matrix
+
+
 class When(NamedTuple):
     condition: Value
     body: list[Statement]
@@ -143,9 +193,18 @@ class Run(NamedTuple):
     arguments: tuple[Value, ...]
 
 
-Statement = (
-    Let | Assign | Load | Store | Shuffle | Barrier | When | For | Repeat | Break | Intrinsic | Run
-)
+OnMatrices = MakeMatrix | TakeMatrix | LoadMatrix | StoreMatrix | MultiplyMatrices
+Control = When | For | Repeat | Break | Barrier | Meet | Run
+Statement = Let | Assign | Load | Store | Shuffle | Intrinsic | OnMatrices | Control
+
+_DECLARE_ONE = frozenset({Let, Shuffle, For, MakeMatrix, LoadMatrix})
+
+
+def declared_by(statement: Statement) -> tuple[Value, ...]:
+    """Return the names that a statement declares. They are always its first field."""
+    if isinstance(statement, Load | TakeMatrix):
+        return statement.names
+    return statement[:1] if type(statement) in _DECLARE_ONE else ()  # type: ignore[return-value]
 
 
 Role = Literal["size", "literal", "turn"]

@@ -45,6 +45,8 @@ FUNCTIONS: dict[str, tuple[frozenset[DType], DType | None]] = {
 }
 """What each takes, and what it gives if that differs. `fma` may round once or twice."""
 
+_OPERAND_COUNTS = {"fma": 3, **dict.fromkeys(("power", "arctan2", "min", "max", "max_or_nan"), 2)}
+
 
 class Value:
     __slots__ = ("dtype", "op", "operands")
@@ -60,6 +62,14 @@ class Value:
             "A kernel's value is not known while the kernel is written. Use `builder.when` or "
             "`select` for `if`, and &, | and ~ for `and`, `or` and `not`."
         )
+
+    def __eq__(self, other: object) -> bool:
+        raise TypeError(
+            "== and != would compare Python's objects, not what the kernel computes. "
+            "Use `equals` or `differs`."
+        )
+
+    __hash__ = object.__hash__
 
     @property
     def known(self) -> Any:
@@ -142,19 +152,21 @@ class Value:
     def cast(self, dtype: DType) -> Value:
         if dtype == self.dtype:
             return self
+        scalar(self.dtype)
         if dtype == "bool":
             return self.differs(0)
         known = self.known
         if type(known) is int and dtype in _INTEGERS and 0 <= known < 2**31:
             return constant(known, dtype)
-        return Value("cast", _scalar(dtype), self)
+        return Value("cast", scalar(dtype), self)
 
     def bitcast(self, dtype: DType) -> Value:
-        if dtypes.itemsize(dtype) != dtypes.itemsize(self.dtype) or "bool" in (dtype, self.dtype):
+        sizes = {dtypes.itemsize(scalar(each)) for each in (dtype, self.dtype)}
+        if len(sizes) > 1 or "bool" in (dtype, self.dtype):
             raise TypeError(f"The bits of {self.dtype} cannot be read as {dtype}.")
         if dtypes.is_integer(dtype) and dtypes.is_integer(self.dtype):
             return self.cast(dtype)
-        return self if dtype == self.dtype else Value("bitcast", _scalar(dtype), self)
+        return self if dtype == self.dtype else Value("bitcast", scalar(dtype), self)
 
 
 class Variable(Value):
@@ -170,6 +182,7 @@ Number = Value | int | float
 def constant(number: float, dtype: DType) -> Value:
     if dtype in _FLOATS:
         return Value("constant", dtype, float(number))
+    scalar(dtype)
     if isinstance(number, float):
         raise TypeError(f"The number {number} cannot be used as {dtype}. Cast the other operand.")
     return Value("constant", dtype, bool(number) if dtype == "bool" else int(number))
@@ -188,11 +201,15 @@ def select(condition: Value | bool, chosen: Number, otherwise: Number) -> Value:
     condition, (chosen, otherwise) = typed(condition, "bool"), _alike(chosen, otherwise)
     if condition.known is not None:
         return chosen if condition.known else otherwise
-    return Value("select", chosen.dtype, condition, chosen, otherwise)
+    return Value("select", scalar(chosen.dtype), condition, chosen, otherwise)
 
 
 def call(function: str, *numbers: Number) -> Value:
     """Apply one of `FUNCTIONS`."""
+    if function not in FUNCTIONS:
+        raise TypeError(f"A kernel has no `{function}`, only {', '.join(sorted(FUNCTIONS))}.")
+    if len(numbers) != (count := _OPERAND_COUNTS.get(function, 1)):
+        raise TypeError(f"`{function}` takes {count} operands, but got {len(numbers)}.")
     (takes, gives), operands = FUNCTIONS[function], _alike(*numbers)
     dtype = _require(function, operands[0], takes)
     return Value(function, gives or dtype, *operands)
@@ -230,7 +247,8 @@ PORTABLE: dict[str, Callable[..., Value]] = {
 """Functions in terms of others, for a renderer that has no instruction for them."""
 
 
-def _scalar(dtype: DType) -> DType:
+def scalar(dtype: DType) -> DType:
+    """Return a dtype, if values can have it."""
     if dtype not in SCALARS:
         raise TypeError(f"A kernel has no values of {dtype}, only of {', '.join(sorted(SCALARS))}.")
     return dtype

@@ -13,6 +13,7 @@ from gingham.gpu.micro_kernels.base import (
     Tile,
     Worker,
 )
+from gingham.gpu.micro_kernels.fragments import DealtFragments, Fragments
 from gingham.gpu.micro_kernels.multiply_add import LIGHT_MULTIPLY_ADD, MULTIPLY_ADD
 from gingham.gpu.passes.own_kernels import GpuKernel
 from gingham.gpu.render.c import C_TYPES, CRenderer
@@ -35,7 +36,9 @@ __all__ = [
     "Coordinate",
     "Copier",
     "Costs",
+    "DealtFragments",
     "Dispatch",
+    "Fragments",
     "Function",
     "GpuBuilder",
     "GpuDevice",

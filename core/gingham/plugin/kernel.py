@@ -3,6 +3,7 @@
 from gingham.kernel import statements
 from gingham.kernel.builder import Builder
 from gingham.kernel.functions import apply, pack, unpack
+from gingham.kernel.matrices import Fragment, Matrix, MatrixUnit
 from gingham.kernel.statements import Argument, Array, Kernel, Routine
 from gingham.kernel.values import (
     PORTABLE,
@@ -20,7 +21,10 @@ __all__ = [
     "Argument",
     "Array",
     "Builder",
+    "Fragment",
     "Kernel",
+    "Matrix",
+    "MatrixUnit",
     "Routine",
     "Value",
     "Variable",

@@ -151,14 +151,26 @@ class MicroKernel(ABC):
     copier: Copier | None = None
     """If it has one, it is only for operands that can be copied in aligned pieces of 16 bytes."""
 
-    lanes: ClassVar[int]
-    block_rows: ClassVar[int]
-    block_columns: ClassVar[int]
     lanes_across: ClassVar[int] = 1  # The neighbouring lanes that hold one row between them.
-    scratch_bytes: ClassVar[int] = 0
-    """For each worker of attention. They come first in local memory, and are its own to use."""
     is_asynchronous: ClassVar[bool] = False
     """Whether `multiply` only starts the products, which then need two stages or more."""
+
+    @property
+    @abstractmethod
+    def lanes(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def block_rows(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def block_columns(self) -> int: ...
+
+    @property
+    def scratch_bytes(self) -> int:
+        """For each worker of attention. They come first in local memory, and are its own to use."""
+        return 0
 
     def worker(self, code: Builder, tile: Tile) -> Worker:
         own_slice, *rest = code.split(code.thread, [tile.down, tile.across, self.lanes])

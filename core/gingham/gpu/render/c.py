@@ -159,8 +159,9 @@ class CRenderer(Renderer):
                 return f"{self._declared(name)} = {moved};"
             case ir.Barrier(orders_global):
                 return self.full_barrier if orders_global else self.local_barrier
-        assert isinstance(statement, ir.Run)
-        return self._run(statement)
+            case ir.Run():
+                return self._run(statement)
+        raise TypeError(f"This language has no `{type(statement).__name__}`.")
 
     def loop(self, loop: ir.For | ir.Repeat) -> tuple[str, str]:
         if isinstance(loop, ir.Repeat):

@@ -73,7 +73,7 @@ class Renderer(ABC):
 
     @abstractmethod
     def simple(self, statement: ir.Statement) -> str:
-        """Write a `Let`, `Load`, `Store`, `Shuffle`, `Barrier` or `Run`."""
+        """Write a statement that has no block, apart from `Assign`, `Break` and `Intrinsic`."""
 
     @abstractmethod
     def loop(self, loop: ir.For | ir.Repeat) -> tuple[str, str]:
