@@ -1,7 +1,8 @@
 """Lets KERAS_BACKEND=gingham work, by allowing Keras an outside backend when it names this one.
 
-Installing gingham puts this module, and a .pth file that imports it, beside its packages. So it
-runs whenever Python starts, and imports nothing that is not loaded by then.
+Installing gingham puts this module beside its packages, with a .start file that names `install`,
+and a .pth file that calls it before Python 3.15. So it runs whenever Python starts, and imports
+nothing that is not loaded by then.
 """
 
 import os
@@ -21,4 +22,5 @@ class AllowGingham:
                 os.environ[_SWITCH] = "1"
 
 
-sys.meta_path.insert(0, AllowGingham())
+def install() -> None:
+    sys.meta_path.insert(0, AllowGingham())

@@ -27,7 +27,7 @@ class Sandbox:
         (self.site,) = root.glob("venv/lib/python*/site-packages")
         for folder in {sysconfig.get_path("purelib"), sysconfig.get_path("platlib")}:
             for entry in Path(folder).iterdir():
-                is_wanted = entry.suffix != ".pth" and entry.name != "__pycache__"
+                is_wanted = entry.suffix not in (".pth", ".start") and entry.name != "__pycache__"
                 if is_wanted and not entry.name.startswith(_HIDDEN):
                     (self.site / entry.name).symlink_to(entry)
         for name in _OURS:

@@ -97,6 +97,7 @@ def test_consent_writes_the_hook_whose_path_was_shown(sandbox):
         assert terminal.finish() == 0
     (hook,) = sandbox.site.glob("*.pth")
     assert str(hook) in terminal.text
+    assert hook.with_suffix(".start").read_text() == f"{hook.stem}:install\n"
 
 
 @pytest.mark.parametrize(("key", "status"), [("\x03", 130), ("\x04", 1)], ids=["ctrl-c", "ctrl-d"])

@@ -23,6 +23,12 @@ def python(code, home, **settings):
     )
 
 
+def test_the_start_file_names_what_the_pth_file_calls():
+    """From Python 3.15, only the first is read."""
+    module, function = (STARTUP / "_gingham_startup.start").read_text().strip().split(":")
+    assert (STARTUP / f"{module}.pth").read_text() == f"import {module}; {module}.{function}()\n"
+
+
 def test_from_the_script(tmp_path):
     code = "os.environ['KERAS_BACKEND'] = 'gingham'; import keras; print(keras.backend.backend())"
     assert python(code, tmp_path).stdout.split() == ["gingham"]

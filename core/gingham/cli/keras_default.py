@@ -12,7 +12,7 @@ from pathlib import Path
 
 from gingham.cli import keras_hook
 from gingham.errors import SettingsError
-from gingham.files import replace_text
+from gingham.files import replacing
 
 _NAME = "_gingham_keras_default"
 
@@ -30,8 +30,10 @@ def is_installed() -> bool:
 def install() -> None:
     path = hook_path()
     try:
-        replace_text(path.with_suffix(".py"), Path(keras_hook.__file__).read_text("utf-8"))
-        replace_text(path, f"import {_NAME}; {_NAME}.install()\n")
+        with replacing(path) as draft:
+            draft.with_suffix(".py").write_bytes(Path(keras_hook.__file__).read_bytes())
+            draft.with_suffix(".start").write_text(f"{_NAME}:install\n")  # From Python 3.15.
+            draft.write_text(f"import {_NAME}; {_NAME}.install()\n")
     except OSError as error:
         raise SettingsError(
             f"Could not write {path}: {error.strerror}. Use a virtual environment, or start "
@@ -41,6 +43,7 @@ def install() -> None:
 
 def uninstall() -> None:
     path = hook_path()
-    for each in (path, path.with_suffix(".py"), *path.parent.glob(f"__pycache__/{_NAME}.*.pyc")):
+    files = [path.with_suffix(suffix) for suffix in (".pth", ".start", ".py")]
+    for each in (*files, *path.parent.glob(f"__pycache__/{_NAME}.*.pyc")):
         if each.exists():
             each.unlink()
