@@ -5,7 +5,6 @@ import os
 import re
 import shutil
 import tempfile
-from importlib import metadata
 from pathlib import Path
 
 import pytest
@@ -20,16 +19,16 @@ os.environ.update(
     GINGHAM_CONFIG=str(_HOME / "settings.toml"),
 )
 
-_POCL = "pocl-binary-distribution"
-_NO_DRIVER = re.compile(r"asks for the device '(opencl|webgpu)[:'].*\n\1 was left out: (.*)")
+_REQUIRED = os.environ.get("GINGHAM_TEST_DRIVERS", "").split()  # .ci/run names what it installs.
+_NO_DRIVER = re.compile(r"asks for the device '(opencl|vulkan|webgpu)[:'].*\n\1 was left out: (.*)")
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item, call):
-    """Skip a test that asks for a GPU with no driver. Where PoCL is installed, none is excused."""
+    """Skip a test that asks for a GPU with no driver. A required driver is not excused."""
     report = yield
     found = report.failed and _NO_DRIVER.search(str(call.excinfo and call.excinfo.value))
-    if found and not (found[1] == "opencl" and [*metadata.distributions(name=_POCL)]):
+    if found and found[1] not in _REQUIRED:
         report.outcome = "skipped"
         report.longrepr = str(item.path), item.location[1], f"No {found[1]} device: {found[2]}"
     return report

@@ -6,6 +6,7 @@ import threading
 
 import pytest
 
+from gingham.plugin import find_device
 from gingham.plugin.support import build_in_parallel
 from gingham_llvm_cpu import codegen, runtime, system
 from gingham_llvm_cpu.gemm.microkernels import long_tile_source
@@ -44,6 +45,7 @@ def test_llvm_emits_the_same_code_on_many_threads():
 
 @pytest.mark.parametrize("device", ["llvm_cpu", "opencl"])
 def test_a_thread_that_outlives_the_main_one_can_compile(device):
+    find_device(device)  # Without a driver, this skips the test.
     program = f"""
 import threading, numpy as np, gingham
 gingham.use({device!r})

@@ -70,6 +70,8 @@ def failing(code=cl.status_code.OUT_OF_HOST_MEMORY):
 
 @pytest.fixture
 def offered(monkeypatch):
+    monkeypatch.setattr("gingham_opencl.drivers.require_compiler", lambda handle: None)
+
     def offer(*platforms):
         monkeypatch.setattr(cl, "get_platforms", (lambda: platforms) if platforms else failing())
         gingham_opencl.register_devices(register := DeviceRegistrar())
@@ -98,6 +100,14 @@ def test_an_empty_or_failing_platform_costs_only_its_own_devices(offered):
     assert "'Broken' fails" in notes[0] and "OUT_OF_HOST_MEMORY" in notes[0]
 
 
+def test_a_driver_that_builds_nothing_is_left_out_with_its_words(device, monkeypatch):
+    monkeypatch.setattr(building, "_TRIAL", "#error unknown target CPU")
+    gingham_opencl.register_devices(register := DeviceRegistrar())
+    assert not register.devices
+    (reason, *_) = [each.reason for each in register.left_out if device.handle.name in each.reason]
+    assert "cannot build a kernel" in reason and "unknown target CPU" in reason
+
+
 def test_a_card_is_listed_once_but_its_twin_is_kept(offered):
     both = platform("ROCm", card(), card())
     devices, (note,) = offered(both, both, platform("Mesa", card()))
@@ -112,6 +122,7 @@ def test_mesa_is_asked_for_an_amd_card_and_comes_after_its_makers_driver(monkeyp
 
     monkeypatch.delenv("RUSTICL_ENABLE", raising=False)
     monkeypatch.setattr("gingham_opencl.drivers._AMD_KERNEL_DRIVER", tmp_path)
+    monkeypatch.setattr("gingham_opencl.drivers.require_compiler", lambda handle: None)
     monkeypatch.setattr(cl, "get_platforms", platforms)
     gingham_opencl.register_devices(register := DeviceRegistrar())
     assert [device.description for device in register.devices] == ["Radeon (driver 1.0)"]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import contextlib
 import tempfile
 import threading
 from collections.abc import Callable, Iterator
@@ -12,18 +13,20 @@ from typing import Any, cast
 
 import pyopencl as cl
 
-from gingham.plugin import find_device
+from gingham.plugin import DeviceError, find_device
 from gingham.plugin.gpu import GpuBuilder, KernelSource, Renderer
 from gingham.plugin.support import cached, isolated, processor_count
-from gingham_opencl import nvidia
+from gingham_opencl import loader, nvidia
 
+_OPTIONS = "-cl-std=CL1.2 -w"  # Some drivers print a count of their warnings.
+_TRIAL = "kernel void trial(global int* out) { out[get_global_id(0)] = 1; }"
 _MOST_PROCESSES = 8
 _BYTES_PER_PROCESS = 2**31  # Each takes up to a quarter of this on the device, for its context.
 
 
 @dataclass(frozen=True, eq=False)
 class Built:
-    program: cl._Program
+    program: cl.Program
     group_limit: int
 
 
@@ -39,7 +42,7 @@ class Builder(GpuBuilder[Built]):
             processes = 1
         super().__init__(name, processes)
         self._in_this_process = threading.Semaphore(1 if processes else processor_count())
-        self._options = "-cl-std=CL1.2 -w"  # Some drivers print a count of their warnings.
+        self._options = _OPTIONS
         if handle.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
             self._options += " -cl-fp32-correctly-rounded-divide-sqrt"
 
@@ -47,11 +50,11 @@ class Builder(GpuBuilder[Built]):
         program = self._program(self._renderer().program(kernels))
         return {each.name: Built(program, self._limit(program, each.name)) for each in kernels}
 
-    def _limit(self, program: cl._Program, name: str) -> int:
+    def _limit(self, program: cl.Program, name: str) -> int:
         question = cl.kernel_work_group_info.WORK_GROUP_SIZE
         return cast(int, cl.Kernel(program, name).get_work_group_info(question, self._handle))
 
-    def _program(self, text: str) -> cl._Program:
+    def _program(self, text: str) -> cl.Program:
         handle, fresh = self._handle, []
         if not handle.type & cl.device_type.GPU:
             return self.compile(text)  # To give a binary, PoCL would compile each kernel twice.
@@ -67,14 +70,13 @@ class Builder(GpuBuilder[Built]):
                 self._in_this_process.release()
             return _binary_of(fresh[0])
 
-        key = (text, self._options, handle.platform.version, handle.name, handle.driver_version)
-        stored = cached(key, binary)
+        stored = cached((text, self._options, *_identity(handle)), binary)
         if fresh:
             return fresh[0]
         try:
-            program = cl._Program(self._context, [handle], [stored])
-            program._build(self._options.encode())
-        except cl.Error:  # Some drivers change without changing their version.
+            program = cl.Program(self._context, [handle], [stored])
+            loader.build(program, self._options)
+        except (cl.Error, loader.CallError):  # Some drivers change, but not their version.
             return self.compile(text)
         return program
 
@@ -85,18 +87,40 @@ class Builder(GpuBuilder[Built]):
             made = isolated(_compile_file, self._name, str(source)).items
         return base64.b64decode(made[0]) if made else None
 
-    def compile(self, text: str) -> cl._Program:
-        # pyopencl's own `Program` keeps a second cache, of pickles, and warns of every log.
-        program = cl._Program(self._context, text)
-        try:
-            program._build(self._options.encode())
-        except cl.Error as error:
-            log = str(program.get_build_info(self._handle, cl.program_build_info.LOG)).strip()
-            raise self.failure(log or str(error)) from None
+    def compile(self, text: str) -> cl.Program:
+        program = loader.program_from(self._context, text)
+        if complaint := _complaint(program, self._handle, self._options):
+            raise self.failure(complaint)
         return program
 
 
-def _binary_of(program: cl._Program) -> bytes:
+def _complaint(program: cl.Program, handle: cl.Device, options: str) -> str:
+    """Build a program, and return the compiler's words if that fails."""
+    try:
+        loader.build(program, options)
+    except loader.CallError as error:
+        return str(program.get_build_info(handle, cl.program_build_info.LOG)).strip() or str(error)
+    return ""
+
+
+def _identity(handle: cl.Device) -> tuple[str, ...]:
+    return handle.platform.version, handle.name, handle.driver_version
+
+
+def require_compiler(handle: cl.Device) -> None:
+    """Raise the compiler's words if it builds nothing. A pass is kept, since a trial is slow."""
+
+    def trial() -> bytes:
+        program = loader.program_from(cl.Context([handle]), _TRIAL)
+        if complaint := _complaint(program, handle, _OPTIONS):
+            raise DeviceError(complaint.splitlines()[0])
+        return b""
+
+    with contextlib.suppress(cl.Error):  # A device that is busy now will say so when it is used.
+        cached((_TRIAL, *_identity(handle)), trial)
+
+
+def _binary_of(program: cl.Program) -> bytes:
     return cast(list[bytes], program.get_info(cl.program_info.BINARIES))[0]
 
 

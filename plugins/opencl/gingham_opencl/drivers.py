@@ -13,12 +13,13 @@ from pathlib import Path
 
 import pyopencl as cl
 
-from gingham.plugin import DeviceRegistrar
+from gingham.plugin import DeviceError, DeviceRegistrar
 from gingham.plugin.gpu import GpuTraits
 from gingham_opencl import nvidia
+from gingham_opencl.building import require_compiler
 from gingham_opencl.device import OpenCLDevice
 from gingham_opencl.language import OPENCL_C, OPENCL_C_ON_CPU
-from gingham_opencl.loader import bus_address
+from gingham_opencl.loader import CallError, bus_address
 from gingham_opencl.vendors import traits_of
 
 _FEWEST_LOCAL_BYTES = 16384
@@ -29,6 +30,7 @@ _INSTALL = (
     else "Install the latest graphics driver from your GPU's maker."
 )
 _ENABLE = "Name your GPU's Mesa driver, as in RUSTICL_ENABLE=radeonsi for AMD or iris for Intel."
+_NEWER = "Install a newer driver. For a CPU, conda-forge's `pocl` knows recent processors."
 _AMD_KERNEL_DRIVER = Path("/sys/module/amdgpu")
 
 
@@ -91,6 +93,9 @@ def offer_devices(register: DeviceRegistrar) -> None:
                     register.unavailable("opencl", f"{name} {lack}", "Update its driver.")
                 elif _lacks_linker(platform):
                     register.unavailable("opencl", f"{driver} needs `ld`", "Install binutils.")
+                elif fault := _compiler_fault(handle):
+                    reason = f"{driver} {handle.driver_version.strip()} cannot build a kernel"
+                    register.unavailable("opencl", f"{reason} for {name}: {fault}", _NEWER)
                 else:
                     usable[identity] = handle, traits_of(handle)
         except cl.Error as error:
@@ -103,6 +108,14 @@ def offer_devices(register: DeviceRegistrar) -> None:
         register(
             OpenCLDevice(f"opencl:{number}", description, traits, renderer=renderer, handle=handle)
         )
+
+
+def _compiler_fault(handle: cl.Device) -> str:
+    try:
+        require_compiler(handle)
+    except (DeviceError, CallError) as error:
+        return str(error)
+    return ""
 
 
 def _lack(handle: cl.Device) -> str:

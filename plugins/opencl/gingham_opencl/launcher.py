@@ -20,7 +20,7 @@ from gingham.plugin import dtypes
 from gingham.plugin.gpu import Bound, Buffer, Dispatch, Launcher
 from gingham_opencl.building import Built
 from gingham_opencl.language import packed_order
-from gingham_opencl.loader import loader
+from gingham_opencl.loader import CallError, loader
 from gingham_opencl.session import Session
 
 _enqueue, _set_argument = loader.clEnqueueNDRangeKernel, loader.clSetKernelArg
@@ -29,15 +29,11 @@ _Slot = tuple[ctypes.c_void_p, int]
 """A kernel, and the number of one of its arguments."""
 
 
-def _failure(routine: str, status: int) -> Exception:
-    return cl.RuntimeError(cl._cl._ErrorRecord(msg="", code=status, routine=routine))
-
-
 def _set(slots: Sequence[_Slot], value: Any) -> None:
     size, address = ctypes.c_size_t(ctypes.sizeof(value)), ctypes.byref(value)
     for kernel, number in slots:
         if status := _set_argument(kernel, number, size, address):
-            raise _failure("clSetKernelArg", status)
+            raise CallError("clSetKernelArg", status)
 
 
 def _packed(dispatch: Dispatch) -> ctypes.Array[ctypes.c_char]:
@@ -108,7 +104,7 @@ class OpenCLLauncher(Launcher):
         self._set_turns(dispatches, turns)
         for arguments in self._calls[dispatches.start : dispatches.stop]:
             if status := _enqueue(*arguments):
-                raise _failure("clEnqueueNDRangeKernel", status)
+                raise CallError("clEnqueueNDRangeKernel", status)
 
     def time(self, dispatch: int, turns: tuple[int, ...]) -> float:
         session = self._session()

@@ -11,6 +11,7 @@ import pyopencl as cl
 
 from gingham.plugin import DeviceError
 from gingham.plugin.gpu import Buffer, GpuSession
+from gingham_opencl.loader import CallError
 from gingham_opencl.uploading import Uploader, pinned_bytes
 from gingham_opencl.vendors import vendor_of
 
@@ -42,7 +43,7 @@ class Session(GpuSession):
     def explaining(self) -> Iterator[None]:
         try:
             yield
-        except cl.Error as error:
+        except (cl.Error, CallError) as error:
             raise DeviceError(
                 f"The driver of {self.name} failed: {error}. Close other programs that use the "
                 "GPU, update its driver, or choose another device with `gingham setup`."
