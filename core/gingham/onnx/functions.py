@@ -10,12 +10,12 @@ import onnx
 from onnx import helper
 
 from gingham.errors import OnnxError
-from gingham.onnx.reading import ELEMENT_TYPES, Reader, opsets_of
-from gingham.onnx.structure import Body, Call, Declared, Value
+from gingham.onnx.reading import ELEMENT_TYPES, Reader
+from gingham.onnx.structure import Call, Value, needed_for
 from gingham.tensor import Tensor
 
 
-def expand(call: Call, operands: Sequence[Value]) -> Body:
+def expand(call: Call, operands: Sequence[Value]) -> list[Call]:
     """Return the definition of a call, for its attributes and the types of its operands."""
     node = helper.make_node(call.op, call.inputs, call.outputs, **call.attributes)
     schema: Any = onnx.defs.get_schema(call.op, call.opset)
@@ -31,39 +31,14 @@ def expand(call: Call, operands: Sequence[Value]) -> Body:
         encoded = b""
     if not encoded:
         raise OnnxError(f"Opset {call.opset} does not define {call} for these operands.")
-    function = onnx.FunctionProto.FromString(encoded)
-    given = {name: each.default_value for name, each in schema.attributes.items()}
-    given |= {each.name: each for each in node.attribute}
-    for inner in function.node:
-        _bind_attributes(inner, given)
-
-    outputs = function.output[: len(call.outputs)]
-    wanted = [inner for inner, outer in zip(outputs, call.outputs, strict=True) if outer]
-    calls = Reader(opsets_of(function.opset_import), None, {}).calls(function.node, wanted)
-    # An output that was left out still needs a value, and the first is as good as any.
-    outputs = [name if name in wanted else wanted[0] for name in outputs]
-    return Body(
-        tuple(Declared(name, None, None) for name in function.input),
-        tuple(Declared(name, None, None) for name in outputs),
-        {},
-        tuple(replace(inner, name=call.name) for inner in calls),
-    )
+    proto = onnx.FunctionProto.FromString(encoded)
+    defaults = [each.default_value for each in schema.attributes.values()]
+    proto.attribute_proto.extend(each for each in defaults if each.type)
+    calls = needed_for(call.outputs, Reader({}, None, {}).function(proto).applied(call))
+    return [replace(inner, name=call.name) for inner in calls]
 
 
 def _type_of(operand: Value) -> onnx.TypeProto:
     if not isinstance(operand, Tensor):
         return onnx.TypeProto()
     return helper.make_tensor_type_proto(ELEMENT_TYPES[operand.dtype], operand.shape)
-
-
-def _bind_attributes(node: onnx.NodeProto, given: dict[str, onnx.AttributeProto]) -> None:
-    """Replace references to the function's attributes by their values."""
-    for attribute in list(node.attribute):
-        for inner in attribute.g.node:
-            _bind_attributes(inner, given)
-        if attribute.ref_attr_name and not given[attribute.ref_attr_name].type:
-            node.attribute.remove(attribute)
-        elif attribute.ref_attr_name:
-            name = attribute.name
-            attribute.CopyFrom(given[attribute.ref_attr_name])
-            attribute.name = name

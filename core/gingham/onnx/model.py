@@ -23,6 +23,8 @@ from gingham.tensor import Tensor, as_tensor, trees
 from gingham.tensor.context import context
 from gingham.tensor.jit import Traced
 
+_NO_NAMES = ("none", "null", "?", "*", "-1", "dynamic", "unk", "unknown")  # Of an open axis.
+
 
 def load(source: str | os.PathLike[str] | bytes | onnx.ModelProto) -> Model:
     """Read a model from a file, from a file's bytes, or from a `ModelProto`."""
@@ -153,7 +155,7 @@ class _Feed:
             raise FeedError(
                 f"The input {declared} was given the shape {shape}.{_hint(shape, declared.shape)}"
             )
-        if shape and isinstance(axis := declared.shape[0], str):
+        if shape and isinstance(axis := declared.shape[0], str) and axis.lower() not in _NO_NAMES:
             rows, other = self._lengths.setdefault(axis, (shape[0], declared.name))
             if rows != shape[0] and 1 not in (rows, shape[0]):
                 raise FeedError(

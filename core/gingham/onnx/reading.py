@@ -11,12 +11,13 @@ from typing import Any
 import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
-from onnx import AttributeProto, TensorProto, helper, inliner, numpy_helper
+from onnx import AttributeProto, TensorProto, helper, numpy_helper
 
 from gingham import dtypes
 from gingham.dtypes import DType
 from gingham.errors import OnnxError
-from gingham.onnx.structure import Body, Call, Declared
+from gingham.onnx.inlining import Function, Reference, inlined
+from gingham.onnx.structure import Body, Call, Declared, needed_for
 from gingham.ops import views
 from gingham.tensor import Tensor
 from gingham.tensor.storage import Storage
@@ -67,10 +68,18 @@ class Reader:
         cls, model: onnx.ModelProto, path: Path | None, data: Mapping[str, np.ndarray]
     ) -> tuple[Body, list[tuple[str, str]]]:
         """`data` holds external tensors that are already in memory."""
-        if model.functions:
-            model = inliner.inline_local_functions(model)
         reader = cls(opsets_of(model.opset_import), path, data)
         body = reader.body(model.graph)
+        defined = {_op_name(f.domain, f.name, f.overload): f for f in model.functions}
+        functions: dict[str, Function] = {}
+        pending = [body]
+        while pending:
+            for op in {call.op for call in pending.pop().walk()}.intersection(defined):
+                functions[op] = reader.function(defined.pop(op))
+                pending.append(functions[op].body)
+                pending += [x for x in functions[op].defaults.values() if isinstance(x, Body)]
+        body = inlined(body, functions)
+        _lay_out_kernels(body)
         if body.captured:
             names = ", ".join(map(repr, body.captured))
             raise OnnxError(f"The graph is broken: nothing in it gives {names}.")
@@ -81,36 +90,41 @@ class Reader:
         calls = self.calls(graph.node, [each.name for each in outputs])
         inputs = tuple(self._declared(each, "input") for each in graph.input)
         users = {name: call for call in reversed(calls) for name in call.reads}
-        kernels = {call.inputs[1] for call in calls if call.op == "Conv" and call.inputs[1:]}
         stored = [(each.name, each) for each in graph.initializer]
         stored += [(each.values.name, each) for each in graph.sparse_initializer]
         constants = {}
         for name, proto in stored:
             place = f"the tensor {name!r}" + (f" of {users[name]}" if name in users else "")
-            array = self._array(proto, place)
-            constants[name] = _as_kernel(array) if name in kernels else constant(array)
+            constants[name] = constant(self._array(proto, place))
         return Body(inputs, outputs, constants, calls)
+
+    def function(self, proto: onnx.FunctionProto) -> Function:
+        reader = Reader({**self._opsets, **opsets_of(proto.opset_import)}, self._path, self._data)
+        reader.unsupported_types = self.unsupported_types
+        inputs, outputs = (
+            tuple([Declared(name, None, None) for name in side])
+            for side in (proto.input, proto.output)
+        )
+        body, place = Body(inputs, outputs, {}, reader.calls(proto.node, proto.output)), proto.name
+        defaults = {each.name: reader.attribute(each, place) for each in proto.attribute_proto}
+        return Function(body, defaults)
 
     def calls(self, nodes: Iterable[onnx.NodeProto], outputs: Sequence[str]) -> tuple[Call, ...]:
         """Return the calls that `outputs` need, in an order in which they can run."""
-        calls = _in_order([self._call(node) for node in nodes])
-        needed, kept = set(outputs), []
-        for call in reversed(calls):
-            if needed.intersection(call.outputs):
-                needed.update(call.reads)
-                kept.append(call)
-        return tuple(reversed(kept))
+        return needed_for(outputs, _in_order([self._call(node) for node in nodes]))
 
     def _call(self, node: onnx.NodeProto) -> Call:
         domain = "" if node.domain in _STANDARD_DOMAINS else node.domain
-        op = f"{domain}.{node.op_type}" if domain else node.op_type
+        op = _op_name(domain, node.op_type, node.overload)
         name = node.name or next(filter(None, node.output), op)
         call = Call(op, name, self._opsets.get(domain, 0), (*node.input,), (*node.output,), {})
         for attribute in node.attribute:
-            call.attributes[attribute.name] = self._attribute(attribute, str(call))
+            call.attributes[attribute.name] = self.attribute(attribute, str(call))
         return call
 
-    def _attribute(self, attribute: AttributeProto, place: str) -> Any:
+    def attribute(self, attribute: AttributeProto, place: str) -> Any:
+        if attribute.ref_attr_name:
+            return Reference(attribute.ref_attr_name)
         value = helper.get_attribute_value(attribute)
         match attribute.type:
             case AttributeProto.GRAPH:
@@ -177,7 +191,7 @@ class Reader:
         file = self._data_file(entries.get("location", ""), place)
         count, offset = math.prod(proto.dims), entries.get("offset", "0")
         size = count * dtypes.itemsize(dtype)
-        if not offset.isdecimal() or entries.get("length", str(size)) != str(size):
+        if not offset.isdecimal() or entries.get("length", "0") not in ("0", str(size)):
             raise OnnxError(f"The offset or the length that the model gives for {place} is wrong.")
         if (found := file.stat().st_size) < (end := int(offset) + size):
             raise OnnxError(
@@ -210,6 +224,11 @@ class Reader:
         return file
 
 
+def _op_name(domain: str, name: str, overload: str) -> str:
+    name = name if domain in _STANDARD_DOMAINS else f"{domain}.{name}"
+    return f"{name}:{overload}" if overload else name
+
+
 def _in_order(calls: list[Call]) -> list[Call]:
     """The standard asks for sorted nodes, but ONNX Runtime does not, so some writers skip it."""
     makers = {name: index for index, call in enumerate(calls) for name in call.outputs}
@@ -222,10 +241,17 @@ def _in_order(calls: list[Call]) -> list[Call]:
         raise OnnxError(f"The graph is broken: {calls[error.args[1][0]]} needs itself.") from None
 
 
+def _lay_out_kernels(body: Body) -> None:
+    kernels = {name for call in body.calls if call.op == "Conv" for name in call.inputs[1:2]}
+    for name in kernels.intersection(body.constants):
+        if (storage := body.constants[name].storage) and math.prod(storage.spec.shape[2:]) > 1:
+            body.constants[name] = _as_kernel(storage.array())
+    for inner in [each for call in body.calls for each in call.bodies]:
+        _lay_out_kernels(inner)
+
+
 def _as_kernel(array: np.ndarray) -> Tensor:
     """Return a convolution's weights as a view of memory in the order that `ops.Conv` reads."""
-    if math.prod(array.shape[2:]) == 1:
-        return constant(array)
     order = (*range(2, array.ndim), 1, 0)
     stored = constant(np.ascontiguousarray(array.transpose(order)))
     return Tensor(views.transpose(stored.node, [order.index(axis) for axis in range(array.ndim)]))

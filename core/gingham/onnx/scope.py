@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import MutableMapping, Sequence
+from collections.abc import Hashable, MutableMapping, Sequence
 from dataclasses import dataclass
 from typing import TypeGuard
 
 from gingham.errors import DeviceError, OnnxError, ShapeError, TracingError
 from gingham.onnx import functions
+from gingham.onnx.limits import Effort
 from gingham.onnx.operators import OPERATORS
 from gingham.onnx.structure import Body, Call, Value
 from gingham.ops.node import ORIGIN
@@ -29,8 +30,8 @@ _FORMULA_OPS = frozenset(
 class Scope:
     """The values of one graph, by name."""
 
-    def __init__(self, values: MutableMapping[str, Value]) -> None:
-        self.values = values
+    def __init__(self, values: MutableMapping[str, Value], effort: Effort | None = None) -> None:
+        self.values, self.effort = values, effort or Effort()
         self._unrounded: dict[str, Tensor] = {}
 
     def apply(self, call: Call) -> None:
@@ -66,14 +67,16 @@ class Scope:
     def _results(self, call: Call, operands: list[Value]) -> Sequence[Value]:
         if operator := OPERATORS.get(call.op):
             attributes = {
-                name: Subgraph(value, self) if isinstance(value, Body) else value
+                name: Subgraph(value, self, call) if isinstance(value, Body) else value
                 for name, value in call.attributes.items()
             }
             results = operator.convert(call, operands, attributes)
             if results is not NotImplemented:
                 return results if isinstance(results, tuple) else (results,)
-        body = functions.expand(call, operands)
-        return Subgraph(body, Scope({}))(*operands)
+        inner = Scope(ChainMap({}, self.values), self.effort)
+        for each in functions.expand(call, operands):
+            inner.apply(each)
+        return [inner.values.get(name) for name in call.outputs]
 
 
 def _is_half(value: Value) -> TypeGuard[Tensor]:
@@ -96,10 +99,17 @@ class Subgraph:
 
     body: Body
     outer: Scope
+    call: Call
+
+    def signature(self, *operands: Value) -> list[Hashable]:
+        """Return the types of the operands and of what the body captures, and which are known."""
+        given = [*operands, *[self.outer.values[name] for name in self.body.captured]]
+        return [(x.spec, x.traced_by is None) if isinstance(x, Tensor) else None for x in given]
 
     def __call__(self, *operands: Value) -> list[Value]:
+        self.outer.effort.spend(self.body, len(self.body.calls), str(self.call))
         given = dict(zip([each.name for each in self.body.inputs], operands, strict=False))
-        scope = Scope(ChainMap({**self.body.constants, **given}, self.outer.values))
+        scope = Scope(ChainMap({**self.body.constants, **given}, self.outer.values), self.outer.effort)
         for call in self.body.calls:
             scope.apply(call)
         return [scope.values[each.name] for each in self.body.outputs]

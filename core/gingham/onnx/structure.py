@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -80,3 +80,13 @@ class Body:
             yield call
             for body in call.bodies:
                 yield from body.walk()
+
+
+def needed_for(outputs: Iterable[str], calls: Sequence[Call]) -> tuple[Call, ...]:
+    """Return those of some sorted calls that `outputs` need."""
+    needed, kept = set(filter(None, outputs)), []
+    for call in reversed(calls):
+        if needed.intersection(call.outputs):
+            needed.update(call.reads)
+            kept.append(call)
+    return tuple(reversed(kept))

@@ -12,21 +12,32 @@ from gingham.ops.control import Case, HigherOrder, Scan, While
 from gingham.ops.graph import Graph, ancestors
 from gingham.ops.node import Node, Op, Result, on_behalf_of
 
+Plan = tuple[Op, list[int], list[int]]
+"""An op for the wanted results, and the indices of the inputs and results that it keeps."""
+Plans = dict[tuple[int, frozenset[int]], tuple[Op, Plan]]
+"""By an op's id. A loop's body is pruned several times, which in a nest would be exponential."""
+
 
 def prune(graph: Graph) -> Graph:
+    return _pruned(graph, {})
+
+
+def _pruned(graph: Graph, known: Plans) -> Graph:
     if not any(isinstance(node.op, HigherOrder) for node in graph.nodes):
         return graph
     graph = _without_reruns(graph)
     live = set(graph.outputs)
     wanted: dict[Node, set[int]] = {}
-    plans: dict[Node, tuple[Op, list[int], list[int]]] = {}
+    plans: dict[Node, Plan] = {}
     for node in reversed(graph.nodes):
         if node not in live:
             continue
         if isinstance(node.op, Result):
             wanted.setdefault(node.inputs[0], set()).add(node.op.index)
         if isinstance(node.op, Scan | While | Case):
-            plans[node] = _narrowed(node.op, wanted[node])
+            if (key := (id(node.op), frozenset(wanted[node]))) not in known:
+                known[key] = node.op, _narrowed(node.op, wanted[node], known)
+            plans[node] = known[key][1]
             live.update(node.inputs[index] for index in plans[node][1])
         else:
             live.update(node.inputs)
@@ -84,9 +95,9 @@ def _united(runs: list[Node]) -> Op:
     return op.with_graphs(*graphs)
 
 
-def _keeping(body: Graph, outputs: Sequence[int]) -> tuple[Graph, set[int]]:
+def _keeping(body: Graph, outputs: Sequence[int], known: Plans) -> tuple[Graph, set[int]]:
     """Return `body` with only some outputs, and the indices of the inputs that they need."""
-    kept = prune(Graph(body.inputs, [body.outputs[index] for index in outputs]))
+    kept = _pruned(Graph(body.inputs, [body.outputs[index] for index in outputs]), known)
     needed = set(ancestors(kept.outputs))
     return kept, {index for index, node in enumerate(body.inputs) if node in needed}
 
@@ -95,16 +106,15 @@ def _taking(body: Graph, inputs: Sequence[int]) -> Graph:
     return Graph([body.inputs[index] for index in inputs], body.outputs)
 
 
-def _narrowed(op: Scan | While | Case, wanted: set[int]) -> tuple[Op, list[int], list[int]]:
-    """Return the op for the wanted results, and the indices of the inputs and results it keeps."""
+def _narrowed(op: Scan | While | Case, wanted: set[int], known: Plans) -> Plan:
     if isinstance(op, Case):
-        kept = [_keeping(branch, sorted(wanted)) for branch in op.branches]
+        kept = [_keeping(branch, sorted(wanted), known) for branch in op.branches]
         inputs = sorted(set().union(*[needed for _, needed in kept]))
         narrowed = Case(tuple([_taking(branch, inputs) for branch, _ in kept]))
         return narrowed, [0, *[index + 1 for index in inputs]], sorted(wanted)
     wanted = wanted | {0} if isinstance(op, While) else wanted
     while True:  # A carry is needed if a needed output reads it.
-        body, needed = _keeping(op.body, sorted(wanted))
+        body, needed = _keeping(op.body, sorted(wanted), known)
         missing = {index for index in needed if index < op.carries} - wanted
         if not missing:
             break

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,6 +14,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from gingham import dtypes
 from gingham.dtypes import DType
+from gingham.files import replacing
 from gingham.onnx.reading import ELEMENT_TYPES
 
 MOST_EMBEDDED_BYTES = 2**31 - 2**26  # A protobuf ends at 2 GB, and the graph needs some of that.
@@ -104,35 +104,24 @@ class Builder:
 
 def save(model: onnx.ModelProto, arrays: dict[str, np.ndarray], path: Path) -> None:
     """Write the weights into the file if they fit, and else beside it. Each is whole or absent."""
-    data_path = path.with_name(f"{path.name}.data")
     large = [each for each in model.graph.initializer if each.data_location == TensorProto.EXTERNAL]
     fits = sum(array.nbytes for array in arrays.values()) <= MOST_EMBEDDED_BYTES
-    finals = [path] if fits else [data_path, path]
-    partials = [each.with_name(f"{each.name}.{os.getpid()}.partial") for each in finals]
-    path.parent.mkdir(parents=True, exist_ok=True)
-    try:
+    with replacing(path) as draft:
         if fits:
             for tensor in large:
                 tensor.ClearField("data_location")
                 tensor.raw_data = arrays[tensor.name].tobytes()
         else:
-            _write_data(large, arrays, partials[0], data_path.name)
-        partials[-1].write_bytes(model.SerializeToString())
-        for partial, final in zip(partials, finals, strict=True):
-            os.replace(partial, final)
-    finally:
-        for partial in partials:
-            partial.unlink(missing_ok=True)
+            _write_data(large, arrays, draft.with_name(f"{path.name}.data"))
+        draft.write_bytes(model.SerializeToString())
 
 
-def _write_data(
-    tensors: list[TensorProto], arrays: dict[str, np.ndarray], path: Path, location: str
-) -> None:
+def _write_data(tensors: list[TensorProto], arrays: dict[str, np.ndarray], path: Path) -> None:
     with path.open("wb") as file:
         for tensor in tensors:
             array = np.ascontiguousarray(arrays[tensor.name])
             file.write(bytes(-file.tell() % _ALIGNMENT))
-            place = {"location": location, "offset": file.tell(), "length": array.nbytes}
+            place = {"location": path.name, "offset": file.tell(), "length": array.nbytes}
             for key, value in place.items():
                 tensor.external_data.add(key=key, value=str(value))
             file.write(array.reshape(-1).view("uint8").data)

@@ -13,11 +13,12 @@ from typing import Any
 
 import numpy as np
 
-from gingham.errors import GinghamError, ShapeError
+from gingham.errors import GinghamError, LimitError, ShapeError
+from gingham.onnx.limits import MOST_TURNS, TooLarge
 from gingham.onnx.operators.registry import ValueNeeded, integer, integers, operator, values
 from gingham.onnx.operators.shapes import concatenate, full, split_by, stack
 from gingham.onnx.reading import constant
-from gingham.onnx.structure import Value
+from gingham.onnx.structure import Call, Value
 from gingham.tensor import Tensor, arrays, cond, scalar, scan, while_loop
 
 Subgraph = Any  # A function from values to a list of them, with its `body`.
@@ -29,6 +30,8 @@ def branch(condition: Tensor, *, then_branch: Subgraph, else_branch: Subgraph) -
     if condition.traced_by is not None:
         try:
             return tuple(cond(condition, then_branch, else_branch))
+        except LimitError:
+            raise
         except GinghamError:
             pass  # The branches differ in shape, or the one that is not taken cannot run.
     return tuple((then_branch if values(condition).item() else else_branch)())
@@ -36,10 +39,11 @@ def branch(condition: Tensor, *, then_branch: Subgraph, else_branch: Subgraph) -
 
 @operator("Loop")
 def loop(count: Tensor | None, goes_on: Tensor | None, *first: Value, body: Subgraph) -> tuple:
+    """As in ONNX Runtime, a body can end the loop even if there is no first condition."""
+
     def turn(index: Tensor, carries: Sequence[Value]) -> tuple[Tensor, list[Value], list[Tensor]]:
         again, *results = body(index, scalar(True, "bool"), *carries)
-        again = scalar(True, "bool") if goes_on is None else again.reshape(())
-        return again, results[: len(first)], results[len(first) :]
+        return again.reshape(()), results[: len(first)], results[len(first) :]
 
     starts = scalar(True, "bool") if goes_on is None else goes_on.reshape(())
     limit = scalar(np.iinfo("int64").max, "int64") if count is None else count.reshape(())
@@ -49,11 +53,14 @@ def loop(count: Tensor | None, goes_on: Tensor | None, *first: Value, body: Subg
         is_counted = count is not None and (stacked or not (limit.traced_by or starts.traced_by))
         attempts = [_as_scan] if is_counted else []
         attempts += [] if stacked else [_as_while]
+    irregular = body.outer.effort.irregular
     for attempt in attempts:
+        if (key := (attempt, id(body.body), *body.signature(count, goes_on, *first))) in irregular:
+            continue
         try:
             return tuple(attempt(turn, limit, starts, list(first)))
         except _IRREGULAR:
-            pass
+            irregular.add(key)
 
     carries, rows = list(first), []
     for index in range(integer(limit)):
@@ -153,10 +160,14 @@ def join(sequence: list[Tensor], *, axis: int, new_axis: int = 0) -> Tensor:
 
 @operator("SplitToSequence")
 def split_to_sequence(
-    x: Tensor, split: Tensor | None = None, *, axis: int = 0, keepdims: int = 1
+    x: Tensor, split: Tensor | None = None, *, axis: int = 0, keepdims: int = 1, call: Call
 ) -> list[Tensor]:
     if split is not None and split.ndim:
         return split_by(x, integers(split), axis)
     each, extent = 1 if split is None else integer(split), x.shape[axis]
+    if each < 1:
+        raise ShapeError(f"An axis cannot be split into parts of {each}.")
+    if extent > each * MOST_TURNS:
+        raise TooLarge(f"{call} would give more than {MOST_TURNS:,} tensors, which is the limit.")
     parts = split_by(x, [min(each, extent - start) for start in range(0, extent, each)], axis)
     return parts if keepdims or split is not None else [arrays.squeeze(p, axis) for p in parts]

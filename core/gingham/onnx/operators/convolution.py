@@ -16,7 +16,7 @@ from gingham.tensor import Tensor, apply, arithmetic, arrays
 from gingham.tensor.arguments import positions, widened
 from gingham.tensor.windows import Padding, same_padding, windows
 
-AutoPad = Literal["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"]
+AutoPad = Literal["", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"]
 PerAxis = list[int] | None
 
 

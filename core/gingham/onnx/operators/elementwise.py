@@ -127,6 +127,9 @@ def is_infinite(x: Tensor, *, detect_negative: int = 1, detect_positive: int = 1
 def clip(x: Tensor, min: Any = None, max: Any = None) -> Tensor:
     """As choices, each of which is one instruction. `maximum` would also look for NaN bounds."""
     low, high = (_inline(each) if isinstance(each, Tensor) else each for each in (min, max))
+    if dtypes.is_float(x.dtype):  # A bound that is left out is the last finite number.
+        largest = float(ml_dtypes.finfo(dtypes.numpy_dtype(x.dtype)).max)
+        low, high = -largest if low is None else low, largest if high is None else high
     x = x if low is None else where(x < low, low, x)
     return x if high is None else where(x > high, high, x)
 

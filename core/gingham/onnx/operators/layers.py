@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from typing import Any, Literal
+from typing import Any
 
 from gingham import ops
 from gingham.errors import OnnxError
 from gingham.onnx.operators.convolution import channels_first, channels_last
 from gingham.onnx.operators.registry import operator, values
 from gingham.onnx.operators.shapes import concatenate, full
+from gingham.onnx.reading import DTYPES
 from gingham.onnx.structure import Call
 from gingham.tensor import Tensor, apply, arithmetic, arrays, functions, scalar
 from gingham.tensor.arguments import widened
@@ -26,9 +27,16 @@ def batch_normalization(
     *,
     epsilon: float = 1e-5,
     momentum: float = 0.9,
-    spatial: Literal[1] = 1,
+    spatial: int = 1,
     training_mode: int = 0,
 ) -> tuple[Tensor, ...]:
+    """Without `spatial`, each position is a channel. A vector has one channel."""
+    if x.ndim == 1 or (x.ndim > 2 and not spatial):
+        rows = x.reshape(len(x), math.prod(x.shape[1:]))
+        flat = [each.flatten() for each in (scale, offset, mean, variance)]
+        settings = {"epsilon": epsilon, "momentum": momentum}
+        y, *rest = batch_normalization(rows, *flat, **settings, training_mode=training_mode)
+        return y.reshape(x.shape), *rest
     wide, running = channels_last(widened(x)), []
     if training_mode:
         axes = tuple(range(x.ndim - 1))
@@ -40,11 +48,16 @@ def batch_normalization(
     return channels_first(y.astype(x.dtype)), *running
 
 
-def _normalized(x: Tensor, axis: int, epsilon: float, centred: bool, *affine: Tensor) -> Tensor:
+def _stashed(x: Tensor, stash_type: int) -> Tensor:
+    """Statistics are in float32 at least, so only a request for float64 changes anything."""
+    return x.astype("float64") if DTYPES.get(stash_type) == "float64" else x
+
+
+def normalized(x: Tensor, axis: int, epsilon: float, centred: bool, *affine: Any) -> Tensor:
     op = ops.Normalize(
         tuple(range(arithmetic.normalize_axis(axis, x.ndim), x.ndim)), epsilon, centred
     )
-    return apply(op, x, *[each.astype(x.dtype) for each in affine])
+    return apply(op, x, *[each.astype(x.dtype) for each in affine if each is not None])
 
 
 @operator("LayerNormalization")
@@ -55,21 +68,22 @@ def layer_normalization(
     *,
     axis: int = -1,
     epsilon: float = 1e-5,
-    stash_type: Literal[1] = 1,
+    stash_type: int = 1,
     call: Call,
 ) -> tuple[Tensor, ...]:
-    y = _normalized(x, axis, epsilon, True, scale, *([] if offset is None else [offset]))
+    y = normalized(_stashed(x, stash_type), axis, epsilon, True, scale, offset).astype(x.dtype)
     if not any(call.outputs[1:]):
         return (y,)
-    wide, axes = x.astype("float32"), range(axis % x.ndim, x.ndim)
-    return y, wide.mean(axes, True), 1 / functions.sqrt(arrays.var(wide, axes, True) + epsilon)
+    wide, axes = widened(_stashed(x, stash_type)), range(axis % x.ndim, x.ndim)
+    statistics = wide.mean(axes, True), 1 / functions.sqrt(arrays.var(wide, axes, True) + epsilon)
+    return y, *[each.astype(DTYPES.get(stash_type, "float32")) for each in statistics]
 
 
 @operator("RMSNormalization")
 def rms_normalization(
-    x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: Literal[1] = 1
+    x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Tensor:
-    return _normalized(x, axis, epsilon, False, scale).astype(scale.dtype)
+    return normalized(_stashed(x, stash_type), axis, epsilon, False, scale).astype(scale.dtype)
 
 
 @operator("GroupNormalization")
@@ -80,15 +94,14 @@ def group_normalization(
     *,
     num_groups: int,
     epsilon: float = 1e-5,
-    stash_type: Literal[1] = 1,
+    stash_type: int = 1,
 ) -> Tensor:
     """The scale and the offset are for each group before opset 21, and then for each channel."""
-    last = channels_last(x)
+    last = channels_last(_stashed(x, stash_type))
     grouped = last.reshape(len(x), math.prod(x.shape[2:]), num_groups, x.shape[1] // num_groups)
-    affine = [each.reshape(num_groups, -1) for each in (scale, offset)]
-    return channels_first(
-        apply(ops.Normalize((1, 3), epsilon), grouped, *affine).reshape(last.shape)
-    )
+    affine = [each.reshape(num_groups, -1).astype(last.dtype) for each in (scale, offset)]
+    y = apply(ops.Normalize((1, 3), epsilon), grouped, *affine)
+    return channels_first(y.reshape(last.shape).astype(x.dtype))
 
 
 @operator("InstanceNormalization")

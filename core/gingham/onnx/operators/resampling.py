@@ -5,7 +5,8 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
+from operator import and_
 from typing import Any, Literal
 
 import numpy as np
@@ -84,6 +85,19 @@ def _along(x: Tensor, axis: int, values_: np.ndarray) -> Tensor:
     return constant(values_.reshape(-1, *[1] * (x.ndim - 1 - axis)))
 
 
+def _for_weighing(x: Tensor) -> Tensor:
+    """Return floats that hold every value of `x`."""
+    if dtypes.is_float(x.dtype):
+        return widened(x)
+    return x.astype("float32" if x.itemsize < 4 else "float64")
+
+
+def _rounded(x: Tensor, dtype: dtypes.DType) -> Tensor:
+    """Return the nearest value of `dtype`. A cast saturates."""
+    is_cut = dtypes.is_float(x.dtype) and not dtypes.is_float(dtype)
+    return (arrays.round(x) if is_cut else x).astype(dtype)
+
+
 def _sizes_and_scales(
     olds: np.ndarray, scales: Any, sizes: Tensor | None, policy: str
 ) -> tuple[np.ndarray, np.ndarray]:
@@ -123,11 +137,12 @@ def resize(
     news, factors = _sizes_and_scales(olds, scales, sizes, keep_aspect_ratio_policy)
     crops = values(roi if coordinates == "tf_crop_and_resize" else [0, 0] * len(along))
     if mode != "nearest":
-        x = widened(x) if dtypes.is_float(dtype) else x.astype("float32")
+        x = _for_weighing(x)
     inside = []
-    for axis, old, new, factor, crop in zip(
-        along, olds, news, factors, crops.reshape(2, -1).T.astype("float64"), strict=True
-    ):
+    plans = list(zip(along, olds, news, factors, crops.reshape(2, -1).T.astype(float), strict=True))
+    # As in Pillow and ONNX Runtime, antialiased integers are rounded along each axis, last first.
+    rounds_each = antialias and not dtypes.is_float(dtype)
+    for axis, old, new, factor, crop in sorted(plans)[::-1] if rounds_each else plans:
         centres = _centres(coordinates, old, new, factor, crop)
         if np.array_equal(centres, np.arange(old)):
             continue
@@ -147,9 +162,10 @@ def resize(
             _taken(x, axis, s) * _along(x, axis, w) for s, w in zip(sources, weights, strict=True)
         ]
         x = sum(terms[1:], terms[0])
+        x = apply(ops.Floor(), x + 0.5).astype(dtype).astype(x.dtype) if rounds_each else x
     for flags in inside:
         x = where(flags, x, extrapolation_value)
-    return x.astype(dtype)
+    return _rounded(x, dtype)
 
 
 def _reflected(x: Tensor, low: float, high: float) -> Tensor:
@@ -174,7 +190,7 @@ def grid_sample(
             place = _reflected(place, -margin, extent - 1 + margin)
         return place if padding_mode == "zeros" else arrays.clip(place, 0, extent - 1)
 
-    def taps(place: Tensor, extent: int) -> list[tuple[Tensor, Tensor]]:
+    def taps(place: Tensor, extent: int) -> list[tuple[Tensor, Tensor, Tensor]]:
         place = (place + 1) * ((extent - 1) / 2 + margin) - margin
         place = place if is_cubic else folded(place, extent)
         if mode == "nearest":
@@ -184,15 +200,16 @@ def grid_sample(
             gaps = [abs(place - each) for each in near]
             weights = [_cubic(gap, -0.75, where) if is_cubic else 1 - gap for gap in gaps]
             weighted = [(folded(n, extent), w) for n, w in zip(near, weights, strict=True)]
-        return [(n.astype("int32"), where((n >= 0) & (n < extent), w, 0)) for n, w in weighted]
+        return [(n.astype("int32"), w, (n >= 0) & (n < extent)) for n, w in weighted]
 
     pixels, rows = channels_last(x).reshape(-1, channels), positions(batch, len(space))
     per_axis = [taps(widened(grid)[..., -1 - axis], n) for axis, n in enumerate(space)]
     total: Any = 0
     for corner in itertools.product(*per_axis):
-        places, weights = zip(*corner, strict=True)
+        places, weights, insides = zip(*corner, strict=True)
         fetched = apply(ops.Gather(), pixels, flat_index([rows, *places], [batch, *space]))
-        total = total + math.prod([each[..., None] for each in weights], start=fetched)
+        term = math.prod([each[..., None] for each in weights], start=fetched)
+        total = total + where(reduce(and_, insides)[..., None], term, 0)
     return channels_first(total.astype(x.dtype))
 
 

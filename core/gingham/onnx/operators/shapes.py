@@ -147,7 +147,7 @@ def split_evenly(
     x: Tensor, split: Integers | None = None, *, axis: int = 0, num_outputs: int = 0, call: Call
 ) -> tuple[Tensor, ...]:
     if split is None:
-        count = num_outputs or len(call.outputs)
+        count = len(call.outputs)  # Which `num_outputs` only repeats.
         each = -(-x.shape[axis] // count)
         split = [*[each] * (count - 1), x.shape[axis] - each * (count - 1)]
     return tuple(split_by(x, integers(split), axis))
