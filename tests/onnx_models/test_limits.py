@@ -57,7 +57,7 @@ def test_a_function_with_a_branch_an_absent_input_and_an_unused_output():
 
 def test_functions_that_double_or_recur():
     assert load(doubling(5)).run(X)[0].tolist() == [-2, 2]
-    with pytest.raises(OnnxError, match="1,073,741,824 nodes.*50,000"):
+    with pytest.raises(OnnxError, match=r"1,073,741,824 nodes.*50,000"):
         load(doubling(30))
     for model in (doubling(40), with_functions("y = own.F (x)", "F (a) => (b) { b = own.F (a) }")):
         with pytest.raises(OnnxError, match="more than 32 deep"):
@@ -72,7 +72,7 @@ def test_deep_nests_of_loops_take_no_exponential_time():
 
 def test_a_loop_that_is_written_out_has_a_limit(monkeypatch):
     monkeypatch.setattr(limits, "MOST_TURNS", 50)
-    with pytest.raises(OnnxError, match="up to 50 turns.*the Loop node 'y1'"):
+    with pytest.raises(OnnxError, match=r"up to 50 turns.*the Loop node 'y1'"):
         load(nested(1, count="most", grows=True)).run(X | {"many": np.array(0)})
 
 

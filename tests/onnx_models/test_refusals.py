@@ -149,5 +149,50 @@ def test_a_length_past_the_table_of_positions_is_an_error():
         positions = Range (start, length, step)
         y = Gather (table, positions)
     }"""
-    with pytest.raises(ValueError, match="from 0 to 10 do not fit an axis of 10"):
+    with pytest.raises(IndexError, match="index 10 is out of range: the axis has 10 entries"):
         load(parsed(text, table=TABLE)).run({"x": normal(11)})
+
+
+@pytest.mark.parametrize(
+    ("node", "shape", "good", "bad"),
+    [
+        ("Gather <axis = 1> (x, i)", [2], -3, 3),
+        ("GatherElements <axis = 1> (x, i)", [2, 1], -3, -4),
+        ("GatherND (x, i)", [1, 2], 1, 2),
+        ("GatherND <batch_dims = 1> (x, i)", [2, 1], 2, 3),
+        ("ScatterElements <axis = -1> (x, i, x)", [2, 3], -1, 3),
+        ("ScatterND (x, i, x)", [2, 1], -2, 2),
+        ("ReverseSequence (x, i)", [3], 2, 3),
+        ("TensorScatter <axis = 1> (x, x, i)", [2], 0, 1),
+        ("NegativeLogLikelihoodLoss <ignore_index = 7> (x, i)", [2], 7, 3),
+        ("SoftmaxCrossEntropyLoss (x, i)", [2], 2, 3),
+    ],
+)
+def test_a_computed_index_out_of_range_names_its_node(node, shape, good, bad):
+    text = (
+        f"net (float[2, 3] x, int64{shape} j) => (float[] y) {{ i = Neg (j) [picker] y = {node} }}"
+    )
+    model = load(parsed(text, 24))
+    model.run({"x": normal(2, 3), "j": np.full(shape, -good)})
+    with pytest.raises(IndexError, match=rf"In 'picker.* {bad} is out of range.* from 0 to \d"):
+        model.run({"x": normal(2, 3), "j": np.full(shape, -bad)})
+
+
+@pytest.mark.parametrize("node", ["At (s, i)", "Insert (s, x, i)", "Erase (s, i)"])
+def test_a_position_outside_a_sequence(node):
+    text = f"""net (float[2] x, int64 i) => (bool y) {{
+        s = SequenceConstruct (x, x) t = Sequence{node} y = OptionalHasElement (t)
+    }}"""
+    with pytest.raises(IndexError, match=r"'t'.* 3 is out of range: the axis has 2"):
+        load(parsed(text)).run({"x": normal(2), "i": 3})
+
+
+def test_an_index_in_a_branch_that_is_not_taken_is_no_error():
+    text = """net (float[2] x, bool c, int64 i) => (float y) {
+        y = If (c) <then_branch = t () => (float a) { j = Neg (i) a = Gather (x, j) },
+                    else_branch = e () => (float b) { b = ReduceSum <keepdims = 0> (x) }>
+    }"""
+    model, feed = load(parsed(text)), {"x": [1, 2], "i": 5}
+    assert model.run(feed | {"c": False})[0] == 3
+    with pytest.raises(IndexError, match="-5 is out of range"):
+        model.run(feed | {"c": True})

@@ -1,4 +1,4 @@
-"""Replace the calls of functions by the functions' own nodes, each in the opset it was written in."""
+"""Replace the calls of functions by their nodes, each in the opset that it was written in."""
 
 from __future__ import annotations
 

@@ -7,7 +7,7 @@ from collections.abc import Hashable, MutableMapping, Sequence
 from dataclasses import dataclass
 from typing import TypeGuard
 
-from gingham.errors import DeviceError, OnnxError, ShapeError, TracingError
+from gingham.errors import DeviceError, OnnxError, OutOfRangeError, ShapeError, TracingError
 from gingham.onnx import functions
 from gingham.onnx.limits import Effort
 from gingham.onnx.operators import OPERATORS
@@ -40,7 +40,7 @@ class Scope:
         token = ORIGIN.set(call.name)
         try:
             results = compute(call, operands)
-        except (OnnxError, DeviceError, TracingError):
+        except (OnnxError, DeviceError, OutOfRangeError, TracingError):
             raise
         except (ValueError, TypeError, LookupError, ArithmeticError, AttributeError) as error:
             specs = ", ".join(str(x.spec) for x in operands if isinstance(x, Tensor))
@@ -109,7 +109,9 @@ class Subgraph:
     def __call__(self, *operands: Value) -> list[Value]:
         self.outer.effort.spend(self.body, len(self.body.calls), str(self.call))
         given = dict(zip([each.name for each in self.body.inputs], operands, strict=False))
-        scope = Scope(ChainMap({**self.body.constants, **given}, self.outer.values), self.outer.effort)
+        scope = Scope(
+            ChainMap({**self.body.constants, **given}, self.outer.values), self.outer.effort
+        )
         for call in self.body.calls:
             scope.apply(call)
         return [scope.values[each.name] for each in self.body.outputs]

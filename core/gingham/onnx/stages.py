@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from gingham import dtypes, ops
-from gingham.errors import TracingError
+from gingham.errors import OutOfRangeError, TracingError
 from gingham.feeds import IdRange
 from gingham.feeds.gathers import id_ranges
 from gingham.onnx.cropping import crop
@@ -87,9 +87,13 @@ class Stages:
             if traces is not None:  # Traced apart, since `jit` keeps only its first graph.
                 traced = jit(partial(_trace, self._body)).compiled_for(stage, fixed, values).traced
                 traces.append((traced, [leaf.numpy() for leaf in trees.flatten(values)[0]]))
-            stage, made = self._compiled(stage, fixed, values)
-            for name, ids in stage.limits:
-                check_ids(name, ids)
+            try:
+                stage, made = self._compiled(stage, fixed, values)
+            except OutOfRangeError:  # If an input holds it, say in which row.
+                traced = jit(partial(_trace, self._body)).compiled_for(stage, fixed, values).traced
+                for name, ids in traced.results[0].limits:
+                    check_ids(name, ids)
+                raise
             values = {name: values[name] for name in stage.passed_on} | made
             if stage.on_host is not None:
                 with dtypes.keeping_64_bits():

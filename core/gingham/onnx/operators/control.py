@@ -13,8 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from gingham.errors import GinghamError, LimitError, ShapeError
+from gingham.errors import GinghamError, LimitError, OutOfRangeError, ShapeError
 from gingham.onnx.limits import MOST_TURNS, TooLarge
+from gingham.onnx.operators.indexing import checked
 from gingham.onnx.operators.registry import ValueNeeded, integer, integers, operator, values
 from gingham.onnx.operators.shapes import concatenate, full, split_by, stack
 from gingham.onnx.reading import constant
@@ -22,7 +23,8 @@ from gingham.onnx.structure import Call, Value
 from gingham.tensor import Tensor, arrays, cond, scalar, scan, while_loop
 
 Subgraph = Any  # A function from values to a list of them, with its `body`.
-_IRREGULAR = (ValueNeeded, ShapeError)  # What a body raises whose shapes change from turn to turn.
+# What a body raises whose shapes change from turn to turn, or that is wrong for a turn never taken.
+_IRREGULAR = (ValueNeeded, ShapeError, OutOfRangeError)
 
 
 @operator("If")
@@ -124,10 +126,14 @@ def scan_(
     return *last, *[arrays.moveaxis(y[:: -1 if back else 1], 0, axis) for y, axis, back in made]
 
 
+def _at(position: Tensor, count: int) -> int:
+    return integer(checked(constant(values(position)), count))
+
+
 operator("SequenceEmpty")(lambda dtype=0: [])
 operator("SequenceConstruct")(lambda *tensors: list(tensors))
 operator("SequenceLength")(lambda sequence: constant(np.array(len(sequence), "int64")))
-operator("SequenceAt")(lambda sequence, position: sequence[integer(position)])
+operator("SequenceAt")(lambda sequence, position: sequence[_at(position, len(sequence))])
 operator("Optional")(lambda value=None, type=None: value)
 operator("OptionalGetElement")(lambda value: value)
 operator("OptionalHasElement")(lambda value=None: scalar(value is not None, "bool"))
@@ -143,13 +149,15 @@ def map_sequence(*operands: Any, body: Subgraph) -> tuple[list[Tensor], ...]:
 @operator("SequenceInsert")
 def insert(sequence: list[Tensor], x: Tensor, position: Tensor | None = None) -> list[Tensor]:
     index = len(sequence) if position is None else integer(position)
+    if index != len(sequence):
+        _at(constant(np.array(index)), len(sequence))
     return [*sequence[:index], x, *sequence[index:]]
 
 
 @operator("SequenceErase")
 def erase(sequence: list[Tensor], position: Tensor | None = None) -> list[Tensor]:
     rest = list(sequence)
-    del rest[-1 if position is None else integer(position)]
+    del rest[_at(constant(np.array(-1)) if position is None else position, len(rest))]
     return rest
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from gingham import dtypes
+from gingham.onnx.operators.indexing import checked
 from gingham.onnx.operators.registry import integer, operator, values
 from gingham.onnx.reading import DTYPES, constant
 from gingham.onnx.structure import Call
@@ -26,6 +27,7 @@ def nonzero(x: Tensor) -> Tensor:
 @operator("Compress", on_host=True)
 def compress(x: Tensor, condition: Tensor, *, axis: int | None = None) -> Tensor:
     positions = np.flatnonzero(values(condition))
+    checked(_indices(positions), x.size if axis is None else x.shape[axis])
     if x.traced_by is not None or x.is_taped:
         return arrays.take(x, _indices(positions), axis)
     return constant(np.take(values(x), positions, axis))

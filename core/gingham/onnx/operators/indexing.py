@@ -3,38 +3,49 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any, Literal
 
 from gingham import dtypes, ops
 from gingham.errors import ShapeError
-from gingham.onnx.operators.registry import integer, operator, values
+from gingham.onnx.operators.registry import integer, operator
 from gingham.onnx.operators.shapes import unsqueeze
 from gingham.tensor import Tensor, apply, arithmetic, arrays
 from gingham.tensor.arguments import positions
 from gingham.tensor.arithmetic import normalize_axis, where
+from gingham.tensor.checks import require_index, require_length, require_start
+from gingham.tensor.context import untraced
 from gingham.tensor.subscripts import flat_index, wrap_index
 
 Reduction = Literal["none", "add", "mul", "max", "min"]
 _SCATTERS: dict[str, Any] = {"none": "replace", "add": "sum", "mul": "prod"}
 
 
+def checked(indices: Tensor, *limits: int, check: Callable[..., None] = require_index) -> Tensor:
+    """Refuse what is out of range: at once if it is known, and else in each run."""
+    with nullcontext() if indices.traced_by else untraced():
+        check(indices, *limits)
+    return indices
+
+
 @operator("Gather")
 def gather(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
+    axis = normalize_axis(axis, x.ndim)
+    checked(indices, x.shape[axis])
     if indices.storage is not None and not indices.ndim:
-        return x[(*[slice(None)] * normalize_axis(axis, x.ndim), integer(indices))]
-    if indices.traced_by is None and indices.size:  # Such as positions past the end of their table.
-        known, extent = values(indices), x.shape[axis]
-        if not -extent <= known.min() <= known.max() < extent:
-            raise ShapeError(
-                f"Indices from {known.min()} to {known.max()} do not fit an axis of {extent}."
-            )
-    return arrays.take(x, indices, axis)
+        return x[(*[slice(None)] * axis, integer(indices))]
+    return apply(ops.Gather(axis), x, wrap_index(indices, x.shape[axis]))
 
 
 def _element_positions(x: Tensor, indices: Tensor, axis: int) -> Tensor:
     """Return the flat position in `x` that each index picks, along `axis` of its own place."""
+    axis = normalize_axis(axis, x.ndim)
+    pairs = enumerate(zip(indices.shape, x.shape, strict=True))
+    if any(count > extent for each, (count, extent) in pairs if each != axis):
+        raise ShapeError(f"Indices of shape {indices.shape} stick out of the data, {x.shape}.")
     parts = [positions(n, indices.ndim - 1 - each) for each, n in enumerate(indices.shape)]
-    parts[axis] = indices
+    parts[axis] = checked(indices, x.shape[axis])
     return flat_index(parts, list(x.shape))
 
 
@@ -46,7 +57,7 @@ def gather_elements(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
 def _rows(x: Tensor, indices: Tensor, batch_dims: int = 0) -> tuple[Tensor, Tensor]:
     """Return `x` with the indexed axes merged, and the row that each tuple of indices picks."""
     parts = [positions(x.shape[axis], indices.ndim - 2 - axis) for axis in range(batch_dims)]
-    parts += [indices[..., axis] for axis in range(indices.shape[-1])]
+    parts += [checked(indices[..., i], x.shape[batch_dims + i]) for i in range(indices.shape[-1])]
     extents = list(x.shape[: len(parts)])
     return x.reshape(math.prod(extents), *x.shape[len(parts) :]), flat_index(parts, extents)
 
@@ -86,6 +97,8 @@ def update_cache(
 ) -> Tensor:
     axis = normalize_axis(axis, cache.ndim)
     places = positions(update.shape[axis], cache.ndim - 1 - axis)
+    if starts is not None and mode == "linear":
+        checked(starts, update.shape[axis], cache.shape[axis], check=require_start)
     if starts is not None:
         places = places + starts.reshape(-1, *[1] * (cache.ndim - 1))
     places = places % cache.shape[axis] if mode == "circular" else places
@@ -116,5 +129,6 @@ def reverse_sequence(
     x: Tensor, lengths: Tensor, *, batch_axis: int = 1, time_axis: int = 0
 ) -> Tensor:
     times = positions(x.shape[time_axis], x.ndim - 1 - time_axis)
+    checked(lengths, x.shape[time_axis], check=require_length)
     lengths = lengths.reshape(-1, *[1] * (x.ndim - 1 - batch_axis))
     return arrays.pick_along(x, where(times < lengths, lengths - 1 - times, times), time_axis)

@@ -8,11 +8,13 @@ from typing import Any, Literal
 from gingham import ops
 from gingham.errors import OnnxError
 from gingham.onnx.operators import elementwise
+from gingham.onnx.operators.indexing import checked
 from gingham.onnx.operators.registry import operator
 from gingham.onnx.operators.shapes import full, split_by, stack
 from gingham.tensor import Tensor, apply, arrays, functions, scan
 from gingham.tensor.arguments import positions
 from gingham.tensor.arithmetic import where
+from gingham.tensor.checks import require_length
 
 Activation = Callable[[Tensor], Tensor]
 Cell = Callable[..., list[Tensor]]
@@ -63,6 +65,8 @@ def _recur(
     settings = iter(activation_alpha), iter(activation_beta)
     names = activations or default_activations * directions
     gates = [_activation(name, settings, clip) for name in names]
+    if lengths is not None:
+        checked(lengths, len(x), check=require_length)
     is_live = None if lengths is None else positions(len(x), 2) < lengths[:, None]
 
     def run(number: int) -> list[Tensor]:
