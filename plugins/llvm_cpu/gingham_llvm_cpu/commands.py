@@ -76,7 +76,7 @@ class Commands:
         top = len(self._words)
         if step.count is None:
             self._add(Command.JUMP_IF, 0, 1, places=step.places[:1])
-            self._stop(Command.BREATHE, None, depth)
+        self._stop(Command.BREATHE, None)
         self._encode(step.body, depth + 1)
         self._add(Command.COUNT, depth, step.count or _FOR_EVER, top)
         if step.count is None:

@@ -16,6 +16,9 @@ from gingham_llvm_cpu.kernels import KernelMaker
 from gingham_llvm_cpu.memory import address_of, empty, workspace
 from gingham_llvm_cpu.pool import Pool
 
+_BREATH_SECONDS = 0.05  # Ctrl-C then feels instant.
+_MOST_TURNS = 4096  # A return costs microseconds, and a program's later loops may be slower.
+
 
 class Processor(HostDevice):
     """What a program needs of its device: code for its kernels, and threads to run them."""
@@ -33,6 +36,7 @@ class _Runner:
     def __init__(self, device: Processor, program: Program, pauses: bool = False) -> None:
         self._device, self._program = device, program
         self._commands = Commands(program.steps, device.maker, pauses)
+        self._turns = 1
 
     def bind(
         self, held: Sequence[np.ndarray], on_stop: Callable[[Launch | Call], None] | None = None
@@ -41,7 +45,7 @@ class _Runner:
         program, commands, pool = self._program, self._commands, self._device.pool
         first_output = len(program.inputs)
         arena = first_output + len(program.outputs)
-        counters, pointers = arena + 1, arena + 1 + commands.deepest
+        breath, counters, pointers = arena + 1, arena + 2, arena + 2 + commands.deepest
         words = ctypes.c_int64 * (pointers + commands.most_places)
         template = words()
         template[first_output - len(held) : first_output] = [*map(address_of, held)]
@@ -58,7 +62,8 @@ class _Runner:
                 workspace(program.arena_bytes) as memory,
                 pool.taken(commands.is_parallel) as threads,
             ):
-                frame[arena], position = memory.arena.address, 0
+                frame[arena], frame[breath], position = memory.arena.address, self._turns, 0
+                since = time.perf_counter()
                 while True:
                     stop = pool.execute(
                         commands.address, position, *tables, threads, memory.scratch.address
@@ -66,12 +71,20 @@ class _Runner:
                     if stop == commands.end:
                         return outputs
                     step, position = commands.stops[stop]
+                    if step is None:
+                        frame[breath], since = self._next_breath(since), time.perf_counter()
                     if isinstance(step, Call):
                         self._call(step, frame[pointers : pointers + len(step.places)])
                     if on_stop and step:
                         on_stop(step)
 
         return run
+
+    def _next_breath(self, since: float) -> int:
+        """Return the turns of loops that should pass before Python next hears signals."""
+        growth = _BREATH_SECONDS / max(time.perf_counter() - since, _BREATH_SECONDS / 8)
+        self._turns = max(1, min(int(self._turns * growth), _MOST_TURNS))
+        return self._turns
 
     def _call(self, step: Call, addresses: list[int]) -> None:
         node, device = step.node, self._device

@@ -38,7 +38,7 @@ class Command(enum.IntEnum):
     JUMP_IF = 3  # Jump if the first place holds a value, in so many bytes.
     JUMP = 4
     RETURN = 5  # Hand back this command's position.
-    BREATHE = 6  # Return now and then, by the counter at a depth, so that signals are heard.
+    BREATHE = 6  # Count the word before the counters down, and return at 0, so signals are heard.
 
 
 HEADER = 6
@@ -181,11 +181,10 @@ def _execute(module: Module, launch: Function) -> Function:
             position.set(function.select(value.get().equals(first), third, position.get()))
         with function.when(kind.equals(Command.JUMP)):
             position.set(third)
-        with (
-            function.when(kind.equals(Command.BREATHE)),
-            function.when((counters[first] & 63).equals(63)),
-        ):
-            function.return_(here)
+        with function.when(kind.equals(Command.BREATHE)):
+            counters[-1] = counters[-1] - 1
+            with function.when(counters[-1] < 1):
+                function.return_(here)
         with function.when(kind.equals(Command.RETURN)):
             function.return_(here)
     return function
