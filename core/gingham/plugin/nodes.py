@@ -5,7 +5,7 @@ from gingham.ops.composites.fourier import prime_factors, roots_of_unity
 from gingham.ops.elementwise import cast, select
 from gingham.ops.graph import run_reference
 from gingham.ops.indexing import clamp_index
-from gingham.ops.node import constant
+from gingham.ops.node import constant, parameter
 from gingham.ops.random import threefry
 from gingham.ops.reductions import accumulator, identity
 from gingham.ops.views import (
@@ -34,6 +34,7 @@ __all__ = [
     "identity",
     "move_axis",
     "narrow",
+    "parameter",
     "place",
     "prime_factors",
     "reshape",
