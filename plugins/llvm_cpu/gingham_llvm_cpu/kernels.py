@@ -160,7 +160,7 @@ class KernelMaker:
             numbers = winograd_numbers(op, self.costs, (*epilogue, *self._routines()))
             job = Job(winograd_source, (instructions, isinstance(op, WinogradGradient)), *numbers)
             offset = op.layout.offset if isinstance(op, WinogradConv) and op.layout else 0
-            offsets = [0, offset * dtypes.itemsize(dtype)]
+            offsets = [0, offset * dtypes.itemsize(dtype), 0][: len(kernel.input_dtypes)]
         return self._invoke(job, [*enumerate(offsets), *binding.pointers])
 
     def _product(self, op: Contract, dtype: DType, epilogue: _Callback, binding: Binding) -> Job:
