@@ -1,5 +1,6 @@
 """The CPU plugin: vector code from llvmlite, run by a native thread pool."""
 
+import sys
 from collections.abc import Callable
 from importlib.util import find_spec
 
@@ -14,9 +15,13 @@ def register_devices(register: DeviceRegistrar) -> None:
     if find_spec("llvmlite") is None:
         register.unavailable("llvm_cpu", "llvmlite is not installed", "pip install llvmlite")
         return
-    from gingham_llvm_cpu.device import CpuDevice  # Deferred: loading LLVM takes a while.
+    # Deferred: loading LLVM takes a while.
+    if sys.platform == "darwin":
+        from gingham_llvm_cpu.accelerate.device import AcceleratedDevice as Host
+    else:
+        from gingham_llvm_cpu.device import CpuDevice as Host
 
-    register(CpuDevice.for_host())
+    register(Host.for_host())
 
 
 @hookimpl

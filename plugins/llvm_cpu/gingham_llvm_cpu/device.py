@@ -62,6 +62,10 @@ class CpuDevice(Processor):
             self, plan(graph, roles, CpuTarget(self, self._may_pack(graph, roles)))
         )
 
+    def by_library(self, product: Node) -> Node | None:
+        """Return a contraction as a call to the system's BLAS, if that is known to be faster."""
+        return None
+
     def _may_pack(self, graph: Graph, roles: Roles) -> bool:
         """Whether to keep weights a second time, in panels. A decoding loop reads the first."""
         size = sum(node.spec.nbytes for node in roles.split(graph.inputs)[1])
@@ -94,6 +98,8 @@ class CpuTarget(Target):
         left, right = node.inputs
         if left.dtype != node.dtype:
             return node.op(cast(left, node.dtype), cast(right, node.dtype))
+        if call := self.device.by_library(node):
+            return call
         batch, _, columns, depth = node.op.sizes
         repeats = batch * columns * depth > right.size
         is_small = right.spec.nbytes <= self.device.costs.most_packed_bytes

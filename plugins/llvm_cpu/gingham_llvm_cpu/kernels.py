@@ -20,6 +20,7 @@ from gingham.plugin.compiler import (
 )
 from gingham.plugin.support import LruCache, cached_property
 from gingham_llvm_cpu import native, nests
+from gingham_llvm_cpu.accelerate.kernel import blas_job
 from gingham_llvm_cpu.attention.kernels import attention_job
 from gingham_llvm_cpu.attention.lowering import FlashAttention, FlashDecoding, FlashGradient
 from gingham_llvm_cpu.body import lanes_of
@@ -164,6 +165,8 @@ class KernelMaker:
         return self._invoke(job, [*enumerate(offsets), *binding.pointers])
 
     def _product(self, op: Contract, dtype: DType, epilogue: _Callback, binding: Binding) -> Job:
+        if job := blas_job(op, self.costs.threads, epilogue):
+            return job
         settings, is_long = (self._instructions, dtype), has_long_rows(op, dtype, self.costs)
         tile = self._symbol(long_tile_source, *settings) if is_long else 0
         given = op, dtype, self.costs, epilogue, binding.streams
