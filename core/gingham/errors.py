@@ -58,6 +58,14 @@ class OnnxError(GinghamError, ValueError):
     """An ONNX file cannot be read or run, or a model cannot be written as one."""
 
 
+class PresetError(GinghamError, ValueError):
+    """KerasHub cannot load a model, or would load it wrongly."""
+
+
+class PromptError(GinghamError, ValueError):
+    """A prompt cannot be given to this language model."""
+
+
 class MissingExtraError(GinghamError, ModuleNotFoundError):
     """A feature needs a package that is not installed."""
 

@@ -6,6 +6,7 @@ A test fails when the code of any of these changes upstream, or when another fil
 from __future__ import annotations
 
 import functools
+import inspect
 import pkgutil
 import sys
 from collections.abc import Callable
@@ -38,7 +39,9 @@ class Patch:
         """Have each call go to `wrapper(original, ...)`."""
 
         def wrapped(original: Callable[..., Any]) -> Callable[..., Any]:
-            return functools.wraps(original)(lambda *a, **k: wrapper(original, *a, **k))
+            call: Any = functools.wraps(original)(lambda *a, **k: wrapper(original, *a, **k))
+            call.__signature__ = inspect.signature(original)  # Keras reads a constructor's.
+            return call
 
         self.replace(wrapped)
 
@@ -118,6 +121,107 @@ EXPORT = Patch(
 TIME_DISTRIBUTED = Patch(
     "It writes out every step of a length that it can see, which an export must leave open.",
     ("keras.src.layers.rnn.time_distributed:TimeDistributed.call",),
+)
+QUANTIZE = Patch(
+    "The process would keep the memory of the float weights.",
+    ("keras.src.models.model:Model.quantize",),
+)
+
+# Once KerasHub is imported. Their wrappers are in `hub`.
+SAVE_LAYER = Patch(
+    "LoRA is rounded into a quantized weight, which loses most of a fine-tune.",
+    ("keras.src.layers.layer:Layer._save_serialized_variables",),
+)
+LOAD_LAYER = Patch(
+    "Only the weights' file knows of LoRA, and of what a description leaves out.",
+    ("keras.src.layers.layer:Layer._load_serialized_variables",),
+)
+HUB_ENABLE_LORA = Patch(
+    "A model that was loaded with LoRA's factors goes on training them.",
+    ("keras_hub.src.models.backbone:Backbone.enable_lora",),
+)
+HUB_GENERATE = Patch(
+    "It runs a prompt at the whole max_length, cuts a longer one, and doubles a start token.",
+    ("keras_hub.src.models.causal_lm:CausalLM.generate",),
+)
+HUB_CONVERT_LLAMA = Patch(
+    "It drops the norms' epsilon, and settings that it has no layers for.",
+    ("keras_hub.src.utils.transformers.convert_llama3:convert_backbone_config",),
+)
+HUB_LLAMA_CONFIG = Patch(
+    "It leaves out whether the embeddings are tied.",
+    ("keras_hub.src.models.llama.llama_backbone:LlamaBackbone.get_config",),
+)
+HUB_MAKE_LLAMA = Patch(
+    "A file that was saved without that has it decided by its weights.",
+    ("keras_hub.src.models.llama.llama_backbone:LlamaBackbone.__init__",),
+)
+HUB_BACKBONE_CONFIG = Patch(
+    "It leaves out the float dtype of a quantized model.",
+    ("keras_hub.src.models.backbone:Backbone.get_config",),
+)
+HUB_BACKBONE_ARGUMENTS = Patch(
+    "Loading a preset forgets which layers are quantized.",
+    ("keras_hub.src.utils.preset_utils:PresetLoader.get_backbone_kwargs",),
+)
+HUB_CONVERT_TOKENIZER = Patch(
+    "It splits every model's text as Llama 3 does, and drops the chat template.",
+    ("keras_hub.src.utils.transformers.preset_loader:TransformersPresetLoader.load_tokenizer",),
+)
+HUB_SAVE_ASSETS = Patch(
+    "Those are saved with the vocabulary.",
+    (
+        "keras_hub.src.tokenizers.byte_pair_tokenizer:BytePairTokenizer.save_assets",
+        "keras_hub.src.tokenizers.sentence_piece_tokenizer:SentencePieceTokenizer.save_assets",
+    ),
+)
+HUB_LOAD_ASSETS = Patch(
+    "They are loaded with it.",
+    (
+        "keras_hub.src.tokenizers.byte_pair_tokenizer:BytePairTokenizer.load_assets",
+        "keras_hub.src.tokenizers.sentence_piece_tokenizer:SentencePieceTokenizer.load_assets",
+    ),
+)
+HUB_FETCH_ASSETS = Patch(
+    "They are downloaded with it.",
+    ("keras_hub.src.tokenizers.tokenizer:Tokenizer.load_preset_assets",),
+)
+HUB_TOKENIZER_CONFIG = Patch(
+    "Llama 3's tokenizer, which other models use too, leaves out its start and end tokens.",
+    ("keras_hub.src.tokenizers.byte_pair_tokenizer:BytePairTokenizer.get_config",),
+)
+HUB_MAKE_TOKENIZER = Patch(
+    "When it is loaded, it looks for Llama's special tokens in any vocabulary.",
+    ("keras_hub.src.models.llama3.llama3_tokenizer:Llama3Tokenizer.__init__",),
+)
+HUB_SAVE_FOLDER = Patch(
+    "A save that fails halfway would leave a folder with parts of two models.",
+    (
+        "keras_hub.src.models.task:Task.save_to_preset",
+        "keras_hub.src.models.backbone:Backbone.save_to_preset",
+        "keras_hub.src.models.preprocessor:Preprocessor.save_to_preset",
+        "keras_hub.src.tokenizers.tokenizer:Tokenizer.save_to_preset",
+        "keras_hub.src.models.causal_lm:CausalLM.export_to_transformers",
+        "keras_hub.src.models.backbone:Backbone.export_to_transformers",
+        "keras_hub.src.models.causal_lm_preprocessor:CausalLMPreprocessor.export_to_transformers",
+        "keras_hub.src.tokenizers.tokenizer:Tokenizer.export_to_transformers",
+    ),
+)
+HUB_EXPORT_BACKEND = Patch(
+    "The exporter knows its backends by name.",
+    ("keras_hub.src.utils.transformers.export.hf_exporter:keras",),
+)
+HUB_EXPORT_BACKBONE = Patch(
+    "It writes a quantized layer's codes without their scales.",
+    ("keras_hub.src.utils.transformers.export.hf_exporter:export_backbone",),
+)
+HUB_EXPORT_TOKENIZER = Patch(
+    "It writes no chat template, and Llama 3's way to split text.",
+    ("keras_hub.src.utils.transformers.export.hf_exporter:export_tokenizer",),
+)
+HUB_INTERPOLATE = Patch(
+    "Depth Anything's resizing knows its backends by name.",
+    ("keras_hub.src.models.depth_anything.interpolate:interpolate",),
 )
 
 
