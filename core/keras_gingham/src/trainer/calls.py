@@ -20,18 +20,19 @@ class DirectCalls:
         self._model = model
         self._graph = building.graph_of(model)
         self._takes_text = bool(lookups.lookups_in(model))
+        lookups.let_text_through(model)
         self._reader = Reader(self._graph, self._takes_text, model._gingham.columns)
         self._has_embeddings = bool(ids.embeddings_in(model))
         self._rehearsed = Rehearsals(model)
 
     def checked(self, x: Any, call: Callable[[Any], Any] | None) -> Any:
         """Return `x` as clean arrays. `call` applies the model, to find out which hold ids."""
-        if self._takes_text or not _is_users_data(x, lists_too=self._graph is not None):
+        if not _is_users_data(x, lists_too=self._graph is not None):
             return x
         examples = Examples(self._reader.inputs_of(x, Source("x")))
         arrays = examples.take()
         integers = any(leaf.dtype != TEXT and "int" in leaf.dtype for leaf in examples.leaves)
-        if call is not None and (self._has_embeddings or integers):
+        if call is not None and not self._takes_text and (self._has_embeddings or integers):
             self._rehearsed.limits(call, arrays).check(examples)
         return {**x, **arrays} if isinstance(x, Mapping) else arrays  # Keras warns of unused keys.
 

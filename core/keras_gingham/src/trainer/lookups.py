@@ -1,4 +1,4 @@
-"""Layers that Keras runs in TensorFlow, and how a model is cut so that the rest still compiles."""
+"""Layers that look tokens up on the host, and how a model is cut so that the rest compiles."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -10,10 +10,11 @@ from keras.src.trainers.data_adapters.data_adapter_utils import (
 )
 
 from gingham import feeds
+from gingham.errors import warn
 from gingham.tensor import as_tensor
 from keras_gingham.src.trainer import building
 
-_IN_TENSORFLOW = (
+_LOOKUPS = (
     layers.IndexLookup,
     layers.TextVectorization,
     layers.Hashing,
@@ -29,9 +30,9 @@ class LookedUp(NamedTuple):
 
 
 def lookups_in(operation: Any) -> list[Any]:
-    """Return the layers within an operation that run in TensorFlow."""
+    """Return the text, lookup and hashing layers within an operation."""
     members = operation._flatten_layers() if isinstance(operation, layers.Layer) else []
-    return [layer for layer in members if isinstance(layer, _IN_TENSORFLOW)]
+    return [layer for layer in members if isinstance(layer, _LOOKUPS)]
 
 
 def let_text_through(model: Any) -> None:
@@ -71,6 +72,25 @@ class Cut:
         x, y, sample_weight = unpack_x_y_sample_weight(batch)
         tensors = [as_tensor(each) for each in self.front.call(self.whole._standardize_inputs(x))]
         return pack_x_y_sample_weight(LookedUp(tensors, self), y, sample_weight)
+
+
+def prepared(model: Any, graph: Any) -> tuple[Cut | None, bool]:
+    """Return the model's cut, if it has one, and whether its steps can be traced."""
+    if not (found := lookups_in(model)):
+        return None, True
+    let_text_through(model)
+    parts = None if graph is None else cut(graph)
+    reader = next((layer for layer in found if not isinstance(layer, layers.IntegerLookup)), None)
+    if parts or reader is None:
+        return parts, True
+    if not model.run_eagerly and not vars(model).get("_gingham_announced_lookups"):
+        vars(model)["_gingham_announced_lookups"] = True
+        warn(
+            f"The steps of model {model.name!r} are not compiled, which is slow: its layer "
+            f"{reader.name!r} may read text, and cannot be run ahead of the rest.\nPut such layers "
+            "first in a functional or sequential model, or apply them to the data beforehand."
+        )
+    return None, False
 
 
 def cut(functional: Any) -> Cut | None:
