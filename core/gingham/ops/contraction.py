@@ -109,8 +109,8 @@ class Conv(Op):
     `spread` puts `spread - 1` zeros between the input's elements, as a transposed convolution does.
     Negative padding crops. Other layouts are transposes of this one, which cost nothing.
 
-    With `exact`, each result is summed from its own window alone, so that zeros stay zeros.
-    Without, a device may use a method such as Winograd's, whose errors reach the neighbours.
+    With `exact`, each result is summed from its own window alone, so whole numbers stay whole.
+    Without, a device may use a method such as Winograd's, for data that it only rounds differently.
     """
 
     strides: tuple[int, ...]

@@ -4,6 +4,7 @@ Tiles of 6x6 inputs and the 3x3 filters are moved into a space in which convolvi
 matrix products over the channels, and each tile's 36 results are moved back to 4x4 outputs. The
 filters' gradient is the same, transposed.
 
-All of a tile's inputs go into each of its outputs, and cancel only up to rounding. So the method is
-for a model's weights, never for a `Conv` that is `exact`.
+All of a tile's inputs go into each of its outputs, and cancel only up to rounding. So `guard.py`
+watches the results, and `direct.py` sums those again that a NaN, an outlier or a blank may have
+spoiled. Whole numbers still get roundings, so the method is never for a `Conv` that is `exact`.
 """

@@ -42,7 +42,7 @@ class Numbers(NamedTuple):
     block_filters: Any
     task_span: Any  # Filters for the convolution, and channels for the gradient.
     parts: Any = 1
-    moves_filters: Any = 0
+    inputs: Any = 2  # A third is the filters in Winograd's space.
     row_stride: Any = 0  # These four are the filters' strides, in bytes.
     column_stride: Any = 0
     channel_stride: Any = 0
@@ -76,18 +76,9 @@ def _divide_conv(op: WinogradConv, width: int, height: int, costs: Costs) -> tup
     blocks = ceil_divide(op.tiles, tiles)
     span = _even(filters, ceil_divide(filters, ceil_divide(threads, blocks)), width)
     wide, tasks = _even(span, costs.winograd_block, width), blocks * ceil_divide(filters, span)
-    if op.layout is None:
-        return [tiles, channels, wide, span], tasks
+    deep = channels if op.is_moved else _even(channels, costs.winograd_moved_channels)
     strides = [4 * stride for stride in op.layout.strides]
-    return [
-        tiles,
-        _even(channels, costs.winograd_moved_channels),
-        wide,
-        span,
-        1,
-        1,
-        *strides,
-    ], tasks
+    return [tiles, deep, wide, span, 1, 2 + op.is_moved, *strides], tasks
 
 
 def _divide_gradient(

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import NamedTuple
 
 from gingham_llvm_cpu.gemm.tiles import Operand, Panels, Sums, Tiles
-from gingham_llvm_cpu.ir import Module, Value, ceil_divide
+from gingham_llvm_cpu.ir import Module, Value, Variable, ceil_divide
 from gingham_llvm_cpu.system import InstructionSet
 from gingham_llvm_cpu.tasks import TaskWriter
-from gingham_llvm_cpu.winograd import transforms
+from gingham_llvm_cpu.winograd import guard, transforms
 from gingham_llvm_cpu.winograd.blocking import Numbers
+from gingham_llvm_cpu.winograd.direct import DirectConv, GradientTile
+from gingham_llvm_cpu.winograd.guard import Guard, Results
 from gingham_llvm_cpu.winograd.lowering import MOST_CHANNELS
 from gingham_llvm_cpu.winograd.transforms import (
     FLOAT,
@@ -45,11 +48,12 @@ class _Space(NamedTuple):
 
 
 class _Winograd(TaskWriter):
-    def __init__(self, tiles: Tiles) -> None:
+    def __init__(self, tiles: Tiles, limits: guard.Limits) -> None:
         super().__init__(tiles, Numbers)
         function, given = self.function, self.given
         tiles.borrow(given.multiply, given.pack_right)
         self.transforms = Transforms(tiles)
+        self.guard = Guard(tiles, limits, self.take(4 * given.block_filters))
         self._inputs_in = self.transforms.pixels_in("inputs_in", transforms.FROM_INPUT)
         self.pixels, self._zeros = self.table(8 * SPAN), self.take(4 * MOST_CHANNELS)
         with function.loop(0, function.greatest(given.channels, given.filters), tiles.lanes) as at:
@@ -67,13 +71,23 @@ class _Winograd(TaskWriter):
         row, across = number // self.given.tiles_across, number % self.given.tiles_across
         return row // self.given.tiles_down, row % self.given.tiles_down, across
 
-    def locate(self, image: Image, tile: Value, size: int) -> None:
-        self.transforms.locate(image, self.tile_at(tile), size, self._zeros, self.pixels)
+    def wanted(self, down: Value, across: Value) -> tuple[Value, Value]:
+        """Return how many rows and columns of a tile's results are inside the image."""
+        least, given = self.function.least, self.given
+        rows = least(given.result_height - down * OUTPUT, OUTPUT)
+        return rows, least(given.result_width - across * OUTPUT, OUTPUT)
 
-    def move_input(self, tile: Value, channel: Value | int, count: Value, into: _Space) -> None:
+    def locate(self, image: Image, tile: Value, size: int, table: Value) -> None:
+        self.transforms.locate(image, self.tile_at(tile), size, self._zeros, table)
+
+    def locate_input(self, tile: Value) -> None:
         given = self.given
         shape = given.height, given.width, given.channels
-        self.locate(Image(self.pointers.pointer(0), *shape, given.top, given.left), tile, SPAN)
+        image = Image(self.pointers.pointer(0), *shape, given.top, given.left)
+        self.locate(image, tile, SPAN, self.pixels)
+
+    def move_input(self, tile: Value, channel: Value | int, count: Value, into: _Space) -> None:
+        self.locate_input(tile)
         self.function.call(self._inputs_in, self.pixels, channel, count, *into, 0)
 
     def multiply(
@@ -95,8 +109,8 @@ class _Conv(_Winograd):
     """A task moves some tiles in, then for each block of its filters multiplies and moves out."""
 
     def __init__(self, tiles: Tiles) -> None:
-        super().__init__(tiles)
-        given = self.given
+        super().__init__(tiles, guard.OUTPUTS)
+        given, self._direct = self.given, DirectConv(self, self.pixels)
         self._line_length = given.block_tiles * OUTPUT * given.block_filters + _SLACK
         self._outputs = self.take(self._line_length * OUTPUT * 4)
 
@@ -133,8 +147,8 @@ class _Conv(_Winograd):
     ) -> _Space:
         """Return a block of the filters in Winograd's space: moved now, or beforehand."""
         function, given, source = self.function, self.given, self.pointers.pointer(1)
-        size, moves = given.block_channels * given.block_filters, given.moves_filters.differs(0)
-        moved = self.space(size * given.moves_filters)
+        size, moves = given.block_channels * given.block_filters, given.inputs.equals(2)
+        moved = self.space(function.select(moves, size, 0))
         taps = _Space(self.take(moved.stride * TAPS * TAPS), moved.stride)
         with function.when(moves):
             lines, depths = (
@@ -149,7 +163,7 @@ class _Conv(_Winograd):
             function.call(self.transforms.filters_in(), taps.start, size, *moved)
         width = self.tiles.width
         ready = (
-            source.at(left // width * panel_stride),
+            self.pointers.pointer(given.inputs - 1).at(left // width * panel_stride),
             ceil_divide(given.filters, width) * panel_stride,
         )
         return _Space(*[function.select(moves, *pair) for pair in zip(moved, ready, strict=True)])
@@ -159,15 +173,15 @@ class _Conv(_Winograd):
     ) -> None:
         """Finish each run of tiles that lie side by side, a line of pixels at a time."""
         function, given, stride = self.function, self.given, self.given.block_filters
-        outputs_out = self.transforms.out("outputs_out", transforms.FROM_OUTPUT)
         outputs, line_length, done = self._outputs, self._line_length, function.variable(0)
         with function.repeat(lambda: done.get() < count):
             sample, down, across = self.tile_at(first_tile + done.get())
             run = function.least(count - done.get(), given.tiles_across - across)
             with function.loop(0, run) as index:
-                source = products.at((done.get() + index) * stride)
-                place = outputs.at(index * OUTPUT * stride, FLOAT)
-                function.call(outputs_out, *source, wide, place, line_length, stride)
+                tile, place = done.get() + index, outputs.at(index * OUTPUT * stride, FLOAT)
+                wanted = self.wanted(down, across + index)
+                results = Results(place, line_length, stride, *wanted, wide)
+                self._move_tile_out(products.at(tile * stride), first_tile + tile, left, results)
             y, x = down * OUTPUT, across * OUTPUT
             pixels = function.least(run * OUTPUT, given.result_width - x)
             with function.loop(0, function.least(given.result_height - y, OUTPUT)) as line:
@@ -175,9 +189,25 @@ class _Conv(_Winograd):
                 self.finish(top, pixels, left, wide, outputs.at(line * line_length, FLOAT), stride)
             done.set(done.get() + run)
 
+    def _move_tile_out(self, products: _Space, tile: Value, left: Value, results: Results) -> None:
+        def take_terms(row: Value, column: Value, filter: Value, lacking: Variable) -> None:
+            self.locate_input(tile)
+            self._direct.take_terms(row, column, left + filter, lacking)
+
+        with self.guard.move_out(*products, results, take_terms) as first:
+            self.locate_input(tile)
+            self._direct.write(results, first, left + first)
+
 
 class _Gradient(_Winograd):
     """For each block of its channels, a task sums over its part of the tiles, then moves out."""
+
+    def __init__(self, tiles: Tiles) -> None:
+        super().__init__(tiles, guard.FILTERS)
+        self._upstream = self.table(8 * OUTPUT)
+        self._spoiled = self.table(
+            self.given.block_channels * self.given.block_filters // tiles.lanes
+        )
 
     def write(self) -> None:
         function, given, width = self.function, self.given, self.tiles.width
@@ -214,23 +244,63 @@ class _Gradient(_Winograd):
                     Sums(sums.start, given.block_filters, first - start),
                     (inputs.stride, upstream.stride, sums.stride),
                 )
-            top = part * (TAPS * TAPS) * given.channels + channel
-            self._move_out(sums, taps, top, tall, left, wide)
+            self._move_out(sums, taps, (start, end), channel, tall, left, wide)
+            with function.loop(0, TAPS * TAPS) as tap:
+                top = (part * (TAPS * TAPS) + tap) * given.channels + channel
+                self.finish(top, tall, left, wide, taps.matrix(tap), given.block_filters)
 
-    def _move_upstream(self, tile: Value, left: Value, panels: Panels, into: _Space) -> None:
+    def _locate_upstream(self, tile: Value) -> None:
         given, lanes, zero = self.given, self.tiles.lanes, self.function.constant(0)
         shape = given.result_height, given.result_width, ceil_divide(given.filters, lanes) * lanes
-        self.locate(Image(self.pointers.pointer(1), *shape, zero, zero), tile, OUTPUT)
+        self.locate(
+            Image(self.pointers.pointer(1), *shape, zero, zero), tile, OUTPUT, self._upstream
+        )
+
+    def _located(self, tile: Value) -> GradientTile:
+        self.locate_input(tile)
+        self._locate_upstream(tile)
+        return GradientTile(self.pixels, self._upstream, *self.wanted(*self.tile_at(tile)[1:]))
+
+    def _move_upstream(self, tile: Value, left: Value, panels: Panels, into: _Space) -> None:
+        self._locate_upstream(tile)
         outputs_in = self.transforms.pixels_in("outputs_in", transforms.FROM_OUTPUT)
-        count = ceil_divide(panels.columns, lanes) * lanes
-        self.function.call(outputs_in, self.pixels, left, count, *into, panels.stride)
+        count = ceil_divide(panels.columns, self.tiles.lanes) * self.tiles.lanes
+        self.function.call(outputs_in, self._upstream, left, count, *into, panels.stride)
 
     def _move_out(
-        self, sums: _Space, taps: _Space, top: Value, tall: Value, left: Value, wide: Value
+        self,
+        sums: _Space,
+        taps: _Space,
+        tiles: tuple[Value, Value],
+        channel: Value,
+        tall: Value,
+        left: Value,
+        wide: Value,
     ) -> None:
-        function, given, stride = self.function, self.given, self.given.block_filters
-        filters_out = self.transforms.out("filters_out", transforms.FROM_FILTER)
-        length = taps.stride // 4
-        function.call(filters_out, *sums, tall * stride, taps.start, length * TAPS, length)
-        with function.loop(0, TAPS * TAPS) as tap:
-            self.finish(top + tap * given.channels, tall, left, wide, taps.matrix(tap), stride)
+        """The spoiled vectors are listed, and then summed in one pass over the tiles."""
+        function, stride, lanes = self.function, self.given.block_filters, self.tiles.lanes
+        length, count, side = taps.stride // 4, function.variable(0), function.constant(TAPS)
+
+        def taps_at(offset: Value) -> Results:
+            return Results(taps.at(offset).start, length * TAPS, length, side, side, wide)
+
+        with function.loop(0, tall) as line:
+
+            def take_terms(row: Value, column: Value, filter: Value, lacking: Variable) -> None:
+                tile = function.variable(tiles[0])
+                with function.repeat(lambda: (tile.get() < tiles[1]) & (lacking.get() > 0)):
+                    place = row, column, channel + line, left + filter
+                    self._located(tile.get()).take_terms(*place, lacking)
+                    tile.set(tile.get() + 1)
+
+            products, results = sums.at(line * stride), taps_at(line * stride)
+            with self.guard.move_out(*products, results, take_terms) as first:
+                self._spoiled[count.get()] = line << 32 | first
+                count.set(count.get() + 1)
+                for row, column in itertools.product(range(TAPS), repeat=2):
+                    results.at(row, column, first).store(function.constant(0, FLOAT, lanes))
+        with function.when(count.get() > 0), function.loop(*tiles) as number:
+            tile = self._located(number)
+            with function.loop(0, count.get()) as index:
+                line, first = self._spoiled[index] >> 32, self._spoiled[index] & 2**32 - 1
+                tile.add_to(taps_at(line * stride + first), channel + line, left + first, lanes)

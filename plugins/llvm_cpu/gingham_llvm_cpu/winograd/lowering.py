@@ -49,11 +49,15 @@ class Winograd(Anchor):
 
 @dataclass(frozen=True)
 class WinogradConv(Winograd):
-    """The filters are a view with this `layout`, or without one, `(36, panel, channel, column)`."""
+    """The filters are a view with this `layout`.
 
-    layout: Affine | None
+    If it `is_moved`, a third input has them in Winograd's space: `(36, panel, channel, column)`.
+    """
 
-    def infer(self, image: Node, filters: Node) -> Spec:
+    layout: Affine
+    is_moved: bool
+
+    def infer(self, image: Node, *filters: Node) -> Spec:
         return Spec(self.result, FLOAT)
 
 
@@ -87,12 +91,10 @@ def lower(node: Node, is_invariant: Callable[[Node], bool], costs: Costs) -> Nod
         beforehand = geometry.tiles > MOST_TILES_TOGETHER or (is_invariant(kernel) and small)
         if not geometry.pays(not (beforehand and is_invariant(kernel)), costs):
             return None
-        filters, layout = (
-            (_moved(operands[1], costs.instructions), None)
-            if beforehand
-            else source_and_layout(operands[1])
-        )
-        return cast(WinogradConv(**vars(geometry), layout=layout)(operands[0], filters), node.dtype)
+        filters, layout = source_and_layout(operands[1])
+        moved = [_moved(operands[1], costs.instructions)] if beforehand else []
+        op = WinogradConv(**vars(geometry), layout=layout, is_moved=bool(moved))
+        return cast(op(operands[0], filters, *moved), node.dtype)
     if not geometry.pays(True, costs):
         return None
     few = kernel.shape[-2] * kernel.shape[-1] <= costs.threads * costs.winograd_block**2

@@ -59,7 +59,7 @@ def out_of_space(matrix: np.ndarray, values: Sequence[Value]) -> list[Value]:
     return [_combination(c, differences if i % 2 else sums) for i, c in enumerate(columns)]
 
 
-def _both_axes(
+def both_axes(
     line: Line,
     matrix: np.ndarray,
     size: int,
@@ -81,6 +81,11 @@ class Image(NamedTuple):
     channels: Value
     top: Value  # The padding.
     left: Value
+
+
+def pixel_at(table: Value, row: Value | int, column: Value | int) -> Value:
+    """Return the address of a pixel of a located tile."""
+    return table.pointer(row * 8 + column)
 
 
 class Transforms:
@@ -119,14 +124,14 @@ class Transforms:
             in_panels = result.at(channel // width * panel_stride).at(channel % width, FLOAT)
             place = function.select(panel_stride.equals(0), result.at(channel, FLOAT), in_panels)
             offset = first + channel
-            _both_axes(
+            both_axes(
                 into_space,
                 matrix,
                 matrix.shape[1],
                 lambda row, column: (
-                    table.pointer(8 * row + column).at(offset, FLOAT).load(FLOAT, lanes)
+                    pixel_at(table, row, column).at(offset, FLOAT).load(FLOAT, lanes)
                 ),
-                _Walker(place, stride).store,
+                Walker(place, stride).store,
             )
         return function
 
@@ -136,29 +141,16 @@ class Transforms:
         taps, count, result, stride = function.arguments
         with function.loop(0, count, self._lanes) as index:
             source, sink = (
-                _Walker(taps.at(index, FLOAT), stride),
-                _Walker(result.at(index, FLOAT), stride),
+                Walker(taps.at(index, FLOAT), stride),
+                Walker(result.at(index, FLOAT), stride),
             )
-            _both_axes(
+            both_axes(
                 into_space, FROM_FILTER, TAPS, lambda *_: source.load(self._lanes), sink.store
             )
         return function
 
-    def out(self, name: str, matrix: np.ndarray) -> Function:
-        """`(source, stride, count, result, row_stride, column_stride)`, the last two in floats."""
-        function = self._tiles.module.function(name, POINTER, INDEX, INDEX, POINTER, INDEX, INDEX)
-        source, stride, count, result, row_stride, column_stride = function.arguments
-        with function.loop(0, count, self._lanes) as index:
-            walker = _Walker(source.at(index, FLOAT), stride)
 
-            def write(column: int, row: int, value: Value) -> None:
-                result.at(index + row_stride * row + column_stride * column, FLOAT).store(value)
-
-            _both_axes(out_of_space, matrix, SPAN, lambda *_: walker.load(self._lanes), write)
-        return function
-
-
-class _Walker:
+class Walker:
     """Steps through Winograd's space, which is so laid out column by column."""
 
     def __init__(self, start: Value, stride: Value) -> None:
