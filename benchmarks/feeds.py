@@ -63,7 +63,7 @@ def overhead() -> str:
 
     def check() -> None:
         """Do all that `fit` does to the data, other than slicing it."""
-        Phase(model, "train").take((x, y, None), BATCH, None).feed.look_for_nan({"loss": 1.0})
+        Phase(model, "train").take((x, y, None), BATCH, None)
 
     epoch = median_seconds(lambda: model.fit(x, y, BATCH, verbose=0), 10)
     checks = median_seconds(check, 100)

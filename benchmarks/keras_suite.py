@@ -2,7 +2,8 @@
 
 Keras's wheel has no tests. This reads them from a clone, lays them over a temporary copy of the
 installed Keras, and runs pytest there. Outcomes are added to the results file as they come, so a
-run that was stopped goes on where it was, and shards may share one file.
+run that was stopped goes on where it was, and shards may share one file. Tests with "dtype"
+in their names run in Keras's 32-bit mode.
 
     python benchmarks/keras_suite.py KERAS_CLONE results.jsonl [PATH ...] [-- PYTEST_OPTIONS]
 """
@@ -102,6 +103,7 @@ class Recorder:
 
     def __init__(self, options: argparse.Namespace) -> None:
         self._options, self._outcome = options, ""
+        self._usual_mode = sys.modules["keras"].config.x64_mode()
 
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
         known = read_outcomes(self._options.results)
@@ -117,6 +119,10 @@ class Recorder:
             add_outcome(self._options.results, report.nodeid, outcome)
 
     def pytest_runtest_logstart(self, nodeid: str) -> None:
+        # The tests of dtypes compare with JAX's, which it holds to 32 bits.
+        is_narrow = "dtype" in nodeid.lower() and self._options.backend != "tensorflow"
+        mode = "off" if is_narrow else self._usual_mode
+        sys.modules["keras"].config.set_x64_mode(mode)
         self._outcome = "passed"
         add_outcome(self._options.results, nodeid, "started")
 

@@ -85,10 +85,6 @@ class OutOfMemoryError(GinghamError, MemoryError):
         )
 
 
-class NarrowingWarning(RuntimeWarning):
-    """A value of 64 bits is given 32, and is or may be changed by that."""
-
-
 def warn(message: str, category: type[Warning] = UserWarning) -> None:
     """Warn, naming the first line on the way here that is neither gingham's nor Keras's."""
     frame, level = sys._getframe(), 1

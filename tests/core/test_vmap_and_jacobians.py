@@ -20,6 +20,7 @@ ROWS = RNG.normal(size=(3, 3, 4))
 
 @pytest.fixture(autouse=True)
 def float64():
+    keras.config.dtype_policy()  # Keras would make it from floatx at first use, and keep it.
     keras.config.set_floatx("float64")
     yield
     keras.config.set_floatx("float32")

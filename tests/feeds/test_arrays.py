@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 
 from feeds.containers import CONTAINERS
 from gingham import dtypes
-from gingham.feeds import FeedError, FeedWarning, IdRange, Source, check, to_array
+from gingham.feeds import FeedError, IdRange, Source, check, to_array
 
 NUMERIC = ("bool", *dtypes.INTEGERS, "float16", "float32", "float64")
 seeded = settings(derandomize=True, max_examples=150, deadline=None, database=None)
@@ -155,10 +155,9 @@ def test_meaning_is_never_dropped(value, words):
 def test_scans_count_rows_across_blocks():
     ids = np.zeros((3000, 100), "int32")
     ids[2999, 7], ids[5, 5] = 10, -1
-    with pytest.raises(FeedError, match=r"row 2999, column 7: found 10, .* from 0 to 9"):
+    with pytest.raises(IndexError, match=r"row 2999, column 7: found 10, .* from 0 to 9"):
         check(ids, Source()).require_ids(IdRange(10, ignored=(-1,)))
-    with pytest.warns(FeedWarning, match="row 2999, column 7: found NaN"):
-        check(np.where(ids == 10, np.nan, 0), Source()).warn_if_not_finite()
+    assert check(np.where(ids == 10, np.nan, 0), Source()).first_gap(range(9, 3000)) == (2999, 7)
 
 
 def test_feeds_load_no_table_library_and_no_keras():

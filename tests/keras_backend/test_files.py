@@ -104,6 +104,22 @@ def test_a_save_that_fills_the_disk_changes_no_file(tmp_path, name):
     assert {k: mode for k, (_, mode) in files().items()} == {k: v[1] for k, v in before.items()}
 
 
+def test_a_backup_is_replaced_together_with_its_epoch(tmp_path, monkeypatch):
+    def fit(epochs):
+        backup = keras.callbacks.BackupAndRestore(str(tmp_path), "epoch", True, False)
+        return model.fit(np.ones((1, 1)), np.ones(1), epochs=epochs, callbacks=[backup], verbose=0)
+
+    model = keras.Sequential([keras.Input((1,)), layers.Dense(1)])
+    model.compile("sgd", "mse")
+    fit(2)
+    before = {each.name: each.read_bytes() for each in tmp_path.iterdir()}
+    with monkeypatch.context() as patch, pytest.raises(AttributeError):
+        patch.setattr("keras.src.callbacks.backup_and_restore.json.dumps", lambda _: None.full)
+        fit(3)
+    assert len(before) == 4 and {x.name: x.read_bytes() for x in tmp_path.iterdir()} == before
+    assert fit(3).epoch == [2]
+
+
 @pytest.mark.full
 def test_files_move_to_jax_and_back(tmp_path):
     write(tmp_path)

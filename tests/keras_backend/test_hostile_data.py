@@ -2,7 +2,6 @@
 
 import functools
 import math
-import warnings
 import weakref
 
 import keras
@@ -13,7 +12,6 @@ from scipy import special
 
 import gingham
 from gingham.devices import using
-from gingham.errors import NarrowingWarning
 
 SHAPE, SPACE = (16, 24, 24, 4), (0, 1, 2)
 
@@ -306,82 +304,6 @@ def test_convolution_keeps_exact_zeros(is_weight, monkeypatch):
     with using("llvm_cpu"):
         for found in both_ways(lambda x: ops.conv(x, held, padding="same"))(mask, mask):
             np.testing.assert_array_equal(found, convolved(mask, kernel))
-
-
-STAMPS = np.array([1_700_000_000_123, 1_700_000_000_001, 2**40 + 1, -(2**35) - 7])
-SECONDS = 1.7e9 + np.array([0.125, 0.5, 0.25, 3.75])
-RESULTS_THAT_FIT = {
-    "compare": lambda xp, x: xp.stack([x > 100, x == STAMPS[1], x <= 1.7e12 + 1.5, x > 2**40]),
-    "mod": lambda xp, x: x % 1000,
-    "mod by a float": lambda xp, x: x % 1000.0,
-    "floor_divide": lambda xp, x: x // 2**33,
-    "bits": lambda xp, x: xp.stack([x & 255, x >> 33]),
-    "less a float": lambda xp, x: x[:2] - 1.7e12,
-    "clip": lambda xp, x: xp.clip(x, -5, 5),
-    "sign": lambda xp, x: xp.sign(x),
-    "isin": lambda xp, x: xp.isin(x, STAMPS[:1] - 122),
-    "digitize": lambda xp, x: xp.digitize(x, np.array([0, STAMPS[1] + 1])),
-    "var": lambda xp, x: xp.var(x[:2]),
-}
-
-
-@pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("name", RESULTS_THAT_FIT)
-def test_wide_integers(name):
-    function, x = functools.partial(RESULTS_THAT_FIT[name], ops), ops.array(STAMPS, "int64")
-    for found in (function(x), gingham.jit(function)(x)):
-        np.testing.assert_array_equal(found, RESULTS_THAT_FIT[name](np, STAMPS))
-        assert "64" not in found.dtype
-
-
-@pytest.mark.parametrize(
-    "function",
-    [
-        *(lambda xp, x: x - SECONDS[0], lambda xp, x: x % 1, lambda xp, x: x > SECONDS[2]),
-        *(lambda xp, x: xp.diff(x), lambda xp, x: xp.sin(x), lambda xp, x: xp.nanargmax(x)),
-        *(lambda xp, x: xp.std(x), lambda xp, x: xp.nanvar(x), lambda xp, x: xp.cov(x)),
-    ],
-)
-def test_wide_floats(function):
-    found = function(ops, ops.array(SECONDS, "float64"))
-    np.testing.assert_allclose(found, function(np, SECONDS), rtol=1e-6)
-    assert "64" not in found.dtype
-
-
-@pytest.mark.parametrize(
-    "function",
-    [
-        *(lambda xp, x: x + 1, lambda xp, x: xp.maximum(x, 0), lambda xp, x: xp.where(x > 0, x, 0)),
-        *(lambda xp, x: xp.concatenate([x, x > 0]), lambda xp, x: xp.dstack([x, x > 0])),
-    ],
-)
-def test_a_result_that_does_not_fit_is_loud_and_the_remedy_works(function):
-    x, own = ops.array(STAMPS, "int64"), functools.partial(function, ops)
-    runs = own, gingham.jit(own)
-    for run in runs:
-        with pytest.warns(NarrowingWarning, match="(?s)int64.*explicit_x64") as caught:
-            run(x)
-        assert caught[0].filename == __file__
-    keras.config.set_x64_mode("explicit_x64")
-    try:
-        for run in runs:
-            with warnings.catch_warnings(action="error"):
-                np.testing.assert_array_equal(run(x), function(np, STAMPS))
-    finally:
-        keras.config.set_x64_mode("off")
-
-
-def test_unsigned_integers_compare_with_signed_ones():
-    for bits in (32, 64):
-        large = ops.array(np.array([2**bits - 1, 0], f"uint{bits}"), f"uint{bits}")
-        small = ops.array([-1, 1], f"int{bits}")
-        assert [(large > small).tolist(), (small == large).tolist()] == [[1, 0], [0, 0]]
-
-
-@pytest.mark.filterwarnings("ignore:.*mask attached")
-def test_a_float64_layer_says_that_it_computes_in_float32():
-    with pytest.warns(NarrowingWarning, match="(?s)LSTM.*float64.*float32.*set_floatx"):
-        layers.LSTM(2, dtype="float64")(np.ones((1, 3, 2)), mask=ops.array([[True, True, False]]))
 
 
 @pytest.mark.parametrize(

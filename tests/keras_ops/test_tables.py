@@ -21,6 +21,7 @@ def named(cases):
 @pytest.fixture
 def floatx(request):
     before = keras.config.floatx()
+    keras.config.dtype_policy()  # Keras would make it from floatx at first use, and keep it.
     keras.config.set_floatx(request.param)
     yield request.param
     keras.config.set_floatx(before)

@@ -1,7 +1,5 @@
 """Every way into a model takes unusual containers, and refuses bad data where it lies."""
 
-import warnings
-
 import keras
 import numpy as np
 import pandas as pd
@@ -217,19 +215,3 @@ def test_labels_past_the_last_class_and_ignored_labels():
             fit(model, X, spoiled(LABELS, value, "float32"))
     with refused(model, "In validation y, row 9"):
         fit(model, X, LABELS, validation_data=(X, spoiled(LABELS, 2, "int32")))
-
-
-@pytest.mark.parametrize("way", ["fit", "generator", "train_on_batch"])
-def test_nan_in_training_data_is_located(way):
-    with pytest.warns(FeedWarning, match="row 9, column 1: found NaN"):
-        WAYS_IN[way][0](linear(), spoiled(X, np.nan, "float32"))
-
-
-def test_large_data_is_searched_once_when_the_loss_shows_the_damage():
-    x = np.zeros((400_000, 3), "float32")
-    x[-1, 2] = np.inf
-    with warnings.catch_warnings(record=True, action="always", category=FeedWarning) as caught:
-        fit(linear(), x, np.zeros((len(x), 2), "float32"), batch_size=100_000, epochs=3)
-    assert [str(each.message)[:45] for each in caught] == [
-        "In x, row 399999, column 2: found infinity, w"
-    ]

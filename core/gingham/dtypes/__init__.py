@@ -19,6 +19,7 @@ from gingham.dtypes.catalog import (
 from gingham.dtypes.promotion import (
     NARROWER,
     Kind,
+    computing_in,
     default_float,
     follow_default_float,
     follow_wide_results,
@@ -27,6 +28,7 @@ from gingham.dtypes.promotion import (
     narrow,
     narrows,
     promote,
+    promote_to_float,
 )
 
 __all__ = [
@@ -40,6 +42,7 @@ __all__ = [
     "UNSIGNED",
     "DType",
     "Kind",
+    "computing_in",
     "convert",
     "default_float",
     "follow_default_float",
@@ -56,4 +59,5 @@ __all__ = [
     "narrows",
     "numpy_dtype",
     "promote",
+    "promote_to_float",
 ]

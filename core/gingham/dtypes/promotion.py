@@ -1,7 +1,7 @@
 """Which dtype mixed operands give: Keras's lattice, in which Python scalars are weak."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from functools import cache
 
@@ -31,7 +31,7 @@ _STEPS_UP: dict[Kind, tuple[Kind, ...]] = {
 NARROWER: dict[Kind, DType] = {"int64": "int32", "uint64": "uint32", "float64": "float32"}
 
 _default_float: Callable[[], DType] = lambda: "float32"  # noqa: E731
-_always_wide: Callable[[], bool] = lambda: False  # noqa: E731
+_always_wide: Callable[[], bool] = lambda: True  # noqa: E731
 _keeps_64_bits = ContextVar("gingham_keeps_64_bits", default=False)
 _operands_stay_wide = ContextVar("gingham_operands_stay_wide", default=False)
 
@@ -42,13 +42,13 @@ def default_float() -> DType:
 
 
 def narrows() -> bool:
-    """Whether operands of 64 bits give results of 32."""
+    """Whether operands of 64 bits give results of 32, as in Keras's x64_mode "off"."""
     return not (_operands_stay_wide.get() or _always_wide() or default_float() == "float64")
 
 
 @contextmanager
-def _switched_on(switch: ContextVar[bool]) -> Iterator[None]:
-    token = switch.set(True)
+def _switched(switch: ContextVar[bool], value: bool) -> Iterator[None]:
+    token = switch.set(value)
     try:
         yield
     finally:
@@ -57,12 +57,18 @@ def _switched_on(switch: ContextVar[bool]) -> Iterator[None]:
 
 def keeping_64_bits() -> AbstractContextManager[None]:
     """Narrow nothing inside the block, as a front end must whose every dtype is declared."""
-    return _switched_on(_keeps_64_bits)
+    return _switched(_keeps_64_bits, True)
 
 
 def keeping_operands_wide() -> AbstractContextManager[None]:
     """As `keeping_64_bits`, for the inside of one op: a Python float keeps its usual dtype."""
-    return _switched_on(_operands_stay_wide)
+    return _switched(_operands_stay_wide, True)
+
+
+def computing_in(dtype: DType | None) -> AbstractContextManager[None]:
+    """Keep 64 bits inside a float64 layer or loss, and not inside one of another dtype."""
+    is_wide = dtype == "float64" and _always_wide()
+    return nullcontext() if is_wide == _keeps_64_bits.get() else _switched(_keeps_64_bits, is_wide)
 
 
 def follow_wide_results(source: Callable[[], bool]) -> None:
@@ -89,6 +95,12 @@ def promote(*kinds: Kind) -> DType:
     return _promote(kinds, default_float(), wide)
 
 
+def promote_to_float(*kinds: Kind) -> DType:
+    """Return the dtype of a quotient or a sine. Only float64 can stand for 64-bit integers."""
+    common = promote(*kinds)
+    return "float64" if common in NARROWER else promote(common, float)
+
+
 @cache
 def _reachable(kind: Kind) -> frozenset[Kind]:
     if kind not in _STEPS_UP:
@@ -105,6 +117,4 @@ def _promote(kinds: tuple[Kind, ...], python_float: DType, wide: bool) -> DType:
     least = next(kind for kind in bounds if _reachable(kind) == bounds)
     if isinstance(least, str):
         return least if wide else NARROWER.get(least, least)
-    if least is float and float not in kinds and python_float != "float64":
-        return "int64"  # For uint64 beside a signed integer.
     return python_float if least is float else "int32"

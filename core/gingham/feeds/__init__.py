@@ -1,6 +1,6 @@
 """Users' data in; checked arrays, or one error that says what is wrong and where, out."""
 
-from gingham.feeds.arrays import TEXT, Checked, check, to_array
+from gingham.feeds.arrays import TEXT, Checked, Wide, check, to_array
 from gingham.feeds.faults import FeedError, FeedWarning, Source
 from gingham.feeds.values import IdRange
 
@@ -11,6 +11,7 @@ __all__ = [
     "FeedWarning",
     "IdRange",
     "Source",
+    "Wide",
     "check",
     "to_array",
 ]

@@ -1,6 +1,7 @@
 """The two ways in: convert a value at once, or check a data set that is converted by the batch."""
 
-from dataclasses import dataclass
+from collections.abc import Set
+from dataclasses import dataclass, replace
 from types import EllipsisType
 from typing import Any
 
@@ -9,13 +10,17 @@ import numpy as np
 from gingham import dtypes
 from gingham.dtypes import DType
 from gingham.feeds import cells, containers, tables, values
-from gingham.feeds.faults import FeedError, Source
+from gingham.feeds.faults import FeedError, Index, Source
 
 _NAMES = {dtypes.numpy_dtype(name): name for name in dtypes.ALL}
 _ANONYMOUS = Source()
 _SMALL = ("bool", "int8", "uint8")  # Cast on the device, which saves three quarters of an upload.
 
 TEXT = "string"
+
+
+class Wide(np.ndarray):
+    """Data for a 64-bit input. Unlike other arrays, it is not narrowed when it becomes a tensor."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,11 +37,29 @@ class Checked:
             return self.array[rows]
         return np.asarray(self.array[rows], dtypes.numpy_dtype(self.dtype), order="C")
 
+    def batch(self, rows: slice | np.ndarray | EllipsisType) -> np.ndarray:
+        """As `take`, for a compiled function, which would narrow a plain array."""
+        taken = self.take(rows)
+        return taken.view(Wide) if self.dtype in dtypes.NARROWER else taken
+
+    def in_32_bits_if_it_fits(self) -> "Checked":
+        """Halve an upload of ids, which a device without int64 can then take as well."""
+        fits = values.first_misfit(self.array, "int32", exact=True) is None
+        return replace(self, dtype="int32") if fits else self
+
     def require_ids(self, ids: values.IdRange) -> None:
         values.require_ids(self.array, ids, self.source)
 
-    def warn_if_not_finite(self) -> bool:
-        return self.dtype != TEXT and values.warn_if_not_finite(self.array, self.source)
+    def first_gap(self, rows: range) -> Index | None:
+        """Locate the first NaN or infinity in some rows."""
+        if self.dtype == TEXT or self.array.dtype.kind not in "fV":
+            return None
+        if isinstance(self.array, containers.SparseRows):
+            return self.array.first_gap(rows)
+        if not self.array.ndim:
+            return None if rows.start or np.isfinite(self.array) else ()
+        index = values.find(self.array[rows.start : rows.stop], lambda block: ~np.isfinite(block))
+        return index and (rows.start + index[0], *index[1:])
 
 
 def to_array(value: Any, dtype: DType | None = None, name: str | None = None) -> np.ndarray:
@@ -45,6 +68,8 @@ def to_array(value: Any, dtype: DType | None = None, name: str | None = None) ->
     The result has native byte order and may be `value` itself. Without `dtype`, 64-bit data is
     narrowed as `gingham.dtypes.narrow` says. Fractions are truncated if `dtype` is an integer.
     """
+    if type(value) is Wide:
+        value, dtype = np.asarray(value), dtype or dtypes.name_of(value.dtype)
     if type(value) is np.ndarray and (held := _NAMES.get(value.dtype)):
         if held == (dtype or dtypes.narrow(held)):
             return value
@@ -72,14 +97,17 @@ def check(
     *,
     may_be_text: bool = False,
     is_quantity: bool = False,
+    wide: Set[DType] = frozenset(),
 ) -> Checked:
     """Check a model's data without converting or copying what is already a numeric array.
 
     Unlike `to_array`, this refuses a fraction where `dtype` is an integer, and `dtype` may be
     "string". Without one, floats become the default float; so do the integers of a quantity,
-    such as a target, that are too large for 32 bits. A table's single column stays a column.
+    such as a target, that are too large for 32 bits. Floats and such integers become one of the
+    dtypes in `wide` instead, if that is of their kind. A table's single column stays a column.
     """
     source = containers.describe(value, source)
+    tables.require_split(value, source)
     array: Any
     if dtype == TEXT or may_be_text:
         array = containers.cells_in(value, source)
@@ -89,15 +117,20 @@ def check(
         array = containers.SparseRows(value)
     else:
         array = _as_column(_numbers_in(value, source), value)
-        tables.warn_if_empty(array, source)
+        tables.warn_of_empty_column(array, source)
     held = _held_dtype(array)
     if dtype is None:
-        dtype = dtypes.default_float() if dtypes.is_float(held) else dtypes.narrow(held)
-        if is_quantity and values.first_misfit(array, dtype, exact=True) is not None:
-            dtype = dtypes.default_float()
+        floats = "float64" if "float64" in wide else dtypes.default_float()
+        dtype = floats if dtypes.is_float(held) else dtypes.narrow(held)
+        may_widen = held != dtype != floats and (is_quantity or held in wide or floats in wide)
+        if may_widen and values.first_misfit(array, dtype, exact=True) is not None:
+            dtype = held if held in wide else floats
     elif held in _SMALL and dtypes.is_float(dtype):
         dtype = held
-    values.require_fit(array, dtype, source, exact=True)
+    try:
+        values.require_fit(array, dtype, source, exact=True)
+    except FeedError as error:
+        raise tables.explained(error, value, source) from None
     return Checked(array, dtype, source)
 
 

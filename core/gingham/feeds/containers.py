@@ -12,7 +12,7 @@ import numpy as np
 
 from gingham import dtypes
 from gingham.feeds import cells
-from gingham.feeds.faults import Source, first_index, quote
+from gingham.feeds.faults import Index, Source, first_index, quote
 from gingham.feeds.values import find
 
 _STORED = frozenset(map(dtypes.numpy_dtype, dtypes.ALL))
@@ -39,6 +39,13 @@ class SparseRows:
     def __getitem__(self, index: Any) -> Any:
         part = self.matrix[index]
         return part.toarray() if is_sparse(part) else part
+
+    def first_gap(self, rows: range) -> Index | None:
+        stored = self.matrix[rows.start : rows.stop].tocoo()
+        gaps = np.flatnonzero(~np.isfinite(stored.data))
+        return (
+            (rows.start + int(stored.row[gaps[0]]), int(stored.col[gaps[0]])) if len(gaps) else None
+        )
 
 
 def is_sparse(value: Any) -> bool:

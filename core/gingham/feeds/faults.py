@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from gingham.errors import GinghamError
+from gingham.errors import GinghamError, OutOfRangeError
 
 Index = tuple[int, ...]
 
@@ -23,6 +23,10 @@ class FeedError(GinghamError, ValueError, TypeError):
     """Data given to gingham has no clear meaning as the numbers that were expected."""
 
     index: Index = ()
+
+
+class IdError(FeedError, OutOfRangeError):
+    """An id or a class label in the data is out of range."""
 
 
 class FeedWarning(UserWarning):
@@ -82,10 +86,17 @@ class Source:
             parts.append(f"position {list(rest)}")
         return ", ".join(parts)
 
-    def fault(self, index: Index, found: str, expected: str, fix: str = "") -> FeedError:
+    def fault(
+        self,
+        index: Index,
+        found: str,
+        expected: str,
+        fix: str = "",
+        kind: type[FeedError] = FeedError,
+    ) -> FeedError:
         """Return the error for what was `found` at `index`."""
         message = f"In {self.locate(index)}: found {found}, but expected {expected}."
-        error = FeedError(f"{message}\n{fix}" if fix else message)
+        error = kind(f"{message}\n{fix}" if fix else message)
         error.index = index
         return error
 

@@ -11,11 +11,54 @@ from gingham.feeds import cells, containers
 from gingham.feeds.faults import UNNAMED_FIX, FeedError, FeedWarning, Source, is_unnamed, quote
 
 _MOST_TITLE_ROWS = 20
-_EMPTY_ROWS_FIX = 'A line of nothing but separators is read so. Drop it with dropna(how="all").'
+_SEPARATORS = ";\t|"
+EMPTY_ROWS_FIX = 'A line of nothing but separators is read so. Drop it with dropna(how="all").'
 _EMPTY_COLUMN_FIX = (
     "Fill it in or drop it. If each row but the header ends in a separator, pandas has moved the "
     "values one column to the left: read the file with index_col=False."
 )
+
+
+def require_split(table: Any, source: Source) -> None:
+    """Refuse a table whose file was split at its decimal commas, and not at its separators.
+
+    pandas makes an index of the fields that the header does not name, so the rest are numbers.
+    """
+    labels = source.row_labels
+    if labels is None or not len(labels) or not isinstance(labels[0], str | tuple):
+        return
+    for separator in _SEPARATORS:
+        is_in_names = not source.columns or any(separator in str(name) for name in source.columns)
+        parts = labels[0] if isinstance(labels[0], tuple) else [labels[0]]
+        is_in_index = any(
+            re.search(rf"\d\s*[{separator}]|[{separator}]\s*-?\d", str(x)) for x in parts
+        )
+        if is_in_names and is_in_index and (source.columns or not table.size):
+            found = f"the values {quote(labels[0])} in the index"
+            raise replace(source, columns=()).fault(
+                (), found, "a column for each value", _split_fix(separator)
+            )
+
+
+def _split_fix(separator: str) -> str:
+    return (
+        f"The columns were not split. Read the file with sep={quote(separator)}, and with "
+        "decimal=',' if its numbers have decimal commas."
+    )
+
+
+def empty_rows(array: Any) -> np.ndarray:
+    """Return the numbers of the rows that hold nothing but NaN."""
+    if (
+        not isinstance(array, np.ndarray)
+        or array.dtype.kind != "f"
+        or array.ndim not in (1, 2)
+        or not array.size
+    ):
+        return np.arange(0)
+    table = array.reshape(len(array), -1)
+    suspects = np.flatnonzero(np.isnan(table[:, 0]))
+    return suspects[np.isnan(table[suspects]).all(axis=1)]
 
 
 def explained(error: FeedError, table: Any, source: Source) -> FeedError:
@@ -44,6 +87,9 @@ def _cause(columns: list[np.ndarray], source: Source, row: int) -> str:
             "The file begins with a sep= line, which was taken for the column names. Read it with "
             f"skiprows=1 and sep={separator}."
         )
+    for separator in _SEPARATORS:
+        if any(separator in name for name in names) and any(separator in str(x) for x in found):
+            return _split_fix(separator)
     if (header := _header_row(columns)) is not None and row <= header:
         if is_titled:
             return (
@@ -61,7 +107,7 @@ def _cause(columns: list[np.ndarray], source: Source, row: int) -> str:
     if [str(cell).strip() for cell in found] == names:
         return "This row repeats the header, as where files were joined. Drop the row."
     if len(found) > 1 and all(map(_is_blank, found)):
-        return f"The whole row is empty. {_EMPTY_ROWS_FIX}"
+        return f"The whole row is empty. {EMPTY_ROWS_FIX}"
     for name, column in zip(names, columns, strict=True):
         if is_unnamed(name) and all(map(_is_blank, column)):
             return f"The whole column {quote(name)} is empty. {UNNAMED_FIX}"
@@ -97,8 +143,7 @@ def _is_word(cell: Any) -> bool:
     return isinstance(cell, str) and not _is_number(cell) and not cells.text_fix(cell)
 
 
-def warn_if_empty(array: Any, source: Source) -> None:
-    """Point out a table's first wholly empty column, and its first wholly empty row."""
+def warn_of_empty_column(array: Any, source: Source) -> None:
     if len(source.columns) < 2 or array.ndim != 2 or array.dtype.kind != "f" or not len(array):
         return
     for position in [] if source.batch else np.flatnonzero(np.isnan(array[0])):  # Once a stream.
@@ -108,8 +153,3 @@ def warn_if_empty(array: Any, source: Source) -> None:
             fix = UNNAMED_FIX if is_unnamed(name) else _EMPTY_COLUMN_FIX
             warn(f"In {place}: the whole column is empty (NaN).\n{fix}", FeedWarning)
             break
-    suspects = np.flatnonzero(np.isnan(array[:, 0]))
-    if len(rows := suspects[np.isnan(array[suspects]).all(axis=1)]):
-        others = f", as are {len(rows) - 1} more" if len(rows) > 1 else ""
-        place = source.locate((int(rows[0]),))
-        warn(f"In {place}: the whole row is empty (NaN){others}.\n{_EMPTY_ROWS_FIX}", FeedWarning)

@@ -11,7 +11,7 @@ import numpy as np
 from gingham import dtypes
 from gingham.dtypes import DType
 from gingham.feeds.cells import MISSING_FIX
-from gingham.feeds.faults import FeedWarning, Index, Source, first_index, quote
+from gingham.feeds.faults import FeedError, FeedWarning, IdError, Index, Source, first_index, quote
 
 # A block's temporaries stay in the cache, and a memory map is never read into memory whole.
 _BLOCK_ELEMENTS = 2**17
@@ -87,7 +87,8 @@ def require_ids(array: np.ndarray, ids: IdRange, source: Source) -> None:
         value = array[index]
         expected = f"{ids.meaning}: a whole number from {ids.lowest or 0} to {last}"
         fix = MISSING_FIX if value != value else ids.fix if value >= ids.count else ""
-        raise source.fault(index, quote(value), expected, fix)
+        kind = IdError if np.isfinite(value) and value == np.floor(value) else FeedError
+        raise source.fault(index, quote(value), expected, fix, kind)
     if not exact and (index := find(array, lambda block: _fractions(block, ids))) is not None:
         warnings.warn(
             f"In {source.locate(index)}: found {quote(array[index])}, and more fractions, which "
@@ -113,22 +114,6 @@ def _are_measurements(array: np.ndarray, ids: IdRange) -> bool:
     used = np.broadcast_to(True if ids.positions is None else ids.positions, block.shape)
     fractions = block[_fractions(block, ids)]
     return fractions.size > max(1, used.sum() / 2) and (fractions >= 2).any()
-
-
-def warn_if_not_finite(array: np.ndarray, source: Source) -> bool:
-    """Warn of the first NaN or infinity, and return whether there is one."""
-    if array.dtype.kind not in "fV":
-        return False
-    if (index := find(array, lambda block: ~np.isfinite(block))) is None:
-        return False
-    found = "NaN (a missing value)" if np.isnan(array[index]) else "infinity"
-    warnings.warn(
-        f"In {source.locate(index)}: found {found}, which can turn the loss and the weights "
-        "into NaN.\nFill in such values or drop their rows, then train a fresh model.",
-        FeedWarning,
-        stacklevel=2,
-    )
-    return True
 
 
 @cache

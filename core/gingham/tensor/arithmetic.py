@@ -13,7 +13,7 @@ from gingham.dtypes import DType, Kind
 from gingham.errors import DTypeError, ShapeError
 from gingham.ops.elementwise import broadcast_shapes
 from gingham.tensor.tensor import Tensor, apply, as_tensor, scalar
-from gingham.tensor.widths import converted, in_operands_width, is_wide
+from gingham.tensor.widths import in_operands_width, is_wide
 
 _PYTHON_SCALARS = (bool, int, float)
 _LARGEST_MULTIPLIED_POWER = 64
@@ -30,13 +30,13 @@ def _kind(operand: Any) -> Kind:
 def unify(*values: Any, floating: bool = False) -> list[Tensor]:
     """Convert values to their common dtype, or with `floating` to a float dtype."""
     operands = [_operand(value) for value in values]
-    dtype = dtypes.promote(*map(_kind, operands), *([float] if floating else []))
+    dtype = (dtypes.promote_to_float if floating else dtypes.promote)(*map(_kind, operands))
     return [_as_dtype(operand, dtype) for operand in operands]
 
 
 def _as_dtype(operand: Any, dtype: DType) -> Tensor:
     if isinstance(operand, Tensor):
-        return operand if operand.dtype == dtype else converted(operand, dtype)
+        return operand.astype(dtype)
     if dtypes.is_integer(dtype) and not dtypes.lowest(dtype) <= operand <= dtypes.highest(dtype):
         wider = "a float dtype" if dtypes.itemsize(dtype) == 8 else "a wider dtype, such as int64"
         raise DTypeError(f"{operand} does not fit in {dtype}. Cast the tensor to {wider}.")
@@ -219,7 +219,7 @@ def broadcast_to(x: Tensor, shape: Sequence[int]) -> Tensor:
 
 @in_operands_width
 def _mean(x: Tensor, axes: tuple[int, ...], keepdims: bool) -> Tensor:
-    dtype = dtypes.promote(x.dtype, float)
+    dtype = dtypes.promote_to_float(x.dtype)
     total = reduce("sum", x.astype(dtypes.promote(dtype, "float32")), axes, keepdims)
     return (total / math.prod(x.shape[each] for each in axes)).astype(dtype)
 

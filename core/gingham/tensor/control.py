@@ -25,7 +25,6 @@ from gingham.tensor.state import State
 from gingham.tensor.storage import Stored
 from gingham.tensor.tensor import Tensor, adopt, as_tensor
 from gingham.tensor.tracing import Trace
-from gingham.tensor.widths import converted
 
 _PYTHON_SCALARS = (bool, int, float)
 
@@ -91,7 +90,8 @@ def _as_carried(value: Any, first: Tensor, dtype: dtypes.DType) -> Tensor:
     """Give a loop's first value the dtype of the later ones, if that is what promotion does."""
     if type(value) in _PYTHON_SCALARS:
         return as_tensor(value, dtype)
-    return converted(first, dtype) if dtypes.NARROWER.get(first.dtype) == dtype else first
+    widths = {(first.dtype, dtype), (dtype, first.dtype)} & dtypes.NARROWER.items()
+    return first.astype(dtypes.promote(first.dtype, dtype)) if widths else first
 
 
 def _trace_loop(

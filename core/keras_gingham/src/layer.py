@@ -6,8 +6,7 @@ from typing import Any
 
 from keras.src.backend.common import global_state
 
-from gingham import dtypes
-from gingham.errors import NarrowingWarning, TracingError, warn
+from gingham.errors import TracingError
 from gingham.tensor import is_tracing
 from gingham.tensor.attributes import follow
 from gingham.tensor.foreign import ForeignCallError
@@ -28,11 +27,6 @@ BOOKKEEPING = frozenset(
 _EDITS = "_gingham_edits"
 _NAMED = "In layer "
 _OWN_PATHS = (__file__, os.path.join(os.path.dirname(__file__), "trainer"))
-_NOT_FLOAT64 = (
-    "A {} layer has the dtype float64, but computes in float32: while floatx is float32, Keras's "
-    "dtype rules round each result to 32 bits.\nTo compute in float64, call "
-    'keras.config.set_floatx("float64") before making the model.'
-)
 
 patches.HIDDEN_FRAMES.replace(lambda paths: (*paths, *_OWN_PATHS))
 
@@ -71,7 +65,6 @@ def in_layer_call() -> bool:
 
 class BackendLayer:
     name: str
-    compute_dtype: str
     activity_regularizer: Any
 
     def _setattr_hook(self, name: str, value: Any) -> tuple[str, Any]:
@@ -84,8 +77,6 @@ class BackendLayer:
         return name, value
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self.compute_dtype == "float64" and dtypes.narrows():
-            warn(_NOT_FLOAT64.format(type(self).__name__), NarrowingWarning)
         if self.activity_regularizer is not None:  # It may be any callable.
             follow(self.activity_regularizer)
         try:

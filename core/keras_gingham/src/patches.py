@@ -13,10 +13,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from keras.src.backend import config
 from keras.src.utils.module_utils import LazyModule
 
-from gingham import dtypes
 from gingham.tensor import Tensor
 
 
@@ -73,27 +71,53 @@ UPDATE_MEAN = Patch(
     "One number for the whole batch counts once, not once for each rank.",
     ("keras.src.metrics.reduction_metrics:Mean.update_state",),
 )
+INTERACTIVE_LOGGING = Patch(
+    "Only the first rank prints.", ("keras.src.utils.io_utils:is_interactive_logging_enabled",)
+)
+
+# In every process.
 SAVE = Patch(
-    "Ranks that save to one path must not write into each other's file.",
+    "Keras writes into the file that it replaces, so a failure destroys that. See `saving`.",
     (
         "keras.src.saving.saving_lib:save_model",
         "keras.src.saving.saving_lib:save_weights_only",
         "keras.src.legacy.saving.legacy_h5_format:save_model_to_hdf5",
     ),
 )
-INTERACTIVE_LOGGING = Patch(
-    "Only the first rank prints.", ("keras.src.utils.io_utils:is_interactive_logging_enabled",)
+SAVE_EDITED = Patch(
+    "The same, for edited weights.", ("keras.src.saving.file_editor:KerasFileEditor.save",)
 )
-
-# In every process.
+BACK_UP = Patch(
+    "The same, for a backup, whose weights and epoch must be replaced together.",
+    ("keras.src.callbacks.backup_and_restore:BackupAndRestore._save_model",),
+)
 X64_MODE = Patch(
-    'Keras holds outside backends to "off", which makes floatx="float64" compute in float32.',
+    'Keras holds outside backends to "off", which narrows what is declared as 64-bit.',
     ("keras.src.backend.config:x64_mode",),
 )
 X64_BACKENDS = Patch(
-    "`set_x64_mode` knows its backends by name, and it is the remedy for a narrowed int64.",
-    ("keras.src.backend.config:_X64_BACKENDS",),
+    "`set_x64_mode` knows its backends by name.", ("keras.src.backend.config:_X64_BACKENDS",)
 )
+SYMBOLIC_CALL = Patch(
+    "Keras takes a NumPy operand's 64 bits as declared, and would widen a float32 model.",
+    ("keras.src.ops.operation:Operation.symbolic_call",),
+)
+CONVERT_INPUT = Patch(
+    "A float64 layer's NumPy argument goes through float32.",
+    ("keras.src.dtype_policies.dtype_policy:DTypePolicy.convert_input",),
+)
+SEQUENTIAL_DTYPE = Patch(
+    "A Sequential with no Input rounds its data to float32, even for float64 layers.",
+    ("keras.src.models.sequential:Sequential.input_dtype",),
+)
+LOSS_CALL = Patch(
+    "A loss that was given no dtype rounds float64 outputs to float32.",
+    (
+        "keras.src.losses.loss:Loss.__call__",
+        "keras.src.trainers.compile_utils:CompileLoss.__call__",
+    ),
+)
+LOSS_DTYPE = Patch("The other half of LOSS_CALL.", ("keras.src.losses.loss:Loss.dtype",))
 IS_TRACING = Patch(
     "AugMix asks before it reads a value, and Keras knows only JAX's tracers.",
     ("keras.src.utils.jax_utils:is_in_jax_tracing_scope",),
@@ -237,9 +261,5 @@ def _is_traced(original: Any, x: Any = None) -> bool:
 
 
 def apply_to_keras() -> None:
-    X64_MODE.wrap(lambda original: "explicit_x64" if config.floatx() == "float64" else original())
-    X64_BACKENDS.replace(lambda names: names | {"gingham"})
-    dtypes.follow_wide_results(lambda: config.x64_mode() != "off")
     IS_TRACING.wrap(_is_traced)
     TENSORFLOW.replace(lambda original: _IfImported("tensorflow"))
-    dtypes.follow_default_float(config.floatx)

@@ -8,6 +8,7 @@ from typing import Any
 
 from keras.src.backend.common.name_scope import name_scope as keras_name_scope
 
+from gingham import dtypes
 from gingham.devices import Device, using
 from gingham.ops.node import ORIGIN
 from gingham.tensor import flush, is_tracing
@@ -15,7 +16,10 @@ from keras_gingham.src.distribution_lib import device_named
 
 
 class name_scope(keras_name_scope):
-    """Also labels the nodes made inside it, so that reports and errors can name the layer."""
+    """Also labels the nodes made inside it, so that reports and errors can name the layer.
+
+    A layer is built and called inside its own, so that is where a float64 one narrows nothing.
+    """
 
     def __enter__(self) -> name_scope:
         super().__enter__()
@@ -23,9 +27,13 @@ class name_scope(keras_name_scope):
         if self._pop_on_exit:
             path = f"{path}/{self.name}" if path else self.name
         self._origin_token = ORIGIN.set(path)
+        dtype = getattr(self.caller, "compute_dtype", None)
+        self._width = dtypes.computing_in(dtype) if dtype else contextlib.nullcontext()
+        self._width.__enter__()
         return self
 
     def __exit__(self, *exception: Any) -> None:
+        self._width.__exit__(None, None, None)
         ORIGIN.reset(self._origin_token)
         super().__exit__(*exception)
 

@@ -3,13 +3,15 @@
 from typing import TYPE_CHECKING
 
 from gingham.distributed import current_world
-from keras_gingham.src import saving
+from keras_gingham.src import saving, widths
 
 if TYPE_CHECKING or current_world() is None:
     from keras_gingham.src.trainer.loops import Trainer
 else:
     from keras_gingham.src.trainer.parallel import Trainer
 
-saving.install()  # Keras imports its trainer once it is ready for this.
+# Keras imports its trainer once it has defined what these replace.
+saving.install()
+widths.patch_ops_and_losses()
 
 __all__ = ["Trainer"]

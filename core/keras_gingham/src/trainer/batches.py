@@ -1,7 +1,7 @@
 """What every source of batches does, and batches cut from arrays, which are checked once."""
 
 import math
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,13 +20,14 @@ Cut = Callable[[Examples, Any], Any]
 """Makes a step's batch from some rows of the examples, as `Examples.take` does."""
 
 _DEFAULT_BATCH_SIZE = 32
-_SCAN_ANYWAY = 2**20  # Elements that take about 0.1 ms to search for NaN.
 
 
 class Feed(DataAdapter):
     """A source of batches. Keras's EpochIterator decides where its epochs end."""
 
     epochs: EpochIterator
+    gaps: Sequence[str] = ()
+    """Where the training data of the latest batches holds NaN or infinity."""
 
     def start(self, admit: Admit, cut: Cut, steps: int | None, steps_per_execution: int) -> None:
         self._admit, self._cut = admit, cut
@@ -40,9 +41,6 @@ class Feed(DataAdapter):
 
     def epoch(self) -> Generator[Group, None, None]:
         raise NotImplementedError
-
-    def look_for_nan(self, logs: Mapping[str, Any]) -> None:
-        """Warn once of NaN or infinity in the data, given the logs of an epoch."""
 
 
 class Rows(Feed):
@@ -62,7 +60,6 @@ class Rows(Feed):
         default = max(1, math.ceil(len(rows) / steps)) if steps else _DEFAULT_BATCH_SIZE
         self.examples, self.rows, self.shuffle = examples, rows, shuffle
         self._size = int(batch_size or default)
-        self._searched = False
 
     @property
     def num_batches(self) -> int:
@@ -86,17 +83,3 @@ class Rows(Feed):
 
     def epoch(self) -> Generator[Group, None, None]:
         yield from self.epochs
-
-    def look_for_nan(self, logs: Mapping[str, Any]) -> None:
-        self._searched = self._searched or search_for_nan(self.examples, logs)
-
-
-def search_for_nan(examples: Examples, logs: Mapping[str, Any]) -> bool:
-    """Search the examples if they are few or the logs show the damage; return whether it did."""
-    small = sum(leaf.array.size for leaf in examples.leaves) <= _SCAN_ANYWAY
-    if small or any(
-        isinstance(value, float) and not math.isfinite(value) for value in logs.values()
-    ):
-        examples.warn_if_not_finite()
-        return True
-    return False

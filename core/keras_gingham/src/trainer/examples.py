@@ -1,6 +1,6 @@
 """The caller's x, y and sample weights as a nest of checked arrays."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import replace
 from typing import Any
 
@@ -14,6 +14,7 @@ from keras.src.trainers.data_adapters.data_adapter_utils import (
 
 from gingham import dtypes, feeds
 from gingham.feeds import Checked, FeedError, Source
+from keras_gingham.src.trainer import gaps
 from keras_gingham.src.trainer.class_weights import ClassWeights
 from keras_gingham.src.trainer.columns import FittedColumns
 
@@ -24,9 +25,12 @@ _UNNAMED = Source("")
 class Examples:
     """Checked data, nested as a step receives it."""
 
+    gaps: Sequence[str] = ()
+    """Where a stream's batch for training holds NaN or infinity."""
+
     def __init__(self, nest: Any) -> None:
         self.nest = nest
-        self.leaves: list[Checked] = [leaf for leaf in tree.flatten(nest) if leaf is not None]
+        self.leaves: list[Checked] = _leaves(nest)
         if not self.leaves:
             raise FeedError("No data was given: x is None, and it is not optional.")
 
@@ -60,9 +64,6 @@ class Examples:
                 fix = "The data cardinality must agree: every array has one row for each sample."
                 raise leaf.source.fault((), f"{_rows(leaf)} rows", expected, fix)
 
-    def warn_if_not_finite(self) -> bool:
-        return any(leaf.warn_if_not_finite() for leaf in self.leaves)
-
     def weighted(self, class_weight: ClassWeights | None) -> "Examples":
         """Return these examples with each one weighted by its class."""
         if class_weight is None:
@@ -81,10 +82,15 @@ class Reader:
     """Checks data against what one model declares."""
 
     def __init__(
-        self, graph: Any, takes_text: bool, columns: FittedColumns, is_training: bool = False
+        self,
+        graph: Any,
+        takes_text: bool,
+        columns: FittedColumns,
+        is_training: bool = False,
+        wide: Set[str] = frozenset(),
     ) -> None:
-        """`graph` is a functional model, or None where nothing is declared."""
-        self._columns, self._is_training = columns, is_training
+        """`graph` is a functional model, or None. `wide` has the 64-bit dtypes of its layers."""
+        self._columns, self._is_training, self._wide = columns, is_training, wide
         self._inputs = None if graph is None else graph._inputs_struct
         self._outputs = None if graph is None else graph._outputs_struct
         self._takes_text = takes_text
@@ -131,6 +137,7 @@ class Reader:
             rows = Examples(results[0]).rows
             for part, source in zip(parts[1:], sources[1:], strict=True):
                 results.append(self._read(part, self._outputs, source, rows))
+        gaps.refuse_what_is_empty(*[_leaves(part) for part in results[:2]])
         if len(results) == 3 and isinstance(results[2], Checked) and tree.is_nested(results[1]):
             results[2] = tree.map_structure(lambda _: results[2], results[1])
         return results
@@ -159,18 +166,31 @@ class Reader:
                 return getattr(type(value), "_make", tuple if type(value) is tuple else list)(items)
         spec = _sole(declared) if is_input else None
         dtype = None if spec is None else spec.dtype
-        if dtype is not None and not self._takes_text:  # Only lookups can use 64-bit ids.
-            dtype = dtypes.narrow(dtype)
         may_be_text = self._takes_text and dtype is None
         checked = feeds.check(
-            value, source, dtype, may_be_text=may_be_text, is_quantity=not is_input
+            value,
+            source,
+            dtype,
+            may_be_text=may_be_text,
+            is_quantity=not is_input,
+            wide=self._wide_for(_sole(declared)),
         )
+        if dtype == "int64" and not self._takes_text:  # The model widens it again.
+            checked = checked.in_32_bits_if_it_fits()
         width = len(checked.source.columns)
         if width < 2:  # A lone column has no order, and targets go by many names.
             return checked
         fits = spec is None or spec.shape[1:2] in ((None,), (width,))
         argument = source.name.removeprefix("validation ")
         return self._columns.aligned(argument, checked, learns=self._is_training and fits)
+
+    def _wide_for(self, spec: KerasTensor | None) -> Set[str]:
+        """A target is as wide as its output. Other data is as wide as any part of the model."""
+        return self._wide if spec is None else {spec.dtype} & dtypes.NARROWER.keys()
+
+
+def _leaves(nest: Any) -> list[Checked]:
+    return [nest] if type(nest) is Checked else [x for x in tree.flatten(nest) if x is not None]
 
 
 def _rows(leaf: Checked) -> int:
@@ -179,10 +199,10 @@ def _rows(leaf: Checked) -> int:
 
 def _take(nest: Any, rows: Any) -> Any:
     if type(nest) is Checked:
-        return nest.take(rows)
+        return nest.batch(rows)
     if type(nest) is tuple:  # Keras's tree functions would cost more than the slicing.
         return tuple([_take(part, rows) for part in nest])
-    return tree.map_structure(lambda leaf: leaf.take(rows), nest, none_is_leaf=False)
+    return tree.map_structure(lambda leaf: leaf.batch(rows), nest, none_is_leaf=False)
 
 
 def _fits(shape: tuple[int, ...], expected: tuple[int | None, ...]) -> bool:

@@ -9,7 +9,7 @@ from keras.src.backend.common import KerasTensor
 
 import gingham
 from gingham.collector import collections_skipped
-from keras_gingham.src import patches
+from keras_gingham.src import patches, widths
 from keras_gingham.src.layer import in_layer_call
 from keras_gingham.src.trainer.calls import DirectCalls
 from keras_gingham.src.trainer.columns import FittedColumns
@@ -30,6 +30,7 @@ def _patch_models() -> None:
         return stock(graph, inputs, *args, **kwargs) if outputs is None else outputs
 
     patches.RUN_GRAPH.wrap(run)
+    widths.patch_models()
     patches.DELETE_VARIABLE.replace(collections_skipped())
 
 

@@ -10,7 +10,6 @@ from keras.src.trainers.data_adapters.data_adapter_utils import unpack_x_y_sampl
 from keras.src.utils.python_utils import pythonify_logs
 from keras.src.utils.traceback_utils import filter_traceback
 
-from keras_gingham.src.trainer.batches import search_for_nan
 from keras_gingham.src.trainer.class_weights import ClassWeights
 from keras_gingham.src.trainer.functions import Functions
 from keras_gingham.src.trainer.outputs import Outputs, to_numpy
@@ -71,7 +70,6 @@ class Trainer(Functions):
             self.reset_metrics()
             callbacks.on_epoch_begin(epoch)
             logs = training.measure_epoch(callbacks)
-            training.feed.look_for_nan(logs)
             if validation is not None and self._should_eval(epoch, validation_freq):
                 # Models override `evaluate`, so validation goes through it.
                 results = self.evaluate(
@@ -153,7 +151,6 @@ class Trainer(Functions):
         examples = training.reader.arguments(x, y, sample_weight)
         examples = examples.weighted(ClassWeights.of(self, class_weight))
         logs = pythonify_logs(training.run_batch(examples))
-        search_for_nan(examples, logs)
         return logs if return_dict else self._flatten_metrics_in_order(logs)
 
     def test_on_batch(

@@ -13,6 +13,7 @@ from keras_gingham.src.distribution_lib import require_no_sharding
 from keras_gingham.src.trainer.batches import Cut, Feed, Rows
 from keras_gingham.src.trainer.class_weights import ClassWeights
 from keras_gingham.src.trainer.examples import Examples
+from keras_gingham.src.trainer.gaps import gaps_in, run_beside
 from keras_gingham.src.trainer.hooks import BatchHooks
 from keras_gingham.src.trainer.programs import Step
 from keras_gingham.src.trainer.steps import is_overridden
@@ -78,6 +79,7 @@ class Phase:
         """Take some rows of arrays, and do all the checking before a step runs."""
         self._start(Rows(examples, rows, batch_size, steps, shuffle), steps)
         self.feed.prepare()
+        self.feed.gaps = self._gaps_in(examples, rows.stop)
         return self
 
     def split(self, data: Data, fraction: float) -> tuple[Examples, range, range]:
@@ -128,7 +130,7 @@ class Phase:
         with contextlib.closing(self.feed.epoch()) as groups:
             for begin, end, batches in groups:
                 hooks.begin(begin)
-                logs = to_logs(function(batches))
+                logs = to_logs(run_beside(self.feed.gaps, function, batches))
                 hooks.end(end, logs)
                 if self.is_stopped():
                     break
@@ -149,7 +151,10 @@ class Phase:
         self._step.admit(examples, batch)
         if self._name != "predict":
             self._model.reset_metrics()
-        return self._function()([batch])
+        return run_beside(self._gaps_in(examples), self._function(), [batch])
+
+    def _gaps_in(self, examples: Examples, rows: int | None = None) -> list[str]:
+        return gaps_in(examples.leaves, rows) if self._name == "train" else []
 
     def _start(self, feed: Feed, steps: int | None) -> None:
         feed.start(self._step.admit, self.cut, steps, self._model.steps_per_execution)

@@ -14,10 +14,11 @@ from gingham.errors import TracingError
 from gingham.lru import LruCache
 from gingham.tensor import as_tensor
 from gingham.tensor.foreign import ForeignCallError
-from keras_gingham.src.trainer import building, ids, lookups, other_backends, revisions
+from keras_gingham.src.trainer import building, gaps, ids, lookups, other_backends, revisions
 from keras_gingham.src.trainer.examples import Examples, Reader
 from keras_gingham.src.trainer.outputs import concatenated, to_numpy
 from keras_gingham.src.trainer.steps import Steps, is_overridden
+from keras_gingham.src.widths import declared_in
 
 _MOST_REHEARSALS = 4096  # More than a compiled function has signatures. Each is a few numbers.
 _FURTHER_SETTINGS = {
@@ -62,7 +63,9 @@ class Program:
         sees_x = phase != "predict" and is_overridden(model, "compute_loss", "compute_metrics")
         graph = building.graph_of(model) if self._is_stock and not sees_x else None
         in_tensorflow = lookups.lookups_in(model)
-        self.reader = Reader(graph, bool(in_tensorflow), model._gingham.columns, phase == "train")
+        self.reader = Reader(
+            graph, bool(in_tensorflow), model._gingham.columns, phase == "train", declared_in(model)
+        )
         self._cut = None
         if in_tensorflow:
             lookups.let_text_through(model)
@@ -89,12 +92,16 @@ class Program:
     def run(self, batch: Any) -> Any:
         if self._cut:
             batch = self._cut.look_up(batch)
+        is_guarded = self._phase == "train" and gaps.is_guarding.get()
         if not self._is_eager:
             try:
-                return self._compiled(batch)[0]
+                return self._compiled(batch, is_guarded)[0]
             except TracingError as error:
                 self._turn_eager(error)
-        return self._step(_eager_tensors(batch))
+        return self._step_for(is_guarded)(_eager_tensors(batch))
+
+    def _step_for(self, is_guarded: bool) -> Callable[[Any], Any]:
+        return partial(gaps.guarded, self._model, self._step) if is_guarded else self._step
 
     def notice_callbacks(self) -> None:
         """Trace again if the step may run eagerly: callbacks can make it want values, to log."""
@@ -121,7 +128,7 @@ class Program:
         self._built.get((), lambda: self._build(batch))
         if not self._is_eager:
             try:
-                return self._compiled.compiled_for(batch).traced.results[-1]
+                return self._compiled.compiled_for(batch, False).traced.results[-1]
             except TracingError as error:
                 self._turn_eager(error)
         if not self._is_traceable or not self._is_stock:
@@ -135,9 +142,9 @@ class Program:
         if self._phase == "train":
             building.build_optimizer(self._model)
 
-    def _traced(self, batch: Any) -> tuple[Any, ids.Limits]:
+    def _traced(self, batch: Any, is_guarded: bool) -> tuple[Any, ids.Limits]:
         try:
-            return ids.traced_with_limits(self._model, self._step, batch)
+            return ids.traced_with_limits(self._model, self._step_for(is_guarded), batch)
         finally:
             self._model._clear_losses()  # They are tensors of this trace.
 

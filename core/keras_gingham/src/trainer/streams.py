@@ -17,6 +17,7 @@ from gingham.feeds import FeedError, Source
 from keras_gingham.src.trainer.batches import Feed, Group
 from keras_gingham.src.trainer.class_weights import ClassWeights
 from keras_gingham.src.trainer.examples import Examples, Reader
+from keras_gingham.src.trainer.gaps import gaps_in
 
 _READ_AHEAD = 2  # Enough to hide an uneven loader, and few enough to hold little memory.
 _PATIENCE = 1.0  # Seconds to wait for a stream that is in the middle of a batch when we stop.
@@ -67,7 +68,7 @@ class Stream(Feed):
         is_training: bool,
     ) -> None:
         self._stream, self._reader, self._prefix = stream, reader, prefix
-        self._class_weight, self._watches_for_nan = class_weight, is_training
+        self._class_weight, self._is_training = class_weight, is_training
         self._is_shuffled = False
         self._keras = DataAdapter()
         self._remaining: Iterator[Examples] | None = None  # Of a stream that cannot start again.
@@ -114,6 +115,7 @@ class Stream(Feed):
                 batches = [self._cut(examples, ...) for examples in group]
                 for examples, batch in zip(group, batches, strict=True):
                     self._admit(examples, batch)
+                self.gaps = next((examples.gaps for examples in group if examples.gaps), ())
                 yield begin, end, batches
 
     def _first_batch(self) -> Iterator[Examples]:
@@ -132,8 +134,8 @@ class Stream(Feed):
             examples = self._reader.batch(batch, origin).weighted(self._class_weight)
             if isinstance(self._stream, Iterator | PyDataset):
                 examples = examples.detached()
-            if self._watches_for_nan:
-                self._watches_for_nan = not examples.warn_if_not_finite()
+            if self._is_training:
+                examples.gaps = gaps_in(examples.leaves)
             rows += examples.rows
             yield examples
 

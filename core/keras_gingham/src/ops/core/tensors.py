@@ -10,7 +10,6 @@ from keras.src.backend.common import KerasVariable, standardize_dtype
 from gingham import dtypes, ops
 from gingham.feeds import TEXT
 from gingham.tensor import Tensor, apply, arithmetic, as_tensor
-from gingham.tensor.widths import converted, is_wide
 
 
 def convert_to_tensor(
@@ -25,7 +24,7 @@ def convert_to_tensor(
     if dtype is not None and not (type(dtype) is str and dtype in dtypes.ALL):
         dtype = standardize_dtype(dtype)
     if type(x) is Tensor:
-        return x if dtype is None else converted(x, dtype)
+        return x if dtype is None else x.astype(dtype)
     if dtype == TEXT or (dtype is None and _is_text(x)):
         return np.asarray(x)
     if isinstance(x, list | tuple) and _holds_tensors(x):
@@ -73,6 +72,4 @@ def shape(x: Any) -> tuple[int, ...]:
 
 
 def cast(x: Any, dtype: Any) -> Tensor:
-    if is_wide(x) or getattr(x, "dtype", None) == "uint32":
-        return converted(as_tensor(x), standardize_dtype(dtype), is_asked_for=True)
     return convert_to_tensor(x, dtype)

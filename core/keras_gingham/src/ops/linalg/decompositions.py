@@ -9,6 +9,7 @@ from typing import Any
 from gingham.errors import DTypeError, ShapeError
 from gingham.ops.elementwise import broadcast_shapes
 from gingham.tensor import Tensor, apply, arithmetic
+from gingham.tensor.widths import in_operands_width
 from keras_gingham.src.ops.core import convert_to_tensor
 from keras_gingham.src.ops.linalg import host_determinants, host_factors, host_solvers
 from keras_gingham.src.ops.linalg.matrices import MatrixOp
@@ -109,10 +110,12 @@ def _solve_for(a: Any, b: Any, part: host_solvers.Part) -> Tensor:
     )
 
 
+@in_operands_width
 def solve(a: Any, b: Any) -> Tensor:
     return _solve_for(a, b, "whole")
 
 
+@in_operands_width
 def solve_triangular(a: Any, b: Any, lower: bool = False) -> Tensor:
     return _solve_for(a, b, "lower" if lower else "upper")
 

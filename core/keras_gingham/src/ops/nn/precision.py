@@ -9,13 +9,13 @@ from typing import Any
 from gingham import dtypes
 from gingham.ops.reductions import accumulator
 from gingham.tensor import Tensor
-from gingham.tensor.widths import converted, in_operands_width
+from gingham.tensor.widths import in_operands_width
 from keras_gingham.src.ops.core import convert_to_tensor
 
 
 def floating(x: Any) -> Tensor:
     tensor = convert_to_tensor(x)
-    return converted(tensor, dtypes.promote(tensor.dtype, float))
+    return tensor.astype(dtypes.promote_to_float(tensor.dtype))
 
 
 def widened(x: Tensor) -> Tensor:

@@ -36,10 +36,12 @@ def converting(function: Callable[..., Result]) -> Callable[..., Result]:
     return lambda x, *args, **kwargs: function(convert_to_tensor(x), *args, **kwargs)
 
 
+@in_operands_width
 def unified(*values: Any) -> list[Tensor]:
     return arithmetic.unify(*map(operand, values))
 
 
+@in_operands_width
 def floats(*values: Any) -> list[Tensor]:
     return arithmetic.unify(*map(operand, values), floating=True)
 

@@ -30,6 +30,7 @@ def einsum(subscripts: str, *operands: Any, **hints: Any) -> Tensor:
     return contract(subscripts, *widen_int8(*operands))
 
 
+@in_operands_width
 def matmul(x1: Any, x2: Any) -> Tensor:
     return arithmetic.matmul(*widen_int8(x1, x2))
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from keras.src import callbacks as keras_callbacks
-from keras.src import optimizers, tree
+from keras.src import tree
 from keras.src.backend.common import global_state
 from keras.src.callbacks import CallbackList
 from keras.src.distribution import distribution_lib
@@ -14,6 +14,7 @@ from gingham.devices import current_device
 from gingham.tensor import as_tensor
 from keras_gingham.src.trainer import loops
 from keras_gingham.src.trainer.examples import Examples
+from keras_gingham.src.trainer.gaps import variables_of
 from keras_gingham.src.trainer.parallel.shares import cut_share, cut_whole, world
 from keras_gingham.src.trainer.parallel.steps import SharedStep
 from keras_gingham.src.trainer.phases import Logs, Phase
@@ -80,7 +81,7 @@ class SharedPhase(QuietPhase):
         return super().run_batch(examples)
 
     def _start_alike(self) -> None:
-        if self._model._gingham.copied != len(_variables_of(self._model)):
+        if self._model._gingham.copied != len(variables_of(self._model)):
             _copy_from_leader(self._model)
 
 
@@ -95,14 +96,8 @@ class Trainer(loops.Trainer):
         return (QuietPhase if name == "predict" else SharedPhase)(self, name)
 
 
-def _variables_of(model: Any) -> list[Any]:
-    """Return those of the model and of its optimizers, of which a GAN has several."""
-    held = [each for each in vars(model).values() if isinstance(each, optimizers.Optimizer)]
-    return [variable for owner in (model, *held) for variable in owner.variables]
-
-
 def _copy_from_leader(model: Any) -> None:
-    variables = _variables_of(model)
+    variables = variables_of(model)
     for index, variable in enumerate(variables):
         described = f"{variable.dtype}{list(variable.shape)}"
         purpose = f"copying variable {index + 1} of {len(variables)}, of {described}"
