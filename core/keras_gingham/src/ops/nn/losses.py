@@ -12,6 +12,7 @@ from gingham.errors import ShapeError
 from gingham.ops.views import replaced
 from gingham.tensor import Tensor, apply, arithmetic
 from gingham.tensor.checks import require_class
+from gingham.tensor.widths import in_operands_width
 from keras_gingham.src.ops import numpy
 from keras_gingham.src.ops.core import convert_to_tensor
 from keras_gingham.src.ops.nn.activations import log_softmax, softplus
@@ -57,6 +58,7 @@ def _log_probabilities(output: Tensor, from_logits: bool, axis: int) -> Tensor:
     return numpy.log(_within_epsilon(output / output.sum(axis, keepdims=True)))
 
 
+@in_operands_width
 def categorical_crossentropy(
     target: Any, output: Any, from_logits: bool = False, axis: int = -1
 ) -> Tensor:
@@ -89,6 +91,7 @@ def sparse_categorical_crossentropy(
     return -picked.sum(axis).astype(output.dtype)
 
 
+@in_operands_width
 def binary_crossentropy(target: Any, output: Any, from_logits: bool = False) -> Tensor:
     dtype = floating(output).dtype
     target, output = map(widened, _same_shape(target, output))
