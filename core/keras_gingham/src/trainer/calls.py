@@ -8,9 +8,10 @@ from keras.src import tree
 from keras.src.backend.common import KerasTensor
 
 from gingham.feeds import TEXT, Source
-from keras_gingham.src.trainer import building, ids, lookups
+from keras_gingham.src.trainer import building, gaps, ids, lookups
 from keras_gingham.src.trainer.examples import Examples, Reader
 from keras_gingham.src.trainer.programs import Rehearsals
+from keras_gingham.src.widths import declared_in
 
 
 class DirectCalls:
@@ -21,7 +22,9 @@ class DirectCalls:
         self._graph = building.graph_of(model)
         self._takes_text = bool(lookups.lookups_in(model))
         lookups.let_text_through(model)
-        self._reader = Reader(self._graph, self._takes_text, model._gingham.columns)
+        self._reader = Reader(
+            self._graph, self._takes_text, model._gingham.columns, wide=declared_in(model)
+        )
         self._has_embeddings = bool(ids.embeddings_in(model))
         self._rehearsed = Rehearsals(model)
 
@@ -30,6 +33,7 @@ class DirectCalls:
         if not _is_users_data(x, lists_too=self._graph is not None):
             return x
         examples = Examples(self._reader.inputs_of(x, Source("x")))
+        gaps.refuse_what_is_empty(examples.leaves)
         arrays = examples.take()
         integers = any(leaf.dtype != TEXT and "int" in leaf.dtype for leaf in examples.leaves)
         if call is not None and not self._takes_text and (self._has_embeddings or integers):
