@@ -14,14 +14,15 @@ from gingham import dtypes, ops
 from gingham.compiler.program import walk
 from gingham.devices import using
 from gingham.ops import views
-from gingham.plugin.compiler import Axis, Contract
+from gingham.plugin.compiler import Axis
 from gingham.tensor import as_tensor
 from gingham.testing import Inputs
 from gingham_llvm_cpu import native, system
 from gingham_llvm_cpu.costs import Costs
 from gingham_llvm_cpu.depthwise import Depthwise
 from gingham_llvm_cpu.device import CpuDevice
-from gingham_llvm_cpu.gemm.blocking import gemm_numbers, has_long_rows
+from gingham_llvm_cpu.gemm.blocking import Gemm, gemm_numbers, has_long_rows
+from gingham_llvm_cpu.units import unit_for
 from gingham_llvm_cpu.winograd.lowering import WinogradConv, WinogradGradient
 from llvm_cpu.guard_pages import guarded
 
@@ -85,7 +86,7 @@ def test_long_rows_by_packed_weights(sizes, dtype):
     product = ops.Dot("bmk", "kn", "bmn")(x, weights) + inputs.normal((rows, columns), dtype)
     trial = inputs.trial([product])
     (step,) = walk(device.compile(trial.graph, trial.roles).plan.main.steps)
-    assert has_long_rows(step.kernel.op, dtype, device.costs)
+    assert has_long_rows(step.kernel.op, device.costs)
     with guarded():
         trial.check(device)
 
@@ -147,8 +148,8 @@ def test_a_short_last_batch_compiles_no_new_contraction(monkeypatch):
 def test_a_product_leaves_tasks_for_fast_cores_to_steal(sizes):
     rows, columns, depth = sizes
     axes = Axis(rows, depth, 0), Axis(columns, 0, 1), Axis(depth, 1, columns)
-    product = Contract((), *[(axis,) for axis in axes])
-    _, tasks = gemm_numbers(product, "float32", Costs(system.AVX2, threads=16), (0, 0), [])
+    product = Gemm((), *[(axis,) for axis in axes], unit=unit_for(system.AVX2, "float32"))
+    _, tasks = gemm_numbers(product, Costs(system.AVX2, threads=16), (0, 0), [])
     assert tasks >= 3 * 16
 
 

@@ -10,10 +10,23 @@ from gingham.errors import DeviceError
 from gingham.testing import all_cases
 from gingham_llvm_cpu import codegen, native, runtime, system
 from gingham_llvm_cpu.device import CpuDevice
+from gingham_llvm_cpu.gemm.kernel import gemm_source
 from gingham_llvm_cpu.system import Machine
+from gingham_llvm_cpu.units import unit_for
 from gingham_llvm_cpu.winograd.kernels import winograd_source
 
+
+def listing(triple, cpu, features):
+    return system.machine_for(triple, cpu, dict.fromkeys(features.split(), True))
+
+
+AVX512 = "avx512f avx512bw avx512dq avx512vl avx512vnni avx512bf16"
 MACHINES = {
+    "linux-amx": listing(
+        "x86_64-unknown-linux-gnu", "sapphirerapids", f"{AVX512} amx-bf16 amx-int8"
+    ),
+    "linux-zen": listing("x86_64-unknown-linux-gnu", "znver4", AVX512),
+    "linux-graviton": listing("aarch64-unknown-linux-gnu", "neoverse-v1", "bf16 i8mm dotprod"),
     "linux-arm": Machine("aarch64-unknown-linux-gnu", "neoverse-n1", "", system.NEON),
     "linux-snapdragon": system.machine_for("aarch64-unknown-linux-gnu", "oryon-1", {"neon": True}),
     "linux-avx512": Machine("x86_64-unknown-linux-gnu", "skylake-avx512", "", system.AVX512),
@@ -35,11 +48,14 @@ def test_kernels_compile_and_call_only_what_is_provided(name, quick, monkeypatch
         return SimpleNamespace(get_function_address=lambda function: 0)
 
     monkeypatch.setattr(native, "_linked", note_symbols)
+    monkeypatch.setattr(system, "amx_is_granted", lambda: True)
     device = CpuDevice(machine, threads=2)
     for case in all_cases(quick):
         trial = case.trial()
         device.compile(trial.graph, trial.roles)
     others = runtime.runtime_source(machine), winograd_source(machine.instructions, not quick)
+    narrow = [unit_for(machine.instructions, dtype) for dtype in ("bfloat16", "int8", "uint8")]
+    others += tuple([gemm_source(unit) for unit in narrow if unit.intrinsic])
     native.load([native.Library(machine, source) for source in others])
     assert system.YIELD in needed
     assert needed <= ALWAYS_THERE

@@ -36,6 +36,8 @@ class CostModel:
     """A convolution with fewer filters in each group is a nest, not a contraction."""
     prologue_rows: int = 0
     """With up to so many rows, a contraction computes a right operand that expands, as it loads."""
+    multiplies_bytes: bool = False
+    """Whether contractions take int8 and uint8, in any mix, and give int32."""
     most_scores: int = 2**20
     """Attention that is not claimed goes in blocks of about so many scores, which stay in cache."""
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from gingham.compiler.affine import Affine, NeedsSplit, coalesce, compose
 from gingham.compiler.kernels import CompositeKernel, Nest, View
-from gingham.dtypes import HALVES, DType
+from gingham.dtypes import HALVES, DType, is_float
 from gingham.ops import Cast, Fusion, Node, Op, Shape, Spec
 from gingham.ops.elementwise import cast
 from gingham.ops.node import next_serial
@@ -155,7 +155,8 @@ class Contract(Anchor):
 
     Each index runs, row-major, through a group of strided axes, which may be empty. That makes one
     kernel serve all matrix products, all convolutions of padded inputs, and their gradients. The
-    device cuts `k` into `parts` ranges, any way it likes. Half floats give float32.
+    device cuts `k` into `parts` ranges, any way it likes. Half floats give float32,
+    and bytes int32.
 
     With a `prologue`, the right operand is never in memory. It is what that map would store, in its
     last instruction, from the inputs after the left. Only a device whose costs ask for it gets one.
@@ -178,7 +179,8 @@ class Contract(Anchor):
         return tuple([math.prod(axis.extent for axis in group) for group in groups])
 
     def infer(self, left: Node, *right: Node) -> Spec:
-        return Spec((self.parts, *self.sizes[:3]), accumulator(left.dtype))
+        dtype = accumulator(left.dtype) if is_float(left.dtype) else "int32"
+        return Spec((self.parts, *self.sizes[:3]), dtype)
 
 
 class MatrixProduct(NamedTuple):

@@ -6,7 +6,7 @@ from gingham.compiler.progress import compiling
 from gingham.devices.isolation import isolated
 from gingham.forking import lock_that_fork_awaits
 from gingham.lru import LruCache, cached_property
-from gingham.processors import processor_count
+from gingham.processors import free_memory, processor_count
 from gingham.tensor.interrupts import Uninterrupted
 
 __all__ = [
@@ -16,6 +16,7 @@ __all__ = [
     "cached",
     "cached_property",
     "compiling",
+    "free_memory",
     "isolated",
     "lock_that_fork_awaits",
     "processor_count",

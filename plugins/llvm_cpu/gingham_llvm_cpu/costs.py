@@ -3,11 +3,21 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from gingham.plugin import DType, dtypes
 from gingham.plugin.compiler import CostModel
 from gingham_llvm_cpu.ir import ceil_divide
 from gingham_llvm_cpu.system import InstructionSet
+from gingham_llvm_cpu.units import Unit
+
+
+class Limits(NamedTuple):
+    """Of a GEMM's block of the right operand."""
+
+    columns: int
+    depth: int  # In words.
+    panels_bytes: int
 
 
 @dataclass(frozen=True)
@@ -18,6 +28,7 @@ class Costs(CostModel):
     threads: int
 
     fewest_columns: int = field(default=2, kw_only=True)  # A nest would idle as many lanes.
+    multiplies_bytes: bool = field(default=True, kw_only=True)
     gigahertz: float = 2.5  # Low for today's processors. It only ranks devices.
     first_cache_bytes: int = 32 * 2**10  # The smallest in common use.
 
@@ -42,24 +53,27 @@ class Costs(CostModel):
     shuffle_cycles: float = 0.8  # Bringing an element of a short row into its lane.
     fewest_unrolled: int = 2**14  # Elements. A smaller nest would not repay a kernel of its own.
 
-    fetch_left_cycles: float = 0.2  # For an element of a GEMM's operand, from the last cache.
+    block_columns: int = 256  # With more, or more depth, fetching and packing fall by under 2%.
+    block_depth: int = 768
+    amx_limits: Limits = Limits(512, 384, 3 * 2**18)  # noqa: RUF009
+
+    fetch_left_cycles: float = 0.2  # For a word of a GEMM's operand, from the last cache.
     fetch_right_cycles: float = 0.4  # Weights that were packed beforehand come from memory.
     long_depth: int = 384  # Contiguous rows of this length have a micro-kernel of their own.
     fewest_long_rows: int = 36  # Fewer would leave it too few turns to prefetch the next block.
     fetch_long_cycles: float = 0.02  # For an element of such a row.
     first_block_cycles: float = 0.8  # For one of the weights that no earlier task has prefetched.
     exchange_cycles: float = 0.6  # For an element that another core wrote, or will read.
-    pack_left_cycles: float = 1.0  # Copied in runs of a tile's height.
+    pack_left_cycles: float = 1.0  # Transposed.
+    copy_left_cycles: float = 0.1  # Copied or widened along its rows.
     pack_right_cycles: float = 0.7  # Copied in whole vectors.
     tile_steps: int = 8  # Starting and storing a tile takes as long as so many steps of depth.
     row_of_tiles_cycles: int = 80  # The calls for one row of tiles, and its list of prefetches.
     block_cycles: int = 1_000  # A task's tables of offsets, and its first misses.
     most_pieces: int = 4  # Of a thread's last block. On Zen 5, threads then wait 40% less.
     piece_rows: int = 36  # In smaller pieces, fetching the weights again costs what they save.
-    packed_tiles: int = 8  # The left operand's rows are packed three whole cache lines at a time.
     strip_elements: int = 2048  # Enough for a call of the epilogue to pay.
-    most_packed_bytes: int = 64 * 2**20  # A second copy of larger weights costs more than it saves.
-    most_packed_model_bytes: int = 448 * 2**20  # Likewise of a larger model than BERT base.
+    packed_share: float = 0.25  # Of the free memory, the most for a second copy of the weights.
 
     most_gemv_rows: int = 4  # With more, decoding the weights once into panels is quicker.
     least_gemv_bytes: int = 2**15  # Of weights for a task, and each row: a few microseconds.
@@ -80,6 +94,7 @@ class Costs(CostModel):
     winograd_filter: int = 220  # Moving one 3x3 filter.
     winograd_fewest_tiles: int = 13  # With fewer, the time goes to fetching the moved filters.
     winograd_margin: float = 0.85  # It must save this much to be worth its lesser accuracy.
+    winograd_narrow_margin: float = 0.7  # Beside a unit for half floats, it moves more bytes too.
     winograd_kept_bytes: int = 40 * 2**20  # Of a layer's moved filters: those of 512 channels fit.
     # Its blocks fit 512 KB of second cache. Half or twice these sizes costs up to a fifth.
     winograd_block: int = 64  # Filters, or channels of a gradient.
@@ -145,6 +160,12 @@ class Costs(CostModel):
     def multiply_adds(self, dtype: DType) -> int:
         """In a cycle, by two vector units."""
         return 2 * self.instructions.vector_bytes // dtypes.itemsize(dtype)
+
+    def limits_of(self, unit: Unit, is_packed: bool) -> Limits:
+        room = self.prepacked_panels_bytes if is_packed else self.panels_bytes
+        return (
+            self.amx_limits if unit.is_amx else Limits(self.block_columns, self.block_depth, room)
+        )
 
     def task_count(self, cycles: int) -> int:
         """Return into how many tasks to cut work that may be cut anywhere."""

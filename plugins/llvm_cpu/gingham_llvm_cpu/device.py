@@ -3,24 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
 from gingham.plugin import Executable, Graph, Node, Roles, Spec, Traits, dtypes, ops
 from gingham.plugin.compiler import CompositeKernel, Contract, Nest, Target, plan
-from gingham.plugin.nodes import cast
-from gingham.plugin.support import cached_property
+from gingham.plugin.nodes import cast, reshape
+from gingham.plugin.support import cached_property, free_memory
 from gingham_llvm_cpu import depthwise, nests, scatter, system, top_k
 from gingham_llvm_cpu.attention import lowering as attention
 from gingham_llvm_cpu.costs import Costs
 from gingham_llvm_cpu.executable import CpuExecutable, Processor
 from gingham_llvm_cpu.fourier import lowering as fourier
 from gingham_llvm_cpu.gemm import blocking
-from gingham_llvm_cpu.integer_dots import integer_dot
+from gingham_llvm_cpu.gemm import lowering as gemm
 from gingham_llvm_cpu.kernels import COMPOSITES, KernelMaker
 from gingham_llvm_cpu.memory import empty
 from gingham_llvm_cpu.pool import Pool
 from gingham_llvm_cpu.system import Machine
+from gingham_llvm_cpu.units import BYTES, unit_for
 from gingham_llvm_cpu.weights import lowering as weights
 from gingham_llvm_cpu.winograd import lowering as winograd
 
@@ -28,6 +30,7 @@ _LOWERINGS: dict[type, Callable[[Node, Costs], Node | list[Node] | None]] = {
     ops.Attention: attention.lower,
     ops.AttentionGradient: attention.lower,
     ops.Fourier: fourier.lower,
+    ops.QuantizedDot: weights.lower_quantized_dot,
     ops.Scatter: scatter.lower,
     ops.TopK: top_k.lower,
 }
@@ -39,7 +42,8 @@ class CpuDevice(Processor):
     def __init__(self, machine: Machine, threads: int) -> None:
         instructions = machine.instructions
         counted = "1 thread" if threads == 1 else f"{threads} threads"
-        description = f"{system.processor_name()}, {instructions.name}, {counted}"
+        parts = system.processor_name(), instructions.name, *instructions.units, counted
+        description = ", ".join(parts)
         self.machine, self.threads, self.costs = machine, threads, Costs(instructions, threads)
         super().__init__("llvm_cpu", description, Traits(gflops=self.costs.gflops))
         self.maker = KernelMaker(machine, self.costs)
@@ -58,54 +62,53 @@ class CpuDevice(Processor):
         return buffer
 
     def compile(self, graph: Graph, roles: Roles) -> Executable:
-        return CpuExecutable(
-            self, plan(graph, roles, CpuTarget(self, self._may_pack(graph, roles)))
-        )
+        size = sum(node.spec.nbytes for node in roles.split(graph.inputs)[1])
+        has_room = bool(size) and size <= self.costs.packed_share * free_memory()
+        # A decoding loop reads the weights as they are stored, and a copy would serve one prompt.
+        loops = any(isinstance(node.op, ops.While) for node in graph.nodes)
+        return CpuExecutable(self, plan(graph, roles, CpuTarget(self, not loops, has_room)))
 
     def by_library(self, product: Node) -> Node | None:
         """Return a contraction as a call to the system's BLAS, if that is known to be faster."""
         return None
 
-    def _may_pack(self, graph: Graph, roles: Roles) -> bool:
-        """Whether to keep weights a second time, in panels. A decoding loop reads the first."""
-        size = sum(node.spec.nbytes for node in roles.split(graph.inputs)[1])
-        loops = any(isinstance(node.op, ops.While) for node in graph.nodes)
-        return size <= self.costs.most_packed_model_bytes and not loops
-
 
 class CpuTarget(Target):
     device: CpuDevice
 
-    def __init__(self, device: CpuDevice, may_pack: bool = True) -> None:
+    def __init__(self, device: CpuDevice, may_pack: bool = True, has_room: bool = True) -> None:
         super().__init__(device)
-        self._may_pack = may_pack
+        self._may_pack, self._has_room = may_pack, has_room
         self.costs = device.costs
 
     def lower(self, node: Node, is_invariant: Callable[[Node], bool]) -> Node | list[Node] | None:
+        costs = self.device.costs
         if isinstance(node.op, ops.Dot):
-            return weights.lower_dot(node, is_invariant, self.device.costs)
-        if isinstance(node.op, ops.QuantizedDot):
-            dot = integer_dot(self.device.machine)
-            return weights.lower_quantized_dot(node, dot, self.device.costs)
-        if isinstance(node.op, ops.Conv) and node.op.groups > 1:
-            return depthwise.lower(node, self.device.costs)
+            return weights.lower_dot(node, costs)
         if isinstance(node.op, ops.Conv | ops.KernelGradient):
-            return winograd.lower(node, is_invariant, self.device.costs)
+            return self._convolution(node, is_invariant)
         if lowering := _LOWERINGS.get(type(node.op)):
-            return lowering(node, self.device.costs)
+            return lowering(node, costs)
         if type(node.op) is not Contract:
             return None
-        left, right = node.inputs
-        if left.dtype != node.dtype:
-            return node.op(cast(left, node.dtype), cast(right, node.dtype))
-        if call := self.device.by_library(node):
+        if call := self.device.by_library(node.op(*[cast(x, node.dtype) for x in node.inputs])):
             return call
-        batch, _, columns, depth = node.op.sizes
-        repeats = batch * columns * depth > right.size
-        is_small = right.spec.nbytes <= self.device.costs.most_packed_bytes
-        if self._may_pack and is_invariant(right) and is_small and not repeats:
-            return blocking.with_packed_right(node, self.device.machine.instructions)
-        return None
+        is_weight = self._may_pack and is_invariant(node.inputs[1])
+        return gemm.lower(node, costs.instructions, is_weight, self._has_room)
+
+    def _convolution(self, node: Node, is_invariant: Callable[[Node], bool]) -> Node | None:
+        conv, costs = node.op, self.device.costs
+        stored = [x.inputs[0] if isinstance(x.op, ops.Cast) else x for x in node.inputs]
+        are_bytes = node.dtype == "int32" and all(x.dtype in BYTES for x in stored)
+        if isinstance(conv, ops.Conv) and are_bytes:  # Pad them before they are widened.
+            views = conv.patches(stored[0], stored[1].shape), conv.grouped(stored[1])
+            return reshape(conv.product()(*[cast(x, "int32") for x in views]), node.shape)
+        if isinstance(conv, ops.Conv) and conv.groups > 1:
+            return depthwise.lower(node, costs)
+        # Winograd's method is in float32, so it must also make up for the speed of a narrow unit.
+        speed = unit_for(costs.instructions, node.dtype).speed
+        margin = costs.winograd_margin if speed == 1 else costs.winograd_narrow_margin / speed
+        return winograd.lower(node, is_invariant, replace(costs, winograd_margin=margin))
 
     def claims(self, kernel: CompositeKernel) -> bool:
         return type(kernel.op) in COMPOSITES

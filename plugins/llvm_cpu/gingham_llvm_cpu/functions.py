@@ -198,13 +198,12 @@ def compute(instruction: Instruction, operands: list[Value], instructions: Instr
 
 def pack(x: Value, half: DType, instructions: InstructionSet) -> Value:
     """Return the bits of a float32, rounded to a half dtype."""
-    if half == "bfloat16":
-        return _pack_bfloat16(x)
-    if instructions.converts_float16:
+    is_bfloat16 = half == "bfloat16"
+    if instructions.converts_bfloat16 if is_bfloat16 else instructions.converts_float16:
         # LLVM 22 would join this to a rounding from float64, and call a function that we lack.
         fenced = x.function.intrinsic("arithmetic.fence", x)
-        return fenced.convert("fptrunc", "float16").bits_as("uint16")
-    return _pack_float16(x)
+        return fenced.convert("fptrunc", half).bits_as("uint16")
+    return _pack_bfloat16(x) if is_bfloat16 else _pack_float16(x)
 
 
 def unpack(bits: Value, half: DType, instructions: InstructionSet) -> Value:

@@ -12,6 +12,7 @@ from gingham.plugin import DType, dtypes
 POINTER = "pointer"
 INDEX = "int64"
 _NAMES = {"bool": "i1", "float16": "half", "float32": "float", "float64": "double", POINTER: "ptr"}
+_NAMES["bfloat16"] = "bfloat"
 _NAMES |= {dtype: f"i{8 * dtypes.itemsize(dtype)}" for dtype in dtypes.INTEGERS}
 
 
@@ -111,7 +112,14 @@ class Value:
     def lane_bits(self) -> Value:
         """Return a vector of bools as the low bits of an int64."""
         packed = self.function.emit("bool", 1, f"bitcast {self} to i{self.lanes}")
+        if self.lanes == 64:
+            return Value(self.function, INDEX, 1, packed.text)
         return self.function.emit(INDEX, 1, f"zext i{self.lanes} {packed.text} to i64")
+
+    def zero_bits(self, intrinsic: str) -> Value:
+        """Count the trailing ("cttz") or leading ("ctlz") zeros of an int64 that is not zero."""
+        is_never_zero = self.function.constant(1, "bool")
+        return self.function.call(f"llvm.{intrinsic}.i64", self, is_never_zero, result=INDEX)
 
     def lane(self, index: int) -> Value:
         if self.lanes == 1:

@@ -8,7 +8,7 @@ from typing import SupportsIndex
 
 import numpy as np
 
-from gingham.plugin import DType, dtypes
+from gingham.plugin import dtypes
 from gingham.plugin.compiler import (
     Anchored,
     Axis,
@@ -29,7 +29,7 @@ from gingham_llvm_cpu.depthwise import Depthwise, depthwise_job
 from gingham_llvm_cpu.forms import Binding, separate
 from gingham_llvm_cpu.fourier.kernel import fourier_job
 from gingham_llvm_cpu.fourier.lowering import Stockham
-from gingham_llvm_cpu.gemm.blocking import Prologue, gemm_numbers, has_long_rows
+from gingham_llvm_cpu.gemm.blocking import Gemm, Prologue, gemm_numbers, has_long_rows
 from gingham_llvm_cpu.gemm.kernel import gemm_source
 from gingham_llvm_cpu.gemm.microkernels import long_tile_source
 from gingham_llvm_cpu.gemm.tiles import Routines
@@ -39,6 +39,7 @@ from gingham_llvm_cpu.scatter import PartialScatter, partial_scatter_job, scatte
 from gingham_llvm_cpu.system import Machine
 from gingham_llvm_cpu.tasks import Job
 from gingham_llvm_cpu.top_k import HeapTopK, top_k_job
+from gingham_llvm_cpu.units import Unit, unit_for
 from gingham_llvm_cpu.unrolling import with_long_vectors
 from gingham_llvm_cpu.weights.gemv import gemv_source, gemv_tasks
 from gingham_llvm_cpu.weights.lowering import WeightProduct
@@ -122,13 +123,12 @@ class KernelMaker:
         return self._composite(kernel)
 
     def _invoke(self, job: Job, pointers: list[tuple[int, int]]) -> Invocation:
-        routines = self._routines() if job.multiplies else ()
+        routines = self._routines(job.unit) if job.unit else ()
         rounds = [[*routines, *numbers] for numbers in (job.numbers, *job.later_rounds)]
         return Invocation(self._symbol(job.write, *job.settings), rounds, job.tasks, pointers)
 
-    def _routines(self) -> Routines:
-        settings = gemm_source, self._instructions, "float32", None
-        return Routines(*[self._symbol(*settings, name=name) for name in Routines._fields])
+    def _routines(self, unit: Unit) -> Routines:
+        return Routines(*[self._symbol(gemm_source, unit, name=name) for name in Routines._fields])
 
     def _composite(self, kernel: CompositeKernel) -> Invocation:
         offsets = [view.offset * dtypes.itemsize(view.dtype) for view in kernel.inputs]
@@ -152,25 +152,26 @@ class KernelMaker:
             job = self._weight_product(op, epilogue, binding)
             offsets = [op.offset if index == 1 else 0 for index in range(op.format.operands)]
         elif isinstance(op, Contract):
-            job = self._product(op, dtype, epilogue, binding)
+            job = self._product(op, epilogue, binding)
             offsets = [n * dtypes.itemsize(dtype) for n in (op.left_offset, op.right_offset)]
         elif isinstance(op, Depthwise):
             job, offsets = depthwise_job(op, self.costs, epilogue), [0, 0]
         else:
             assert isinstance(op, Winograd)
-            numbers = winograd_numbers(op, self.costs, (*epilogue, *self._routines()))
+            routines = self._routines(unit_for(instructions, "float32"))[:2]
+            numbers = winograd_numbers(op, self.costs, (*epilogue, *routines))
             job = Job(winograd_source, (instructions, isinstance(op, WinogradGradient)), *numbers)
             offset = op.layout.offset if isinstance(op, WinogradConv) and op.layout else 0
             offsets = [0, offset * dtypes.itemsize(dtype), 0][: len(kernel.input_dtypes)]
         return self._invoke(job, [*enumerate(offsets), *binding.pointers])
 
-    def _product(self, op: Contract, dtype: DType, epilogue: _Callback, binding: Binding) -> Job:
+    def _product(self, op: Contract, epilogue: _Callback, binding: Binding) -> Job:
         if job := blas_job(op, self.costs.threads, epilogue):
             return job
-        settings, is_long = (self._instructions, dtype), has_long_rows(op, dtype, self.costs)
-        tile = self._symbol(long_tile_source, *settings) if is_long else 0
-        given = op, dtype, self.costs, epilogue, binding.streams
-        return Job(gemm_source, (*settings, None), *gemm_numbers(*given, long_tile=tile))
+        assert isinstance(op, Gemm)
+        tile = self._symbol(long_tile_source, op.unit) if has_long_rows(op, self.costs) else 0
+        numbers = gemm_numbers(op, self.costs, epilogue, binding.streams, long_tile=tile)
+        return Job(gemm_source, (op.unit,), *numbers)
 
     def _weight_product(self, op: WeightProduct, epilogue: _Callback, binding: Binding) -> Job:
         """Return a GEMV, or a GEMM whose prologue decodes its weights."""
@@ -179,11 +180,10 @@ class KernelMaker:
             numbers = [*epilogue, op.rows, op.row_words, *op.division, *matrix]
             tasks = gemv_tasks(op.division, matrix)
             return Job(gemv_source, (format, instructions), numbers, tasks)
-        filler = self._symbol(prologue_source, format, instructions)
+        filler = self._symbol(prologue_source, format, op.unit)
         rows, columns = Axis(op.rows, op.row_words, 0), Axis(matrix.columns, 0, 1)
-        product = Contract((), (rows,), (columns,), (Axis(op.row_words, 1, matrix.columns),))
+        depth = Axis(op.row_words, 1, matrix.columns)
+        product = Gemm((), (rows,), (columns,), (depth,), unit=op.unit)
         prologue = Prologue(filler, _Table(matrix), format.operands)
-        numbers, tasks = gemm_numbers(
-            product, format.sums, self.costs, epilogue, binding.streams, prologue
-        )
-        return Job(gemm_source, (instructions, format.sums, format.dot), numbers, tasks)
+        numbers, tasks = gemm_numbers(product, self.costs, epilogue, binding.streams, prologue)
+        return Job(gemm_source, (op.unit,), numbers, tasks)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from gingham.plugin import DType
 from gingham_llvm_cpu.ir import Value
 
 
@@ -37,6 +38,17 @@ def deinterleaved(vectors: Sequence[Value]) -> list[Value]:
         for first in (0, 1)
     )
     return [vector for pair in zip(even, odd, strict=True) for vector in pair]
+
+
+def as_words(vectors: Sequence[Value], dtype: DType) -> Value:
+    """Join the integers in each lane into one word of 32 bits, the first vector's lowest."""
+    if len(vectors) == 1:
+        return vectors[0]
+    bits = 32 // len(vectors)
+    first, *others = [vector.bits_as(f"uint{bits}").resized("uint32") for vector in vectors]
+    for index, vector in enumerate(others, 1):
+        first = first | vector << bits * index
+    return first.bits_as(dtype)
 
 
 def _mixed(left: Value, right: Value, *picks: int) -> Value:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 import os
 import platform
 import struct
@@ -33,6 +34,8 @@ class InstructionSet:
     tile_vectors: int
     masked_bytes: int = 0  # The narrowest element that masked loads and stores are native for.
     converts_float16: bool = True
+    converts_bfloat16: bool = False
+    units: tuple[str, ...] = ()  # For bfloat16 and bytes, the fastest first. `units.py` has them.
     fetches_ahead: int = 0
     """Steps of depth by which a tile asks for its panel early. At four cache lines a step, the
     hardware's own prefetching costs Skylake 6%. Zen 5's keeps up, and there asking costs 4%."""
@@ -86,10 +89,43 @@ def machine_for(triple: str, cpu: str, features: Mapping[str, bool]) -> Machine:
         instructions = ZEN_AVX512 if cpu.startswith("znver") else AVX512
     else:
         instructions = AVX2 if all(map(features.get, ("avx2", "fma", "f16c"))) else SSE
+    listed = {name for name, on in features.items() if on}
+    converts = bool(listed & {"avx512bf16", "bf16"})
+    units = _units(instructions, cpu, listed)
+    instructions = replace(instructions, converts_bfloat16=converts, units=units)
     # MCJIT loads only ELF objects on Windows.
     triple += "-elf" if "windows" in triple else ""
     flags = ",".join(f"{'+' if on else '-'}{name}" for name, on in sorted(features.items()))
     return Machine(triple, cpu, flags, instructions)
+
+
+def _units(instructions: InstructionSet, cpu: str, listed: set[str]) -> tuple[str, ...]:
+    """Return those that the processor has, and that are faster on it than its plain vectors."""
+    is_wide, is_apple = instructions.vector_bytes == 64, cpu.startswith("apple-")
+    is_usable = {
+        "AMX-BF16": is_wide and "amx-bf16" in listed,
+        "AMX-INT8": is_wide and "amx-int8" in listed,
+        # Intel's cores issue it so seldom that float32 is as fast, or faster.
+        "AVX512-BF16": instructions == ZEN_AVX512 and "avx512bf16" in listed,
+        "VNNI": {32: "avxvnni", 64: "avx512vnni"}.get(instructions.vector_bytes) in listed,
+        # Apple's cores do no more work in a cycle with these two than without.
+        "BFMMLA": "bf16" in listed and not is_apple,
+        "I8MM": "i8mm" in listed and not is_apple,
+        "SDOT": "dotprod" in listed or cpu.startswith("apple-m"),
+    }
+    return tuple(filter(is_usable.get, is_usable))
+
+
+@functools.cache
+def amx_is_granted() -> bool:
+    """Ask Linux for AMX's registers, which it refuses if a stack for signals is too small for them.
+
+    The answer holds for all threads, and for the children of a fork. Windows needs no asking.
+    """
+    if sys.platform != "linux":
+        return True
+    arch_prctl, request_permission, tile_data = map(ctypes.c_long, (158, 0x1023, 18))
+    return ctypes.CDLL(None).syscall(arch_prctl, request_permission, tile_data) == 0
 
 
 def processor_name() -> str:

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, SupportsIndex
 
-from gingham_llvm_cpu.gemm.tiles import Tiles
+from gingham_llvm_cpu.gemm.tiles import RowSpace, Tiles
 from gingham_llvm_cpu.ir import INDEX, POINTER, Module, Value, ceil_divide
 from gingham_llvm_cpu.system import CACHE_LINE
+from gingham_llvm_cpu.units import Unit
 
 KERNEL = (POINTER, POINTER, POINTER, INDEX)
 """A kernel takes its pointers, its numbers, the thread's scratch memory, and a task's number."""
@@ -20,7 +21,7 @@ class Job(NamedTuple):
     settings: tuple[Hashable, ...]
     numbers: Sequence[SupportsIndex]
     tasks: int
-    multiplies: bool = False  # If so, the addresses of the GEMM's `Routines` go before the numbers.
+    unit: Unit | None = None  # If any, the addresses of its GEMM's `Routines` precede the numbers.
     later_rounds: Sequence[list[int]] = ()  # The numbers of more launches, each after the last.
 
 
@@ -48,6 +49,12 @@ class Task:
         with self.function.loop(0, count) as index:
             table[index] = index * step
         return table
+
+    def row_space(self, tiles: Tiles, rows: Value, words: Value) -> RowSpace:
+        """The rows are an odd number of cache lines apart, so that they use all its sets."""
+        stride = (ceil_divide(words * tiles.itemsize, CACHE_LINE) + 1 | 1) * CACHE_LINE
+        tables = self.evenly(rows, rows, stride), self.evenly(words, words, tiles.itemsize)
+        return RowSpace(self.take((rows + 4 * tiles.lanes) * stride), stride, *tables)
 
 
 class TaskWriter(Task):

@@ -14,6 +14,7 @@ from gingham.compiler.passes.prologues import with_prologue
 from gingham.compiler.reuse import decided
 from gingham.compiler.target import Target
 from gingham.ops import Node, views
+from gingham.ops.composites.quantized import BYTES
 from gingham.ops.elementwise import cast
 from gingham.ops.reductions import accumulator
 
@@ -31,17 +32,19 @@ class _Operand:
         return self._strides.get(label, 0)
 
 
-def _as_stored(product: Node) -> list[Node]:
-    """Return the factors before any widening: a contraction of half floats gives float32 itself."""
+def _as_stored(product: Node, target: Target) -> list[Node]:
+    """Return the factors before any widening: a contraction of narrow ones gives wide sums."""
     narrow = [x.inputs[0] if isinstance(x.op, ops.Cast) else x for x in product.inputs]
-    halves = narrow[0].dtype == narrow[1].dtype and narrow[0].dtype in dtypes.HALVES
-    return narrow if halves and product.dtype == "float32" else [*product.inputs]
+    kinds = {x.dtype for x in narrow}
+    halves = product.dtype == "float32" and len(kinds) == 1 and kinds <= {*dtypes.HALVES}
+    small = product.dtype == "int32" and target.costs.multiplies_bytes and kinds <= {*BYTES}
+    return narrow if halves or small else [*product.inputs]
 
 
 def lower_dot(node: Node, target: Target, is_invariant: Callable[[Node], bool]) -> Node:
     dot = node.op
     extents = dot.extents(*[source.shape for source in node.inputs])
-    left, right = map(_Operand, _as_stored(node), (dot.left, dot.right))
+    left, right = map(_Operand, _as_stored(node, target), (dot.left, dot.right))
     batch, rows, columns, depth = ([c for c in group if extents[c] > 1] for group in dot.groups())
     out = [label for label in dot.out if extents[label] > 1]
     if rows and out[-1] == rows[-1]:
@@ -54,7 +57,8 @@ def lower_dot(node: Node, target: Target, is_invariant: Callable[[Node], bool]) 
     fewest = target.costs.shortest_vector // 2 if is_depthwise else target.costs.fewest_columns
     channelwise = bool(batch) and out[: len(batch)] != batch and width < fewest
     tiled = min(height, width) > 1 and height * width >= _SMALLEST_TILE and not channelwise
-    if not (tiled and depth and dtypes.is_float(node.dtype)):
+    widens = left.node.dtype != node.dtype
+    if not (tiled and depth and (widens or dtypes.is_float(node.dtype))):
         along_depth = not out or (depth and abs(larger.stride(depth[-1])) == 1)
         order = out + depth if along_depth else out[:-1] + depth + out[-1:]
         return _multiplied(node, left, right, {label: extents[label] for label in order}, depth)

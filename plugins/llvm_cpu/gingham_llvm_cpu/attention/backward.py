@@ -11,15 +11,15 @@ from gingham.plugin import ops
 from gingham_llvm_cpu import maths
 from gingham_llvm_cpu.attention.blocks import BlockTask, RowPanel, Span
 from gingham_llvm_cpu.attention.lowering import FLOAT
-from gingham_llvm_cpu.attention.scores import Array, vector_at
+from gingham_llvm_cpu.attention.scores import vector_at
 from gingham_llvm_cpu.gemm.tiles import Operand, Panels, Sums, Tiles
 from gingham_llvm_cpu.ir import Module, Value, ceil_divide
-from gingham_llvm_cpu.system import InstructionSet
+from gingham_llvm_cpu.units import Unit
 
 
-def backward_source(instructions: InstructionSet, op: ops.Attention, inputs: int) -> str:
+def backward_source(unit: Unit, op: ops.Attention, inputs: int) -> str:
     module = Module()
-    _Backward(Tiles(module, instructions, FLOAT), op, inputs).write()
+    _Backward(Tiles.of(module, unit), op, inputs).write()
     return str(module)
 
 
@@ -28,6 +28,8 @@ class _Backward(BlockTask):
         super().__init__(tiles, op, inputs)
         given, rows = self.given, self.given.block_rows
         self.upstream = self.transposed_space(given.value_depth)
+        self.keys = self.space(given.depth, self.key_stride)
+        self.value_rows = self.rows_of_keys(given.value_depth)
         self.query_rows, self.upstream_rows = (
             self.space(n, self.row_stride) for n in (given.depth, given.value_depth)
         )
@@ -52,13 +54,15 @@ class _Backward(BlockTask):
         with function.loop(number, ceil_divide(self.rows, given.block_rows), tasks) as block:
             self._begin(block)
             with self.key_blocks(first_keys, given.seats):
+                keys, values = self._pack_keys()
                 with self.row_panels() as panel:
-                    self._differentiate(panel)
+                    self._differentiate(panel, keys, values)
                 self._add_over_rows(self.to_products, self.query_rows, to_keys)
                 self._add_over_rows(self.weights, self.upstream_rows, to_values)
             for condition, adds in ((is_first, False), (~is_first, True)):
                 with function.when(condition):
-                    self.write_rows(self.to_queries, given.depth, None, adds)
+                    self.write_rows(self.to_queries, given.depth, None, FLOAT, adds)
+        self.tiles.release(function)
 
     def _clear(self, first_block: Value, *all_sums: Sums) -> None:
         function, keys, size = self.function, self.given.keys, self.given.block_keys
@@ -71,8 +75,8 @@ class _Backward(BlockTask):
         given, arrays = self.given, self.arrays
         self.begin_rows(block)
         self.pack(self.by_row(arrays.upstream, given.value_depth), self.upstream)
-        self._pack_rows(arrays.query, self.query_rows)
-        self._pack_rows(arrays.upstream, self.upstream_rows)
+        for array, rows in ((arrays.query, self.query_rows), (arrays.upstream, self.upstream_rows)):
+            self.pack(self.by_row(array, rows.columns).transposed(), rows)
         saved = arrays.peak, arrays.inverse_sum, arrays.delta
         with self.function.loop(0, self.row_count) as row:
             index = self.batch, self.row_heads[row], self.times[row]
@@ -80,23 +84,27 @@ class _Backward(BlockTask):
                 into.at(row, FLOAT).store(array.at(*index).load(FLOAT))
         self.fill(self.to_queries, self.row_count * self.padded_depth, 0, self.tiles.lanes)
 
-    def _pack_rows(self, array: Array, into: Panels) -> None:
-        start, rows, count, depths, depth = self.by_row(array, into.columns)
-        self.pack(Operand(start, depths, depth, rows, count), into)
+    def _pack_keys(self) -> tuple[Operand, Operand]:
+        """Return the block's keys and values as rows. The keys are needed in panels too."""
+        stored = self.by_key(self.arrays.key, self.given.depth)
+        self.pack(stored.transposed(), self.keys)
+        keys = self.tiles.pack_left(stored, self.key_rows)
+        values = self.by_key(self.arrays.value, self.given.value_depth)
+        return keys, self.tiles.pack_left(values, self.value_rows)
 
-    def _differentiate(self, panel: RowPanel) -> None:
+    def _differentiate(self, panel: RowPanel, keys: Operand, values: Operand) -> None:
         """Find a panel's weights and the gradient of its products, and add to its queries'."""
         weights, to_products = (self.panel_of(x, panel) for x in (self.weights, self.to_products))
-        self.dot_with_keys(self.keys, self.queries, panel, weights)
-        self.dot_with_keys(self.values, self.upstream, panel, to_products)
+        self.dot_with_keys(keys, self.queries, panel, weights)
+        self.dot_with_keys(values, self.upstream, panel, to_products)
         with self.spans(panel) as span:
             statistics = [vector_at(each, span.row, self.span) for each in self.statistics]
             with self.function.loop(0, panel.keys) as key:
                 places = [self.place(each, span, key) for each in (weights, to_products)]
                 products = [place.load(FLOAT, self.span) for place in places]
                 found = self._through_softmax(products, statistics, span, key)
-                for place, value in zip(places, found, strict=True):
-                    place.store(value)
+                for scores, value in zip((weights, to_products), found, strict=True):
+                    self.store_weight(value, scores, span, key)
         self.add_weighted(to_products, panel, self.keys, self.to_queries, self.padded_depth)
 
     def _through_softmax(
@@ -122,8 +130,8 @@ class _Backward(BlockTask):
         with self.row_panels() as panel:
             first, count = done.get(), self.row_count - panel.first
             keys = Operand(self.panel_of(factors, panel), self.down, panel.keys, self.across, count)
-            start = rows.start.at(panel.first * self.step)
-            self.tiles.sweep(
+            start = rows.start.at(panel.first * (self.step // self.unit.depths))
+            self.sweep_weights(
                 keys.part(first, panel.keys - first),
                 rows._replace(start=start, following=start),
                 self.tiles.below(sums, self.first_key + first),

@@ -1,7 +1,8 @@
 """A block of rows against a block of keys: what attention and its gradient do alike.
 
 Scores are transposed, with the rows across the lanes, so that a row's statistics never need a sum
-across a vector. They are cut in panels of rows, like the queries that they come from.
+across a vector. They are cut in panels of rows, like the queries that they come from. Weights take
+their scores' places, in the dtype that the unit multiplies.
 """
 
 from __future__ import annotations
@@ -10,15 +11,20 @@ import contextlib
 import functools
 import operator
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
-from gingham.plugin import ops
+from gingham.plugin import DType, dtypes, ops
+from gingham.plugin.compiler import carried_as
 from gingham.plugin.nodes import threefry
 from gingham_llvm_cpu.attention.lowering import FLOAT
 from gingham_llvm_cpu.attention.scores import Array, AttentionTask, vector_at
-from gingham_llvm_cpu.gemm.tiles import Operand, Panels, Sums, Tiles
-from gingham_llvm_cpu.ir import INDEX, Value, ceil_divide
+from gingham_llvm_cpu.functions import pack
+from gingham_llvm_cpu.gemm.packing import write_pack_right
+from gingham_llvm_cpu.gemm.tiles import Operand, Panels, RowSpace, Sums, Tiles
+from gingham_llvm_cpu.ir import INDEX, Function, Value, ceil_divide
 from gingham_llvm_cpu.system import CACHE_LINE
+from gingham_llvm_cpu.units import LEFT
 
 _WORD = 4  # Keys whose mask is one lane.
 
@@ -47,33 +53,36 @@ class BlockTask(AttentionTask):
     key_head: Value
     row_count: Value  # In the block of rows that has begun.
     first_key: Value
+    key_count: Value  # Of the block of keys, those that some row sees.
 
     def __init__(self, tiles: Tiles, op: ops.Attention, inputs: int) -> None:
         super().__init__(tiles.module, op, inputs)
         function, given, width = self.function, self.given, tiles.width
-        tiles.borrow(given.multiply, given.pack_right)
-        self.tiles, self.step = tiles, 4 * width
+        tiles.borrow(given.multiply, given.pack_right, given.pack_left)
+        self.tiles, self.unit, self.step = tiles, tiles.unit, 4 * width
         self.span = min(width, 2 * tiles.lanes)  # Two vectors at once hide the latency of `exp`.
-        self.key_stride = given.block_keys * self.step + CACHE_LINE
+        keys = function.greatest(given.block_keys, self.unit.words(given.block_keys))
+        self.key_stride = keys * self.step + CACHE_LINE
         self.row_stride = given.block_rows * self.step + CACHE_LINE
         self.padded_depth, self.padded_value_depth = (
             ceil_divide(n, tiles.lanes) * tiles.lanes for n in (given.depth, given.value_depth)
         )
         deepest = function.greatest(given.depth, given.value_depth)
-        longest = function.greatest(deepest, function.greatest(given.block_rows, given.block_keys))
+        sides = function.greatest(given.block_rows, given.block_keys)
+        longest = function.greatest(deepest, sides)
 
-        # Within panels that are `key_stride` apart: the offset of each key, and of each column.
+        # Within panels of weights: the offset of each key, and of each row.
         self.down = self.evenly(given.block_keys, given.block_keys, self.step)
-        self.across = self.table(longest)
-        with function.loop(0, function.greatest(deepest, given.block_rows)) as column:
-            self.across[column] = column // width * self.key_stride + column % width * 4
+        self.across, size = self.table(given.block_rows), dtypes.itemsize(self.unit.factors[LEFT])
+        with function.loop(0, given.block_rows) as row:
+            self.across[row] = row // width * self.key_stride + row % width * size
+        if self.unit.depths > 1:
+            self._weight_rows = self.row_space(tiles, sides, self.unit.words(sides))
         self._lines, self._depths = self.table(longest), self.table(longest)
         self.times, self.row_heads, self._limits = (self.table(given.block_rows) for _ in range(3))
         self._keys_seen, self._counters = (self.floats(given.block_rows) for _ in range(2))
         self.queries = self.transposed_space(given.depth)
-        self.keys, self.values = (
-            self.space(n, self.key_stride) for n in (given.depth, given.value_depth)
-        )
+        self.key_rows = self.rows_of_keys(given.depth)
         self._bias = self.take(self.key_stride)
         self._mask = self.space(given.block_rows, self.key_stride)
 
@@ -82,7 +91,10 @@ class BlockTask(AttentionTask):
         return Panels(start, start, stride, columns)
 
     def transposed_space(self, depth: Value) -> Panels:
-        return self.space(self.given.block_rows, depth * self.step + CACHE_LINE)
+        return self.space(self.given.block_rows, self.unit.words(depth) * self.step + CACHE_LINE)
+
+    def rows_of_keys(self, depth: Value) -> RowSpace:
+        return self.row_space(self.tiles, self.given.block_keys, self.unit.words(depth))
 
     def begin_rows(self, block: Value) -> None:
         """Note each row's query and head, and pack the queries."""
@@ -131,20 +143,22 @@ class BlockTask(AttentionTask):
 
     @contextlib.contextmanager
     def key_blocks(self, first: Value | int = 0, step: Value | int = 1) -> Iterator[None]:
-        """Loop over the blocks of keys that some row sees, with their keys and values packed."""
+        """Loop over the blocks of keys that some row sees."""
         function, given = self.function, self.given
         end = self.keys_seen(self.times[self.row_count - 1])
         with function.loop(
             first * given.block_keys, end, step * given.block_keys
         ) as self.first_key:
-            count = self._find_limits()
-            with function.when(count > 0):
-                for array, into in ((self.arrays.key, self.keys), (self.arrays.value, self.values)):
-                    start = array.at(self.batch, self.first_key, self.key_head)
-                    lines = self._stepped(self._lines, into.columns, array.strides[3])
-                    depths = self._stepped(self._depths, count, array.strides[1])
-                    self.pack(Operand(start, lines, into.columns, depths, count), into)
+            self.key_count = self._find_limits()
+            with function.when(self.key_count > 0):
                 yield
+
+    def by_key(self, array: Array, depth: Value) -> Operand:
+        """Return the block's keys or values. It lasts until the next call."""
+        lines = self._stepped(self._lines, self.key_count, array.strides[1])
+        depths = self._stepped(self._depths, depth, array.strides[3])
+        start = array.at(self.batch, self.first_key, self.key_head)
+        return Operand(start, lines, self.key_count, depths, depth)
 
     def _find_limits(self) -> Value:
         """Note how many of the block's keys each panel needs, never fewer than the one before."""
@@ -202,11 +216,11 @@ class BlockTask(AttentionTask):
     def panel_of(self, panels: Panels, panel: RowPanel) -> Value:
         return panels.start.at(panel.number * panels.stride)
 
-    def dot_with_keys(self, keys: Panels, rows: Panels, panel: RowPanel, into: Value) -> None:
+    def dot_with_keys(self, keys: Operand, rows: Panels, panel: RowPanel, into: Value) -> None:
         """Write the product of each key, or value, with each row of a panel."""
         function, start = self.function, self.panel_of(rows, panel)
         self.tiles.sweep(
-            Operand(keys.start, self.down, panel.keys, self.across, keys.columns),
+            keys._replace(extent=panel.keys),
             Panels(start, start, rows.stride, panel.rows),
             Sums(into, function.constant(self.tiles.width), function.constant(0)),
         )
@@ -215,11 +229,24 @@ class BlockTask(AttentionTask):
         self, weights: Value, panel: RowPanel, keys: Panels, sums: Value, depth: Value
     ) -> None:
         """Add to each of a panel's rows of `sums` the keys, or values, by its weights."""
-        self.tiles.sweep(
+        self.sweep_weights(
             Operand(weights, self.across, panel.rows, self.down, panel.keys),
             keys,
             Sums(sums.at(panel.first * depth, FLOAT), depth, self.function.constant(1)),
         )
+
+    def sweep_weights(self, weights: Operand, panels: Panels, sums: Sums) -> None:
+        if self.unit.depths > 1:
+            weights = self.tiles.pack_left(weights, self._weight_rows)
+        self.tiles.sweep(weights, panels, sums)
+
+    def store_weight(self, weight: Value, scores: Value, span: Span, key: Value) -> None:
+        """A narrow one overwrites only the scores of its own span, or of an earlier one."""
+        self._store(scores.at(key * self.step), span.lane, weight, self.unit.factors[LEFT])
+
+    def _store(self, start: Value, index: Value, value: Value, dtype: DType) -> None:
+        narrowed = value if dtype == FLOAT else pack(value, dtype, self.tiles.instructions)
+        start.at(index, carried_as(dtype)).store(narrowed)
 
     @contextlib.contextmanager
     def spans(self, panel: RowPanel) -> Iterator[Span]:
@@ -232,7 +259,7 @@ class BlockTask(AttentionTask):
                 self._lines[lane] = bias.offset(self.batch, *place)
             depths = self._stepped(self._depths, panel.keys, bias.strides[3])
             columns = Operand(bias.start, self._lines, panel.rows, depths, panel.keys)
-            self.tiles.pack_right(columns, self._bias, 0)
+            function.call(self._pack_floats(), *columns, self._bias, 0)
         with function.loop(0, panel.rows, self.span) as lane:
             row, first_key = panel.first + lane, self.first_key.resized("int32")
             yield Span(
@@ -242,6 +269,13 @@ class BlockTask(AttentionTask):
                 vector_at(self._counters, row, self.span, "uint32") + first_key.bits_as("uint32"),
                 self.panel_of(self._mask, panel),
             )
+
+    def _pack_floats(self) -> Function | Value:
+        """Return the routine that packs float32 as wide as the unit's panels."""
+        if self.unit.stored[LEFT] == FLOAT:
+            return self.tiles.routines.pack_right
+        floats = replace(self.unit, stored=(FLOAT, FLOAT), factors=(FLOAT, FLOAT))
+        return write_pack_right(Tiles.of(self.tiles.module, floats))
 
     def place(self, scores: Value, span: Span, key: Value) -> Value:
         return scores.at(key * self.tiles.width + span.lane, FLOAT)
@@ -265,17 +299,18 @@ class BlockTask(AttentionTask):
         return bits >= self.given.threshold.resized("uint32")
 
     def write_rows(
-        self, sums: Value, depth: Value, factors: Value | None, adds: bool = False
+        self, sums: Value, depth: Value, factors: Value | None, dtype: DType, adds: bool = False
     ) -> None:
         """Write the block's rows of the first result, each times its factor, or add to them."""
         function, given, lanes = self.function, self.given, self.tiles.lanes
         with function.loop(0, self.row_count) as row:
             time = self.batch * given.queries + self.times[row]
-            target = self.results[0].at((time * self.heads + self.row_heads[row]) * depth, FLOAT)
+            first = (time * self.heads + self.row_heads[row]) * depth
+            target = self.results[0].at(first, carried_as(dtype))
             source = sums.at(row * ceil_divide(depth, lanes) * lanes, FLOAT)
             factor = 1 if factors is None else vector_at(factors, row, 1)
             for start, end, count in ((0, depth & -lanes, lanes), (depth & -lanes, depth, 1)):
                 with function.loop(start, end, count) as column:
                     value = vector_at(source, column, count) * factor
                     value = value + vector_at(target, column, count) if adds else value
-                    target.at(column, FLOAT).store(value)
+                    self._store(target, column, value, dtype)

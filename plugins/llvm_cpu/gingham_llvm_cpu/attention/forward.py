@@ -11,12 +11,12 @@ from gingham_llvm_cpu.attention.lowering import FLOAT
 from gingham_llvm_cpu.attention.scores import finite_peak, vector_at
 from gingham_llvm_cpu.gemm.tiles import Tiles
 from gingham_llvm_cpu.ir import Module, ceil_divide
-from gingham_llvm_cpu.system import InstructionSet
+from gingham_llvm_cpu.units import LEFT, Unit
 
 
-def forward_source(instructions: InstructionSet, op: ops.Attention, inputs: int) -> str:
+def forward_source(unit: Unit, op: ops.Attention, inputs: int) -> str:
     module = Module()
-    _Forward(Tiles(module, instructions, FLOAT), op, inputs).write()
+    _Forward(Tiles.of(module, unit), op, inputs).write()
     return str(module)
 
 
@@ -26,6 +26,7 @@ class _Forward(BlockTask):
         rows = self.given.block_rows
         self.peaks, self.totals, self.factors = (self.floats(rows) for _ in range(3))
         self.sums = self.floats(rows * self.padded_value_depth)
+        self.values = self.space(self.given.value_depth, self.key_stride)
         self.scores = self.take(self.key_stride)
 
     def write(self) -> None:
@@ -36,13 +37,17 @@ class _Forward(BlockTask):
         self.fill(self.peaks, given.block_rows, -math.inf, lanes)
         self.fill(self.totals, given.block_rows, 0, lanes)
         self.fill(self.sums, self.row_count * depth, 0, lanes)
-        with self.key_blocks(), self.row_panels() as panel:
-            self.dot_with_keys(self.keys, self.queries, panel, self.scores)
-            with self.spans(panel) as span:
-                self._weigh(panel, span)
-            with self.function.when(self.first_key > 0):
-                self._rescale(panel)
-            self.add_weighted(self.scores, panel, self.values, self.sums, depth)
+        with self.key_blocks():
+            keys = self.tiles.pack_left(self.by_key(self.arrays.key, given.depth), self.key_rows)
+            self.pack(self.by_key(self.arrays.value, given.value_depth).transposed(), self.values)
+            with self.row_panels() as panel:
+                self.dot_with_keys(keys, self.queries, panel, self.scores)
+                with self.spans(panel) as span:
+                    self._weigh(panel, span)
+                with self.function.when(self.first_key > 0):
+                    self._rescale(panel)
+                self.add_weighted(self.scores, panel, self.values, self.sums, depth)
+        self.tiles.release(self.function)
         self._finish()
 
     def _weigh(self, panel: RowPanel, span: Span) -> None:
@@ -62,7 +67,7 @@ class _Forward(BlockTask):
             total.set(total.get() + weight)
             if self.op.dropout:
                 weight = function.select(self.is_kept(span, key), weight * self.kept_scale, 0)
-            place.store(weight)
+            self.store_weight(weight, self.scores, span, key)
         factor, earlier = maths.decaying_exp(before - base), vector_at(self.totals, span.row, lanes)
         self.peaks.at(span.row, FLOAT).store(peak.get())
         self.totals.at(span.row, FLOAT).store(function.fma(earlier, factor, total.get()))
@@ -85,4 +90,4 @@ class _Forward(BlockTask):
             self.factors.at(row, FLOAT).store(inverse)
             for result, statistic in zip(self.results[1:], (peak, inverse), strict=True):
                 result.at(self.statistic_index(row), FLOAT).store(statistic)
-        self.write_rows(self.sums, self.given.value_depth, self.factors)
+        self.write_rows(self.sums, self.given.value_depth, self.factors, self.unit.stored[LEFT])

@@ -18,9 +18,10 @@ from gingham_llvm_cpu.attention.lowering import (
 )
 from gingham_llvm_cpu.attention.scores import attention_numbers, variant
 from gingham_llvm_cpu.costs import Costs
-from gingham_llvm_cpu.gemm.tiles import Routines, panel_width
+from gingham_llvm_cpu.gemm.tiles import Routines
 from gingham_llvm_cpu.ir import ceil_divide
 from gingham_llvm_cpu.tasks import Job
+from gingham_llvm_cpu.units import Unit, unit_for
 
 
 def attention_job(kernel: CompositeKernel, costs: Costs) -> Job:
@@ -28,19 +29,21 @@ def attention_job(kernel: CompositeKernel, costs: Costs) -> Job:
     assert isinstance(flash, Flash)
     given = flash.attention.named(kernel.inputs)
     problems, rows = problem_size(given)
-    settings = costs.instructions, variant(flash.attention), len(kernel.inputs)
+    code = variant(flash.attention), len(kernel.inputs)
     if isinstance(flash, FlashDecoding):
         numbers = [*Routines(0, 0), *attention_numbers(kernel, rows, DECODED_KEYS)]
-        return Job(decoding_source, (*settings, given.key.dtype), numbers, problems * flash.parts)
+        settings = costs.instructions, *code, given.key.dtype
+        return Job(decoding_source, settings, numbers, problems * flash.parts)
+    unit = unit_for(costs.instructions, given.key.dtype)
     if isinstance(flash, FlashGradient):
         seats = _seats(flash, given, costs)
-        blocks = _blocks(flash, given, seats, costs)
+        blocks = _blocks(flash, given, seats, unit, costs)
         first, *later = [attention_numbers(kernel, *blocks, seats, turn) for turn in range(seats)]
         tasks = problems * flash.parts * seats
-        return Job(backward_source, settings, first, tasks, multiplies=True, later_rounds=later)
-    blocks = _blocks(flash, given, 1, costs)
+        return Job(backward_source, (unit, *code), first, tasks, unit, later_rounds=later)
+    blocks = _blocks(flash, given, 1, unit, costs)
     tasks = problems * ceil_divide(rows, blocks[0])
-    return Job(forward_source, settings, attention_numbers(kernel, *blocks), tasks, multiplies=True)
+    return Job(forward_source, (unit, *code), attention_numbers(kernel, *blocks), tasks, unit)
 
 
 def _seats(flash: Flash, given: Operands, costs: Costs) -> int:
@@ -50,20 +53,17 @@ def _seats(flash: Flash, given: Operands, costs: Costs) -> int:
     return max(1, min(ceil_divide(tasks_wanted(given, costs), flash.parts), by_rows, by_keys))
 
 
-def _blocks(flash: Flash, given: Operands, seats: int, costs: Costs) -> tuple[int, int]:
+def _blocks(flash: Flash, given: Operands, seats: int, unit: Unit, costs: Costs) -> tuple[int, int]:
     """Return a block's rows, in whole panels, and its keys. Their operands fit the second cache."""
     (problems, rows), keys = problem_size(given), given.key.shape[1]
-    width, depths = (
-        panel_width(costs.instructions, FLOAT),
-        given.key.shape[3] + given.value.shape[3],
-    )
+    width, depths = unit.width, given.key.shape[3] + given.value.shape[3]
     fitting = max(width, costs.panels_bytes // (4 * depths))
     is_gradient, panels = isinstance(flash, FlashGradient), ceil_divide(rows, width)
     most_rows = min(fitting, costs.attention_gradient_rows if is_gradient else costs.attention_rows)
 
     def cycles(size: int) -> float:
         """Each block of rows packs the keys and values anew."""
-        each = size * width / costs.multiply_adds(FLOAT) + costs.pack_right_cycles
+        each = size * width / (costs.multiply_adds(FLOAT) * unit.speed) + costs.pack_right_cycles
         block, blocks = each * keys * depths + costs.block_cycles, ceil_divide(panels, size)
         if is_gradient:
             return ceil_divide(blocks, flash.parts * seats) * block
@@ -71,4 +71,5 @@ def _blocks(flash: Flash, given: Operands, seats: int, costs: Costs) -> tuple[in
 
     size = min(range(1, min(panels, max(1, most_rows // width)) + 1), key=cycles)
     key_blocks = seats * ceil_divide(keys, seats * min(fitting, costs.attention_keys))
-    return size * width, ceil_divide(keys, key_blocks)
+    grain = unit.depths * unit.step
+    return size * width, ceil_divide(keys, key_blocks * grain) * grain

@@ -9,8 +9,8 @@ from gingham.plugin import Node, Spec, nodes, ops
 from gingham.plugin.compiler import Dense, source_and_layout
 from gingham.plugin.nodes import Operands, cast, select
 from gingham_llvm_cpu.costs import Costs
-from gingham_llvm_cpu.gemm.tiles import panel_width
 from gingham_llvm_cpu.ir import ceil_divide
+from gingham_llvm_cpu.units import unit_for
 
 FLOAT = "float32"
 DECODED_KEYS = 64  # The parts of a split cache take so many keys by turns, so all have filled ones.
@@ -26,7 +26,7 @@ class Flash(ops.Composite):
 
 
 class FlashAttention(Flash):
-    """`attention`, in float32."""
+    """`attention` itself."""
 
     def infer(self, *inputs: Node) -> list[Spec]:
         return self.attention.infer(*inputs)
@@ -44,7 +44,8 @@ class FlashGradient(Flash):
     def infer(self, query: Node, key: Node, value: Node, *others: Node) -> list[Spec]:
         batch, keys, key_heads, _ = key.shape
         depths = [ceil_divide(x.shape[3], self.lanes) * self.lanes for x in (key, value)]
-        return [query.spec, *[Spec((self.parts, batch, key_heads, keys, n), FLOAT) for n in depths]]
+        sums = [Spec((self.parts, batch, key_heads, keys, n), FLOAT) for n in depths]
+        return [Spec(query.shape, FLOAT), *sums]
 
 
 class FlashDecoding(Flash):
@@ -67,15 +68,10 @@ def lower(node: Node, costs: Costs) -> list[Node] | None:
         return None
     if node.op is op and _suits_decoding(op, given, costs):
         found = _decoded(op, given, costs)
+    elif node.op is op:
+        found = FlashAttention(op)(*node.inputs).results()
     else:
-        halves = {name: getattr(given, name) for name in ("query", "key", "value", "upstream")}
-        given = given._replace(**{name: cast(x, FLOAT) for name, x in halves.items() if x})
-        is_forward = node.op is op
-        found = (
-            FlashAttention(op)(*given.present()).results()
-            if is_forward
-            else _gradients(op, given, costs)
-        )
+        found = _gradients(op, given, costs)
     return [cast(x, spec.dtype) for x, spec in zip(found, node.spec, strict=True)]
 
 
@@ -123,8 +119,10 @@ def _decoded(op: ops.Attention, given: Operands, costs: Costs) -> list[Node]:
 
 
 def _gradients(op: ops.Attention, given: Operands, costs: Costs) -> list[Node]:
-    affordable = costs.attention_sums_bytes // (given.key.spec.nbytes + given.value.spec.nbytes)
-    panels = ceil_divide(problem_size(given)[1], panel_width(costs.instructions, FLOAT))
+    affordable = costs.attention_sums_bytes // (4 * (given.key.size + given.value.size))
+    panels = ceil_divide(
+        problem_size(given)[1], unit_for(costs.instructions, given.key.dtype).width
+    )
     parts = min(tasks_wanted(given, costs), panels, max(1, affordable))
     flash = FlashGradient(op, parts, costs.lanes)
     to_query, *sums = flash(*given.present()).results()

@@ -23,6 +23,7 @@ class Numbers(NamedTuple):
 
     multiply: Any
     pack_right: Any
+    pack_left: Any
     batches: Any
     queries: Any
     keys: Any

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from gingham_llvm_cpu.gemm.blocking import MOST_COLUMNS, MOST_ROWS, Numbers
+from gingham_llvm_cpu.gemm.blocking import MOST_COLUMNS, MOST_DEPTH, MOST_ROWS, Numbers
 from gingham_llvm_cpu.gemm.packing import write_offsets
 from gingham_llvm_cpu.gemm.tiles import Tiles
 from gingham_llvm_cpu.ir import INDEX, Value, ceil_divide
@@ -30,8 +30,10 @@ class GemmTask(TaskWriter):
         self.is_piece = pieces > 1
         self.matrix = block // across // down
         part, self.batch = self.matrix // given.batches, self.matrix % given.batches
-        self.start = given.depth * part // given.parts
-        self.end = given.depth * (part + 1) // given.parts
+        step = tiles.unit.step
+        self.start, self.end = (
+            given.depth // step * n // given.parts * step for n in (part, part + 1)
+        )
         self.stays_open = self.end - self.start > given.block_depth
         self.panel_row_bytes = tiles.width * tiles.itemsize
 
@@ -58,6 +60,15 @@ class GemmTask(TaskWriter):
         """Fill a table with the offsets of some flat indices along a group of axes."""
         self.function.call(self._find_offsets, self.numbers.at(axes, INDEX), start, count, table)
         return table
+
+    def terms(self, table: Value, axes: Value, first: Value, words: Value) -> tuple[Value, Value]:
+        """Fill a table with the offset of each element in some words. Return it, and how many."""
+        depths = self.tiles.unit.depths
+        count = self.function.least(words * depths, self.given.terms - first * depths)
+        return self.offsets(table, axes, first * depths, count), count
+
+    def table_of_terms(self) -> Value:
+        return self.table(MOST_DEPTH * self.tiles.unit.depths)
 
     def prepacked(self, column: Value, depth: Value) -> Value:
         """Return a place in weights that were packed beforehand."""

@@ -1,50 +1,57 @@
-"""How a GEMM is cut into tasks and blocks, and when its weights are packed beforehand."""
+"""How a GEMM is cut into tasks and blocks. Its depth is counted in words."""
 
 from __future__ import annotations
 
 import functools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate, chain
 from typing import Any, NamedTuple, SupportsIndex
 
-from gingham.plugin import DType, Node, dtypes, nodes
-from gingham.plugin.compiler import Contract, Dense, strided
+from gingham.plugin import Node, Spec, dtypes, nodes
+from gingham.plugin.compiler import Contract
 from gingham_llvm_cpu.costs import Costs
 from gingham_llvm_cpu.forms import Stream
 from gingham_llvm_cpu.gemm.packing import describe_axes
-from gingham_llvm_cpu.gemm.tiles import UNROLL, panel_width
+from gingham_llvm_cpu.gemm.tiles import UNROLL
 from gingham_llvm_cpu.ir import ceil_divide
 from gingham_llvm_cpu.system import CACHE_LINE, InstructionSet
+from gingham_llvm_cpu.units import LEFT, Unit, unit_for
 
 # The largest blocks, for which the kernel sets scratch memory aside. Past these sizes, what a block
 # spends on fetching and packing is already under 2% of its work.
-MOST_ROWS, MOST_COLUMNS, MOST_DEPTH = 1536, 256, 768
+MOST_ROWS, MOST_COLUMNS, MOST_DEPTH = 1536, 512, 768
 _PAGE = 4096  # Addresses this far apart fall in one set of the first cache.
 MOST_STREAMS = 8  # More would not fit among the prefetches of a block of ordinary depth.
 
 
 @dataclass(frozen=True)
-class PackedContract(Contract):
-    """A contraction whose right operand is already `(batch, panel, depth, column)`."""
+class Gemm(Contract):
+    """A contraction on one unit.
+
+    If it `is_packed`, the right operand is already in panels. Whether weights are depends on the
+    memory that is free, so one that `may_be_packed` is summed in the same order either way.
+    """
+
+    unit: Unit = field(kw_only=True)
+    may_be_packed: bool = field(default=False, kw_only=True)
+    is_packed: bool = field(default=False, kw_only=True)
+
+    def infer(self, left: Node, *right: Node) -> Spec:
+        return Spec((self.parts, *self.sizes[:3]), self.unit.sums)
 
 
-def in_panels(matrices: Node, instructions: InstructionSet) -> Node:
-    """Turn `(batch, depth, column)` into `(batch, panel, depth, column)`."""
-    (batch, depth, columns), width = matrices.shape, panel_width(instructions, matrices.dtype)
-    panels = ceil_divide(columns, width)
-    padded = nodes.place(matrices, (0, 0, 0), (batch, depth, panels * width))
-    return nodes.transpose(nodes.reshape(padded, (batch, depth, panels, width)), (0, 2, 1, 3))
-
-
-def with_packed_right(node: Node, instructions: InstructionSet) -> Node:
-    product, (left, right) = node.op, node.inputs
-    batch, _, columns, depth = product.sizes
-    axes = (*product.batch, *product.depth, *product.columns)
-    view = strided(right, [a.extent for a in axes], [a.right for a in axes], product.right_offset)
-    packed = Dense()(in_panels(nodes.reshape(view, (batch, depth, columns)), instructions))
-    return PackedContract(**vars(product) | {"right_offset": 0})(left, packed)
+def in_panels(matrices: Node, instructions: InstructionSet, unit: Unit | None = None) -> Node:
+    """Turn `(batch, depth, column)` into `(batch, panel, word, elements of all columns' words)`."""
+    unit = unit or unit_for(instructions, matrices.dtype)
+    batch, depth, columns = matrices.shape
+    words, panels = unit.words(depth), ceil_divide(columns, unit.width)
+    padded = nodes.place(matrices, (0, 0, 0), (batch, words * unit.depths, panels * unit.width))
+    parts = nodes.reshape(padded, (batch, words, unit.depths, panels, unit.width))
+    return nodes.reshape(
+        nodes.transpose(parts, (0, 3, 1, 4, 2)), (batch, panels, words, unit.width * unit.depths)
+    )
 
 
 class Numbers(NamedTuple):
@@ -59,6 +66,7 @@ class Numbers(NamedTuple):
     rows: Any
     columns: Any
     depth: Any
+    terms: Any  # The depth in elements, without padding.
     parts: Any
     block_rows: Any
     block_columns: Any
@@ -66,7 +74,7 @@ class Numbers(NamedTuple):
     threads: Any
     pieces: Any  # Of each thread's last block.
     strip_rows: Any  # For each call of the epilogue.
-    packed_rows: Any  # Of the left operand, at a time. With 0, it is read where it is.
+    packed_rows: Any  # Of the left operand, at a time. With 0, it is read where it is, by words.
     right_is_packed: Any
     long_tile: Any  # The address of the micro-kernel for long rows, or 0 if these are not.
     long_row_bytes: Any  # From one long row to the next, or 0 if they are not to be prefetched.
@@ -84,7 +92,7 @@ class Numbers(NamedTuple):
 class Prologue(NamedTuple):
     """A function that fills the right operand's panels, in place of the plain packing.
 
-    It takes the kernel's pointers, its own numbers, the first step of depth and how many, the first
+    It takes the kernel's pointers, its own numbers, the first word of depth and how many, the first
     column and how many, the first panel's place, and the bytes between panels.
     """
 
@@ -103,9 +111,10 @@ class _Problem(NamedTuple):
     rows: int
     columns: int
     depth: int
-    dtype: DType
+    unit: Unit
     left_is_transposed: bool  # Each step of depth is in a cache line of its own.
     left_is_contiguous: bool
+    left_is_words: bool  # The micro-kernel can read it where it is.
     right_is_packed: bool
 
 
@@ -135,20 +144,21 @@ def _task_count(problem: _Problem, block: _Block) -> int:
 def _is_long(problem: _Problem, block: _Block, costs: Costs) -> bool:
     """Long rows are contiguous, and meet packed weights in deep blocks."""
     is_large = block.depth >= costs.long_depth and block.rows >= costs.fewest_long_rows
-    return is_large and problem.left_is_contiguous and problem.right_is_packed
+    is_plain = problem.left_is_contiguous and problem.left_is_words
+    return is_large and is_plain and problem.right_is_packed
 
 
 def _candidates(problem: _Problem, costs: Costs) -> Iterator[_Block]:
     """Yield blocks that fit the caches, from the largest to some that give each thread several."""
-    height, width = costs.instructions.tile_rows, panel_width(costs.instructions, problem.dtype)
-    itemsize, panels = dtypes.itemsize(problem.dtype), ceil_divide(problem.columns, width)
-    room = costs.prepacked_panels_bytes if problem.right_is_packed else costs.panels_bytes
-    for across in range(1, min(panels, MOST_COLUMNS // width) + 1):
+    unit, limits = problem.unit, costs.limits_of(problem.unit, problem.right_is_packed)
+    height, width, step = unit.height, unit.width, unit.step
+    itemsize, panels = dtypes.itemsize(unit.sums), ceil_divide(problem.columns, width)
+    for across in range(1, min(panels, limits.columns // width) + 1):
         if across != ceil_divide(panels, ceil_divide(panels, across)):
             continue  # A narrower block gives as many tasks, and more even ones.
         wide = across * width
-        deepest = min(MOST_DEPTH, room // (wide * itemsize))
-        deep = ceil_divide(problem.depth, ceil_divide(problem.depth, deepest))
+        deepest = min(limits.depth, limits.panels_bytes // (wide * itemsize)) // step * step
+        deep = ceil_divide(problem.depth, ceil_divide(problem.depth, deepest) * step) * step
         open_rows = costs.open_sums_bytes // (wide * itemsize)
         tallest = MOST_ROWS if deep == problem.depth else min(MOST_ROWS, open_rows)
         fewest_down = ceil_divide(problem.rows, tallest - height)
@@ -157,23 +167,24 @@ def _candidates(problem: _Problem, costs: Costs) -> Iterator[_Block]:
         for down in range(fewest_down, fewest_down + more + 2):
             tall = ceil_divide(problem.rows, down)
             # Rounding up to whole tiles would leave the last of some short blocks far shorter.
-            yield _Block(
-                ceil_divide(tall, height) * height if tall > 8 * height else tall, wide, deep
-            )
+            grain = height if tall > 8 * height else step
+            yield _Block(ceil_divide(tall, grain) * grain, wide, deep)
 
 
 @functools.lru_cache(1024)
 def _best_block(problem: _Problem, costs: Costs) -> _Block:
     """Return the block with which the slowest thread ends first."""
-    per_cycle = costs.multiply_adds(problem.dtype)
-    left = costs.pack_left_cycles if problem.left_is_transposed else costs.fetch_left_cycles
+    unit = problem.unit
+    per_cycle = costs.multiply_adds(unit.sums) * unit.rate
+    left = costs.fetch_left_cycles + (0 if problem.left_is_words else costs.copy_left_cycles)
+    left = costs.pack_left_cycles if problem.left_is_transposed else left
     right = costs.fetch_right_cycles if problem.right_is_packed else costs.pack_right_cycles
     row_elements = problem.matrices * problem.rows * (problem.depth + problem.columns)
 
     def cycles(block: _Block) -> float:
         tall, wide, deep = block
-        height = costs.instructions.tile_rows
-        products = max(tall, height - 2) * wide * (1 + costs.tile_steps / deep) / per_cycle
+        height, steps = unit.height, deep + costs.tile_steps * unit.rate
+        products = max(tall, height * 2 // 3) * wide * steps / deep / per_cycle
         calls = ceil_divide(tall, height) * costs.row_of_tiles_cycles / deep
         rows = tall * (costs.fetch_long_cycles if _is_long(problem, block, costs) else left)
         each = problem.depth * (products + calls + rows + right * wide) + costs.block_cycles
@@ -194,27 +205,40 @@ def _pieces(problem: _Problem, block: _Block, costs: Costs) -> int:
     if not (problem.right_is_packed and 1 < costs.threads <= _task_count(problem, block)):
         return 1
     shortest = (problem.rows - 1) % block.rows + 1
-    return max(1, min(costs.most_pieces, shortest // costs.piece_rows))
+    return max(1, min(costs.most_pieces, shortest // max(costs.piece_rows, problem.unit.height)))
 
 
-def _problem(product: Contract, dtype: DType) -> _Problem:
-    batches, rows, columns, depth = product.sizes
-    sizes = batches * product.parts, rows, columns, ceil_divide(depth, product.parts)
-    is_transposed = abs(product.depth[-1].left) * dtypes.itemsize(dtype) >= CACHE_LINE
+def _problem(product: Gemm) -> _Problem:
+    (batches, rows, columns, depth), unit, last = product.sizes, product.unit, product.depth[-1]
+    words = ceil_divide(unit.words(depth), product.parts * unit.step) * unit.step
+    is_transposed = abs(last.left) * dtypes.itemsize(unit.stored[LEFT]) >= CACHE_LINE
     is_contiguous = [axis.left for axis in product.depth] == [1]
-    return _Problem(
-        *sizes, dtype, is_transposed, is_contiguous, isinstance(product, PackedContract)
-    )
+    has_words = unit.depths == 1 or (last.left == 1 and last.extent % unit.depths == 0)
+    is_words = has_words and unit.step == 1 and unit.stored[LEFT] == unit.factors[LEFT]
+    traits = is_transposed, is_contiguous, is_words, product.may_be_packed
+    return _Problem(batches * product.parts, rows, columns, words, unit, *traits)
 
 
-def has_long_rows(product: Contract, dtype: DType, costs: Costs) -> bool:
-    problem = _problem(product, dtype)
-    return _is_long(problem, _best_block(problem, costs), costs)
+def has_long_rows(product: Gemm, costs: Costs) -> bool:
+    problem = _problem(product)
+    return product.is_packed and _is_long(problem, _best_block(problem, costs), costs)
+
+
+def _packed_rows(product: Gemm, problem: _Problem, block: _Block, costs: Costs) -> int:
+    """Return how many rows are packed at a time: none, a tile's, or if transposed, more."""
+    unit, itemsize = problem.unit, dtypes.itemsize(problem.unit.stored[LEFT])
+    if not problem.left_is_transposed:
+        return 0 if problem.left_is_words else unit.height
+    # Packing pays if several panels use the rows, and their lines would crowd the first cache. A
+    # stride that is a power of two leaves them few of its sets.
+    crowding = max(CACHE_LINE, math.gcd(product.depth[-1].left * itemsize, _PAGE))
+    pays = block.columns > 2 * unit.width and block.depth * crowding > costs.first_cache_bytes // 4
+    whole_lines = math.lcm(unit.height, CACHE_LINE // itemsize)
+    return max(whole_lines, 2 * unit.height) if pays or not problem.left_is_words else 0
 
 
 def gemm_numbers(
-    product: Contract,
-    dtype: DType,
+    product: Gemm,
     costs: Costs,
     epilogue: Sequence[SupportsIndex],
     streams: Sequence[Stream],
@@ -222,34 +246,29 @@ def gemm_numbers(
     long_tile: SupportsIndex = 0,
 ) -> tuple[list[SupportsIndex], int]:
     """Return the kernel's numbers, and how many tasks it has."""
-    batches, rows, columns, depth = product.sizes
-    itemsize, height = dtypes.itemsize(dtype), costs.instructions.tile_rows
-    problem = _problem(product, dtype)
+    (batches, rows, columns, depth), unit = product.sizes, product.unit
+    itemsize, height = dtypes.itemsize(unit.stored[LEFT]), unit.height
+    problem = _problem(product)
     block, is_transposed = _best_block(problem, costs), problem.left_is_transposed
+    packed_rows = _packed_rows(product, problem, block, costs)
 
     def is_far(elements: int) -> bool:
         return batches * elements * itemsize > costs.threads * costs.panels_bytes
 
-    # Packing pays if several panels use the rows, and their lines would crowd the first cache. A
-    # stride that is a power of two leaves them few of its sets.
-    crowding = max(CACHE_LINE, math.gcd(product.depth[-1].left * itemsize, _PAGE))
-    packs_left = (
-        is_transposed
-        and block.columns > 2 * panel_width(costs.instructions, dtype)
-        and block.depth * crowding > costs.first_cache_bytes // 4
-    )
     # In a narrow block, listing the next rows takes longer than waiting for them.
-    is_wide = block.columns >= 2 * UNROLL * height
-    has_turns = block.depth >= 2 * UNROLL * height  # A shallow one has too few to fetch them in.
+    fewest = 2 * UNROLL * min(height, costs.instructions.tile_rows)
+    is_wide = block.columns >= fewest
+    has_turns = block.depth >= fewest  # A shallow one has too few to fetch them in.
     row_bytes = product.rows[-1].left * itemsize if product.rows else 0
-    pieces = _pieces(problem, block, costs)
+    pieces = _pieces(problem, block, costs) if product.is_packed else 1
     numbers = [
-        *(*epilogue, *prologue, batches, rows, columns, depth, product.parts, *block),
+        *(*epilogue, *prologue, batches, rows, columns, unit.words(depth), depth),
+        *(product.parts, *block),
         costs.threads,
         pieces,
         height * max(1, costs.strip_elements // (height * block.columns)),
-        costs.packed_tiles * height if packs_left else 0,
-        problem.right_is_packed,
+        packed_rows,
+        product.is_packed,
         long_tile,
         # Rows that are pages apart would evict those above from their one set of the first cache.
         row_bytes if row_bytes % _PAGE else 0,
@@ -257,12 +276,15 @@ def gemm_numbers(
         is_far(columns * depth) and not prologue.address,
     ]
     streams = streams[:MOST_STREAMS] if has_turns and is_far(rows * columns * len(streams)) else []
+    left_depth = [(axis.extent, axis.left) for axis in product.depth]
+    if not packed_rows:
+        left_depth[-1] = left_depth[-1][0] // unit.depths, left_depth[-1][1] * unit.depths
     groups = [
         [(axis.extent, axis.left) for axis in product.batch],
         [(axis.extent, axis.right) for axis in product.batch],
         [(axis.extent, axis.left) for axis in product.rows],
         [(axis.extent, axis.right) for axis in product.columns],
-        [(axis.extent, axis.left) for axis in product.depth],
+        left_depth,
         [(axis.extent, axis.right) for axis in product.depth],
     ]
     lists = [[len(streams), *chain(*streams)], *[describe_axes(axes, itemsize) for axes in groups]]

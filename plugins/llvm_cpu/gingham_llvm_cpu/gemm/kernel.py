@@ -8,22 +8,21 @@ what comes next: the rows below, the following panels, and the epilogue's operan
 
 from __future__ import annotations
 
-from gingham.plugin import DType
 from gingham_llvm_cpu.gemm.block import GemmTask
-from gingham_llvm_cpu.gemm.blocking import MOST_DEPTH, MOST_ROWS
 from gingham_llvm_cpu.gemm.microkernels import write_multiply
 from gingham_llvm_cpu.gemm.packing import write_pack_left, write_pack_right
 from gingham_llvm_cpu.gemm.prefetching import Prefetcher
 from gingham_llvm_cpu.gemm.tiles import Operand, Panels, Routines, Sums, Tiles
-from gingham_llvm_cpu.integer_dots import IntegerDot
 from gingham_llvm_cpu.ir import POINTER, Module, Value
-from gingham_llvm_cpu.system import CACHE_LINE, InstructionSet
+from gingham_llvm_cpu.system import CACHE_LINE
+from gingham_llvm_cpu.units import Unit
 
 
-def gemm_source(instructions: InstructionSet, dtype: DType, dot: IntegerDot | None = None) -> str:
+def gemm_source(unit: Unit) -> str:
     module = Module()
-    tiles = Tiles(module, instructions, dtype)
-    tiles.routines = Routines(write_multiply(tiles, dot), write_pack_right(tiles))
+    tiles = Tiles.of(module, unit)
+    writers = write_multiply, write_pack_right, write_pack_left
+    tiles.routines = Routines(*[write(tiles) for write in writers])
     _Gemm(tiles).write()
     return str(module)
 
@@ -31,7 +30,6 @@ def gemm_source(instructions: InstructionSet, dtype: DType, dot: IntegerDot | No
 class _Gemm(GemmTask):
     def __init__(self, tiles: Tiles) -> None:
         super().__init__(tiles)
-        self.pack_left = write_pack_left(tiles)
         self._lay_out_packed_left()
         panels = self.given.block_columns // tiles.width
         self.packed_stride = self.given.block_depth * self.panel_row_bytes + CACHE_LINE
@@ -40,30 +38,35 @@ class _Gemm(GemmTask):
 
     def _lay_out_packed_left(self) -> None:
         function, given, tiles = self.function, self.given, self.tiles
-        self.packs_left, step = given.packed_rows.differs(0), tiles.height * tiles.itemsize
-        self.left_stride = given.block_depth * step + CACHE_LINE
-        self.packed_lines = self.table(MOST_ROWS)
-        with function.loop(0, given.packed_rows) as row:
-            within = row % tiles.height * tiles.itemsize
-            self.packed_lines[row] = row // tiles.height * self.left_stride + within
+        self.packs_left = given.packed_rows.differs(0)
+        self.packs_groups = given.packed_rows > tiles.height
         depth = function.select(self.packs_left, given.block_depth, 0)
-        self.packed_depths = self.evenly(MOST_DEPTH, depth, step)
-        self.packed_left = self.take(given.packed_rows // tiles.height * self.left_stride)
+        self.packed_left = self.row_space(tiles, given.packed_rows, depth)
 
     def write(self) -> None:
         function, given = self.function, self.given
-        group_rows = function.select(self.packs_left, given.packed_rows, self.tall)
+        group_rows = function.select(self.packs_groups, given.packed_rows, self.tall)
         with function.loop(self.start, self.end, given.block_depth) as first:
             deep = function.least(self.end - first, given.block_depth)
-            depths = self.offsets(self.table(MOST_DEPTH), given.left_depth, first, deep)
-            rows = Operand(self.left_start, self.rows, self.tall, depths, deep)
+            rows = self._rows(first, deep)
             panels = self._panels(first, deep)
             self.prefetcher.begin(panels, first, deep)
             sums = Sums(self.take(0), given.block_columns, first - self.start)
             is_last = (first + deep).equals(self.end)
             with function.loop(0, self.tall, group_rows) as top:
                 group = rows.part(top, function.least(self.tall - top, group_rows))
-                self._sweep(self._packed(group), top, panels, sums, is_last)
+                self._sweep(self._packed(group, self.packs_groups), top, panels, sums, is_last)
+        self.tiles.release(function)
+
+    def _rows(self, first: Value, deep: Value) -> Operand:
+        """Return a block of the left operand: by elements if it is to be packed, else by words."""
+        function, axes, table = self.function, self.given.left_depth, self.table_of_terms()
+        count = function.variable(deep)
+        with function.when(self.packs_left):
+            count.set(self.terms(table, axes, first, deep)[1])
+        with function.when(~self.packs_left):
+            self.offsets(table, axes, first, deep)
+        return Operand(self.left_start, self.rows, self.tall, table, count.get())
 
     def _sweep(
         self, group: Operand, row_in_block: Value, panels: Panels, block: Sums, is_last: Value
@@ -80,7 +83,8 @@ class _Gemm(GemmTask):
             sums = tiles.below(strip, row - first)
             below = group.part(function.least(end, group.extent - height), height)
             wanted = self.prefetcher.for_tiles(below, sums, top + row, is_last)
-            tiles.multiply(group.part(row, height), panels, sums, wanted)
+            rows = self._packed(group.part(row, height), self.packs_left & ~self.packs_groups)
+            tiles.multiply(rows, panels, sums, wanted)
             is_full = (end - first + tiles.height > given.strip_rows) | end.equals(group.extent)
             with function.when(is_last & is_full):
                 self.finish(top + first, end - first, self.left, self.wide, *strip[:2])
@@ -89,7 +93,7 @@ class _Gemm(GemmTask):
     def _panels(self, first: Value, deep: Value) -> Panels:
         """Return a block of the right operand: packed now, or in weights packed beforehand."""
         function, given, tiles = self.function, self.given, self.tiles
-        packs, table = given.right_is_packed.equals(0), self.table(MOST_DEPTH)
+        packs, table = given.right_is_packed.equals(0), self.table_of_terms()
         place = self.packed_right, self.packed_stride
         with function.when(given.prologue.differs(0)):
             prologue, numbers = (
@@ -99,19 +103,16 @@ class _Gemm(GemmTask):
                 prologue, self.pointers, numbers, first, deep, self.left, self.wide, *place
             )
         with function.when(packs & given.prologue.equals(0)):
-            self.offsets(table, given.right_depth, first, deep)
-            columns = Operand(self.right_start, self.columns, self.wide, table, deep)
-            tiles.pack_right(columns, *place)
+            terms = self.terms(table, given.right_depth, first, deep)
+            tiles.pack_right(Operand(self.right_start, self.columns, self.wide, *terms), *place)
         start = function.select(packs, self.packed_right, self.prepacked(self.left, first))
         stride = function.select(packs, self.packed_stride, given.depth * self.panel_row_bytes)
         return Panels(start, start, stride, self.wide)
 
-    def _packed(self, rows: Operand) -> Operand:
+    def _packed(self, rows: Operand, condition: Value) -> Operand:
         function = self.function
-        with function.when(self.packs_left):
-            function.call(self.pack_left, *rows, self.packed_left, self.left_stride)
-        packed = rows._replace(
-            start=self.packed_left, lines=self.packed_lines, depths=self.packed_depths
-        )
+        with function.when(condition):
+            self.tiles.pack_left(rows, self.packed_left)
+        packed = self.packed_left.holding(rows, self.tiles.unit)
         pairs = zip(packed, rows, strict=True)
-        return Operand(*[function.select(self.packs_left, *pair) for pair in pairs])
+        return Operand(*[function.select(condition, *pair) for pair in pairs])

@@ -7,6 +7,7 @@ panel that will replace its own, and through two of the rows below.
 
 from __future__ import annotations
 
+from gingham.plugin import dtypes
 from gingham_llvm_cpu.forms import Stream
 from gingham_llvm_cpu.gemm.block import GemmTask
 from gingham_llvm_cpu.gemm.blocking import MOST_COLUMNS, MOST_DEPTH, MOST_STREAMS
@@ -14,7 +15,7 @@ from gingham_llvm_cpu.gemm.tiles import LONG_UNROLL, UNROLL, Operand, Panels, Pr
 from gingham_llvm_cpu.ir import INDEX, POINTER, Function, Value, ceil_divide
 from gingham_llvm_cpu.system import CACHE_LINE
 
-_ENTRIES = 8  # Addresses that are listed at once: a tile's height or more.
+_ENTRIES = 8  # Addresses that are listed at once.
 
 
 def _address(pointer: Value) -> Value:
@@ -56,9 +57,12 @@ class Prefetcher:
         self._task, function, width = task, task.function, task.tiles.width
         self._run = ceil_divide(task.wide, width) * width
         self._is_long = task.given.long_tile.differs(0)
-        self._following = _Runs(function, task.table(MOST_DEPTH + MOST_COLUMNS))
-        self._wanted = _Runs(function, task.table(2 * MOST_DEPTH + _ENTRIES * MOST_STREAMS))
-        self._columns, self._depths = task.table(MOST_COLUMNS), task.table(MOST_DEPTH)
+        self._stored_bytes = dtypes.itemsize(task.tiles.unit.stored[0])
+        self._run_terms = self._run * (task.tiles.itemsize // self._stored_bytes)
+        most = 4 * MOST_DEPTH + MOST_COLUMNS
+        self._following = _Runs(function, task.table(most))
+        self._wanted = _Runs(function, task.table(2 * most + task.tiles.height * MOST_STREAMS))
+        self._columns, self._depths = task.table(MOST_COLUMNS), task.table_of_terms()
         self._share = function.variable(0)  # For a row of tiles: bytes if long, and else entries.
         self._ahead = function.variable(0)  # How far they have got.
         self._stride: Value
@@ -99,14 +103,14 @@ class Prefetcher:
             with function.loop(left, left + wide, tiles.width) as column:
                 runs.add_evenly(_address(task.prepacked(column, first)), run_bytes, count)
         with function.when(given.right_is_packed.equals(0)):
-            depths = task.offsets(self._depths, given.right_depth, first, deep)
+            depths, terms = task.terms(self._depths, given.right_depth, first, deep)
             columns = task.offsets(self._columns, given.right_columns, left, wide)
-            is_transposed = task.numbers.at(given.right_depth, INDEX)[2].equals(tiles.itemsize)
+            is_transposed = task.numbers.at(given.right_depth, INDEX)[2].equals(self._stored_bytes)
             with function.when(is_transposed):
-                block = Operand(task.right_start, columns, wide, depths, deep)
-                runs.add_along_depth(block, self._run)
+                block = Operand(task.right_start, columns, wide, depths, terms)
+                runs.add_along_depth(block, self._run_terms)
             with function.when(~is_transposed):
-                runs.add_table(_address(task.right_start.at(columns[0])), depths, deep)
+                runs.add_table(_address(task.right_start.at(columns[0])), depths, terms)
 
     def for_tiles(self, below: Operand, sums: Sums, top: Value, is_last: Value) -> Prefetches:
         """Return what a row of tiles fetches. It begins at row `top` of the result."""
@@ -116,7 +120,8 @@ class Prefetcher:
         self._ahead.set(ahead + share)
         wanted.count.set(0)
         with function.when(given.prefetches_left.differs(0)):
-            wanted.add_along_depth(below, self._run)
+            run = function.select(given.packed_rows.equals(0), self._run, self._run_terms)
+            wanted.add_along_depth(below, run)
         with function.when(task.stays_open & ~self._is_long):
             next_sums = _address(tiles.below(sums, height).start)
             wanted.add_evenly(next_sums, sums.stride * tiles.itemsize, tiles.height)

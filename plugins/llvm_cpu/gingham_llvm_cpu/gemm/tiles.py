@@ -7,17 +7,21 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from gingham.plugin import DType, dtypes
-from gingham_llvm_cpu.ir import INDEX, POINTER, Module, Value, ceil_divide
+from gingham_llvm_cpu.ir import INDEX, POINTER, Function, Module, Value, ceil_divide
 from gingham_llvm_cpu.system import InstructionSet
+from gingham_llvm_cpu.units import Unit, unit_for
 
-UNROLL = 4  # Steps of depth in one turn of the micro-kernel's loop, which makes one prefetch.
+UNROLL = 4  # Words of depth in one turn of the micro-kernel's loop, which makes one prefetch.
 LONG_UNROLL = 8  # The same for long rows. Their prefetches are few, and do best far apart.
 DEEPEST_SWEEP = 4096  # The length of the table with which `sweep` prefetches.
 OPERAND = (POINTER, POINTER, INDEX, POINTER, INDEX)
 
 
 class Operand(NamedTuple):
-    """Element `(line, k)` is at `start + lines[line] + depths[k]`. Lines are rows or columns."""
+    """Element `(line, k)` is at `start + lines[line] + depths[k]`. Lines are rows or columns.
+
+    The packers count `k` in elements, and the micro-kernels in words.
+    """
 
     start: Value
     lines: Value
@@ -25,8 +29,23 @@ class Operand(NamedTuple):
     depths: Value
     depth: Value
 
+    def transposed(self) -> Operand:
+        return Operand(self.start, self.depths, self.depth, self.lines, self.extent)
+
     def part(self, first: Value, count: Value) -> Operand:
         return self._replace(lines=self.lines.at(first, INDEX), extent=count)
+
+
+class RowSpace(NamedTuple):
+    """Room for packed rows, with the tables of their offsets and of their words'."""
+
+    start: Value
+    stride: Value
+    lines: Value
+    depths: Value
+
+    def holding(self, rows: Operand, unit: Unit) -> Operand:
+        return Operand(self.start, self.lines, rows.extent, self.depths, unit.words(rows.depth))
 
 
 class Panels(NamedTuple):
@@ -70,36 +89,59 @@ class Routines(NamedTuple):
 
     multiply: Any
     pack_right: Any
+    pack_left: Any = 0
 
 
 class Tiles:
+    """`dtype` is that of the sums and of the words. Without a `unit`, it is the operands' too."""
+
     routines: Routines
 
-    def __init__(self, module: Module, instructions: InstructionSet, dtype: DType) -> None:
+    def __init__(
+        self, module: Module, instructions: InstructionSet, dtype: DType, unit: Unit | None = None
+    ) -> None:
         self.module, self.instructions, self.dtype = module, instructions, dtype
+        self.unit = unit = unit or unit_for(instructions, dtype)
         self.itemsize = dtypes.itemsize(dtype)
-        self.lanes = instructions.vector_bytes // self.itemsize
-        self.height, self.width = instructions.tile_rows, panel_width(instructions, dtype)
+        self.lanes, self.height, self.width = unit.lanes, unit.height, unit.width
+
+    @classmethod
+    def of(cls, module: Module, unit: Unit) -> Tiles:
+        return cls(module, unit.instructions, unit.sums, unit)
 
     def borrow(self, *addresses: Value) -> None:
         self.routines = Routines(*[each.convert("inttoptr", POINTER) for each in addresses])
 
     @contextlib.contextmanager
     def tile_rows(self, end: Value) -> Iterator[tuple[Value, Value]]:
-        """Loop over the starts and heights of nearly equal tiles: 32 rows are 6, 6, 5, 5, 5, 5."""
+        """Loop over the starts and heights of nearly equal tiles: 32 rows are 6, 6, 5, 5, 5, 5.
+
+        A unit for matrices takes as long over part of one, so all its tiles but the last are whole.
+        """
         function, longest = end.function, self.height
         first = function.variable(0)
         with function.repeat(lambda: first.get() < end):
             left = end - first.get()
-            count = function.variable(longest)
-            with function.when(left < longest * longest):
-                count.set(ceil_divide(left, ceil_divide(left, longest)))
+            count = function.variable(function.least(left, longest))
+            if self.unit.step == 1:
+                with function.when(left < longest * longest):
+                    count.set(ceil_divide(left, ceil_divide(left, longest)))
             yield first.get(), count.get()
             first.set(first.get() + count.get())
 
     def pack_right(self, columns: Operand, panels: Value, stride: Value | int) -> None:
         """Copy columns into panels that are `stride` bytes apart."""
         panels.function.call(self.routines.pack_right, *columns, panels, stride)
+
+    def pack_left(self, rows: Operand, into: RowSpace) -> Operand:
+        """Copy rows to contiguous ones, and return those."""
+        into.start.function.call(self.routines.pack_left, *rows, into.start, into.stride)
+        return into.holding(rows, self.unit)
+
+    def release(self, function: Function) -> None:
+        """End a task that may have multiplied."""
+        if self.unit.is_amx:
+            function.call("llvm.x86.tilerelease")
 
     def multiply(self, rows: Operand, panels: Panels, sums: Sums, wanted: Prefetches) -> None:
         """Multiply up to one tile's rows by all the panels."""

@@ -9,10 +9,10 @@ from gingham.plugin import DType, dtypes
 from gingham.plugin.compiler import Instruction
 from gingham_llvm_cpu.body import lanes_of
 from gingham_llvm_cpu.functions import cast, compute
-from gingham_llvm_cpu.integer_dots import IntegerDot
 from gingham_llvm_cpu.ir import Value
-from gingham_llvm_cpu.shuffles import transposed
+from gingham_llvm_cpu.shuffles import as_words, transposed
 from gingham_llvm_cpu.system import CACHE_LINE, InstructionSet
+from gingham_llvm_cpu.units import RIGHT, Unit
 
 TRANSPOSED_BYTES = 16
 """How much of each column is read at a time, where a column's weights are neighbours."""
@@ -26,7 +26,7 @@ class Format:
     is_transposed: bool
     packed_axis: int | None = None
     scaling: tuple[DType, ...] = ()  # Of the scales and the zeros.
-    dot: IntegerDot | None = None  # None if the product is in float32.
+    dot: Unit | None = None  # For a product of bytes. Others are decoded to float32.
 
     @property
     def bits(self) -> int:
@@ -160,7 +160,7 @@ class Reader:
         """Return the factors in 32 bits of each column."""
         format, dot = self.format, self.format.dot
         if dot and dot.depths == 4:
-            return [self._biased(words, dot)]
+            return [dot.converted(words.viewed_as(format.dtype), RIGHT).viewed_as("int32")]
         if dot:  # Each byte moves to the top of an int16, to get its sign.
             picks = [4 * lane + byte for lane in range(self.lanes) for byte in (0, 0, 1, 1)]
             halves = [
@@ -184,12 +184,4 @@ class Reader:
             start.at(self.function.least(last, line) * self.matrix.stride)
             for line in range(1, dot.depths)
         ]
-        parts = [line.load("int8", lanes) for line in lines]
-        while len(parts) > 1:
-            pairs = zip(parts[::2], parts[1::2], strict=True)
-            parts = [first.shuffled(range(2 * first.lanes), second) for first, second in pairs]
-        order = [line * lanes + lane for lane in range(lanes) for line in range(dot.depths)]
-        return self._biased(parts[0].shuffled(order).resized(dot.dtype).viewed_as("int32"), dot)
-
-    def _biased(self, words: Value, dot: IntegerDot) -> Value:
-        return words ^ (dot.bias * 0x01010101) if dot.bias else words
+        return as_words([dot.converted(line.load("int8", lanes), RIGHT) for line in lines], "int32")

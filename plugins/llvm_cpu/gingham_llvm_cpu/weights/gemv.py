@@ -133,19 +133,19 @@ class _Gemv:
         is_own = (depths >= low) & (depths < high)
         inputs = x.at(window, "float32").load("float32", SCALED_WINDOW)
         is_huge = function.intrinsic("fabs", inputs) > _HUGE
-        pending = function.variable(_as_bits(is_own))
+        pending = function.variable(is_own.lane_bits())
         with function.repeat(lambda: pending.get().differs(0)):
-            lowest = _zero_bits("cttz", pending.get())
+            lowest = pending.get().zero_bits("cttz")
             group = groups.at(lowest, "int32").load("int32")
-            takes_huge = (_as_bits(is_huge) >> lowest & 1).differs(0)
+            takes_huge = (is_huge.lane_bits() >> lowest & 1).differs(0)
             is_member = is_own & groups.load("int32", SCALED_WINDOW).equals(group)
             is_member &= is_huge.equals(takes_huge)
-            members = _as_bits(is_member)
+            members = is_member.lane_bits()
             pending.set(pending.get() & ~members)
             one = function.constant(1, "float32")
             unit, inverse = (function.select(takes_huge, n, one) for n in (_HUGE, 1 / _HUGE))
             self.members.store(function.select(is_member, inputs * inverse, 0))
-            words = window + (lowest & -step), window + SCALED_WINDOW - _zero_bits("ctlz", members)
+            words = window + (lowest & -step), window + SCALED_WINDOW - members.zero_bits("ctlz")
             self._window(self.members.at(-window, "float32"), row, left, words, group, unit)
 
     def _window(
@@ -197,13 +197,3 @@ class _Gemv:
         ):
             sums = self._sums(row, columns - columns % self.width)
             self._sums(row, columns - self.width).store(sums.load(self.format.sums, self.width))
-
-
-def _as_bits(flags: Value) -> Value:
-    return flags.function.emit(INDEX, 1, f"bitcast {flags} to i64")
-
-
-def _zero_bits(intrinsic: str, bits: Value) -> Value:
-    """Count the trailing or the leading zeros of a word that is not zero."""
-    function = bits.function
-    return function.call(f"llvm.{intrinsic}.i64", bits, function.constant(1, "bool"), result=INDEX)

@@ -4,26 +4,28 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from gingham_llvm_cpu.gemm.tiles import panel_width
+from gingham_llvm_cpu.functions import pack
 from gingham_llvm_cpu.ir import INDEX, POINTER, Module, Value
-from gingham_llvm_cpu.system import InstructionSet
+from gingham_llvm_cpu.shuffles import as_words
+from gingham_llvm_cpu.units import RIGHT, Unit
 from gingham_llvm_cpu.weights.formats import Format, Matrix, Reader
 
 _LINES = 16  # Decoded a vector of columns at a time, while as many more are fetched.
 
 
-def prologue_source(format: Format, instructions: InstructionSet) -> str:
+def prologue_source(format: Format, unit: Unit) -> str:
     """It takes a range of words of depth, one of columns, and the panels with their stride."""
     module = Module()
     function = module.function("kernel", POINTER, POINTER, *[INDEX] * 4, POINTER, INDEX)
     pointers, numbers, first, deep, left, wide, panels, panel_stride = function.arguments
     matrix = Matrix(*[numbers[index] for index in range(len(Matrix._fields))])
-    reader = Reader(format, instructions, pointers, matrix)
-    width, lanes, end = panel_width(instructions, "float32"), reader.lanes, first + deep
-    block = deep + format.step if format.is_transposed else _LINES * format.step // format.word
+    reader = Reader(format, unit.instructions, pointers, matrix)
+    width, lanes, depths = unit.width, reader.lanes, unit.depths
+    step, end = max(format.step, depths), (first + deep) * depths
+    block = deep * depths + step if format.is_transposed else _LINES * format.step
     ahead = matrix.stride * (lanes if format.is_transposed else _LINES)
     with (
-        function.loop(first & -format.step, end, block) as top,
+        function.loop(first * depths & -step, end, block) as top,
         function.loop(0, wide, lanes) as vector,
     ):
         # A vector that would pass the last column is read and written further left. Lanes that then
@@ -32,14 +34,23 @@ def prologue_source(format: Format, instructions: InstructionSet) -> str:
         panel = panels.at(vector // width * panel_stride)
         lines = panel.at(column - left - (vector & -width) - first * width, format.sums)
         scaled = _scaler(reader, column)
-        with function.loop(top, function.least(top + block, end), format.step) as word:
-            start = reader.address(word, column)
-            reader.prefetch(word, column, lanes, ahead)
-            for offset, factor in enumerate(reader.factors(start, word)):
-                depth = word + offset
-                with function.when((depth - first).bits_as("uint64") < deep):
-                    lines.at(depth * width, format.sums).store(scaled(factor, depth))
+        with function.loop(top, function.least(top + block, end), step) as depth:
+            codes = []
+            for skipped in range(0, step, format.step):
+                reader.prefetch(depth + skipped, column, lanes, ahead)
+                codes += reader.factors(reader.address(depth + skipped, column), depth + skipped)
+            for offset in range(0, step, depths):
+                word = (depth + offset) >> (depths - 1)
+                with function.when((word - first).bits_as("uint64") < deep):
+                    weights = [scaled(codes[n], depth + n) for n in range(offset, offset + depths)]
+                    lines.at(word * width, unit.sums).store(_word(weights, unit))
     return str(module)
+
+
+def _word(weights: list[Value], unit: Unit) -> Value:
+    if unit.depths == 1:
+        return weights[0]
+    return as_words([pack(x, unit.factors[RIGHT], unit.instructions) for x in weights], unit.sums)
 
 
 def _scaler(reader: Reader, column: Value) -> Callable[[Value, Value], Value]:
