@@ -38,6 +38,10 @@ class TracingError(GinghamError, TypeError):
     """A traced tensor was used where its value is needed, or after its trace ended."""
 
 
+class ImpureError(TracingError):
+    """A function's Python gives something else each time it runs, so no one trace stands for it."""
+
+
 class DeviceError(GinghamError, RuntimeError):
     """A device is missing or broken, or cannot do what is asked of it."""
 

@@ -18,20 +18,27 @@ class LruCache(Generic[Value]):
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
         self._values: OrderedDict[Hashable, Value] = OrderedDict()
-        self._making = threading.RLock()
+        self._renew_locks()
         _caches.add(self)
 
+    def _renew_locks(self) -> None:
+        self._making = threading.RLock()
+        self._using = threading.RLock()  # Held briefly, so that a hit never waits for `make`.
+
     def get(self, key: Hashable, make: Callable[[], Value]) -> Value:
-        try:
-            self._values.move_to_end(key)
-            return self._values[key]
-        except KeyError:
-            pass
+        with self._using:
+            try:
+                self._values.move_to_end(key)
+                return self._values[key]
+            except KeyError:
+                pass
         with self._making:
             if key in self._values:
                 return self._values[key]
-            value = self._values[key] = make()
-            self._trim()
+            value = make()
+            with self._using:
+                self._values[key] = value
+                self._trim()
             return value
 
     def _trim(self) -> None:
@@ -39,10 +46,12 @@ class LruCache(Generic[Value]):
             self._values.popitem(last=False)
 
     def values(self) -> list[Value]:
-        return list(self._values.values())
+        with self._using:
+            return list(self._values.values())
 
     def clear(self) -> None:
-        self._values.clear()
+        with self._using:
+            self._values.clear()
 
 
 _caches: weakref.WeakSet[LruCache[Any]] = weakref.WeakSet()
@@ -51,7 +60,7 @@ _caches: weakref.WeakSet[LruCache[Any]] = weakref.WeakSet()
 def _renew_locks() -> None:
     """A thread that held a lock at the fork is not in the child to release it."""
     for cache in _caches:
-        cache._making = threading.RLock()
+        cache._renew_locks()
 
 
 if hasattr(os, "register_at_fork"):

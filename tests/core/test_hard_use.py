@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -11,9 +12,9 @@ import numpy as np
 import pytest
 
 from gingham import DeviceError, grad, jit, ops
-from gingham.devices import Interpreter, Traits, using
+from gingham.devices import Interpreter, Traits, find_device, using
 from gingham.ops.graph import ancestors
-from gingham.tensor import State, apply, as_tensor
+from gingham.tensor import State, apply, as_tensor, cond, scan, while_loop
 
 LARGE = (600, 2000)  # Past the sizes that NumPy computes at once.
 
@@ -188,6 +189,53 @@ def test_ctrl_c_waits_for_the_end_of_the_step():
     assert (a.numpy(), b.numpy()) == (-1, 3)
     step()
     assert (a.numpy(), b.numpy()) == (1, 4)
+
+
+@pytest.mark.parametrize("device", ["llvm_cpu", "opencl:0"])
+@pytest.mark.parametrize("is_counted", [False, True])
+def test_ctrl_c_stops_a_sampling_loop_and_puts_its_seed_back(device, is_counted):
+    seed, turns = State(as_tensor(0)), 2**31 - 1  # Minutes, at the least.
+
+    def turn(x):
+        seed.write(seed.read() + 1)
+        return (x @ x + seed.read()) % 3
+
+    @jit
+    def sample(x, goes_on):
+        def loop():
+            if is_counted:
+                return scan(lambda x, _: (turn(x), None), x, None, turns)[0]
+            return while_loop(lambda _: seed.read() < turns, turn, x)
+
+        return cond(goes_on, loop, lambda: turn(x))
+
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with using(find_device(device, "the test")):
+            sample(x := np.ones((8, 8), "float32"), np.False_)
+            with pytest.raises(KeyboardInterrupt):
+                threading.Timer(0.2, signal.raise_signal, [signal.SIGINT]).start()
+                sample(x, np.True_)
+            assert seed.numpy() == 1
+            sample(x, np.False_)
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert seed.numpy() == 2
+
+
+def test_threads_meet_new_shapes_while_others_run_known_ones():
+    double, interval = jit(lambda x: x + x), sys.getswitchinterval()
+
+    def run(sizes):
+        with using(find_device("numpy", "the test")):
+            return all(double(np.ones(size, "float32")).numpy().sum() == 2 * size for size in sizes)
+
+    sys.setswitchinterval(1e-5)
+    try:
+        with ThreadPoolExecutor(3) as pool:
+            assert all(pool.map(run, [[*range(30)] * 100, range(30, 300), range(300, 30, -1)]))
+    finally:
+        sys.setswitchinterval(interval)
 
 
 def test_ctrl_c_while_tracing_leaves_the_thread_usable():

@@ -33,7 +33,7 @@ def test_an_attribute_is_seen_and_switching_it_back_is_free():
 
 def test_an_attribute_that_keeps_changing_is_named():
     model = Scaled()
-    with pytest.warns(UserWarning, match="keeps happening to scale"):
+    with pytest.warns(UserWarning, match=r"keeps happening to Scaled\.scale"):
         for scale in range(10):
             model.scale = scale
             assert_close(model.predict_on_batch(X), X * scale)
@@ -184,3 +184,82 @@ def test_a_step_of_ones_own_sees_its_optimizer_change():
     optimizer.clipvalue = 0.25
     step()
     assert weight.numpy() == 0.25
+
+
+class Reading(layers.Layer):
+    def __init__(self, read, held):
+        super().__init__()
+        self.read, self._held = read, held
+
+    def call(self, x):
+        return x * self.read(self._held)
+
+
+CALLS = {
+    "predict": lambda model: model.predict_on_batch(ONES)[0, 0],
+    "evaluate": lambda model: model.evaluate(ONES, 0 * ONES, verbose=0),
+    "fit": lambda model: model.fit(ONES, 0 * ONES, verbose=0).history["loss"][0],
+}
+
+
+@pytest.mark.parametrize("way", CALLS)
+@pytest.mark.parametrize(
+    ("make", "read", "change"),
+    [
+        (lambda: [1.0], sum, lambda held: held.append(2.0)),
+        (lambda: {"by": 1}, lambda held: held["by"], lambda held: held.update({"by": 3})),
+        (lambda: np.ones(1), lambda held: held, lambda held: held.fill(3)),
+        (Annealer, lambda held: held.beta, lambda held: setattr(held, "beta", 3)),
+    ],
+)
+def test_what_a_layer_holds_is_changed_in_place(way, make, read, change):
+    (model := unit()).add(layer := Reading(read, make()))
+    model.compile(keras.optimizers.SGD(0.0), "mae")
+    assert CALLS[way](model) == 1
+    change(layer._held)
+    assert CALLS[way](model) == 3
+
+
+def test_a_global_in_a_loss_a_lambda_and_a_step_of_ones_own(monkeypatch):
+    class Own(keras.Sequential):
+        def test_step(self, data):
+            return {"own": super().test_step(data)["loss"] * RATE}
+
+    model = Own([keras.Input((1,)), layers.Lambda(lambda x: x * RATE)])
+    model.compile("sgd", lambda truth, guess: guess * RATE)
+    for rate in (2.0, 3.0):
+        monkeypatch.setitem(globals(), "RATE", rate)
+        assert model.test_on_batch(ONES, ONES, return_dict=True)["own"] == rate**3
+
+
+def test_a_stock_layers_list_and_an_array_in_a_graph_on_every_call():
+    x, mask, scaling = keras.Input((1,)), np.ones(1, "float32"), layers.Rescaling([1.0])
+    model = keras.Model(x, scaling(x) * mask)
+    for value in range(24):
+        if value % 12 == 10:
+            scaling.scale[0] += 1
+        if value % 12 == 11:
+            mask += 1
+        assert model(ONES)[0, 0] == model.predict_on_batch(ONES)[0, 0] == scaling.scale[0] * mask[0]
+
+
+def test_numpys_random_numbers_differ_from_batch_to_batch():
+    model = keras.Sequential([keras.Input((1,)), layers.Lambda(lambda x: x + np.random.rand())])
+    with pytest.warns(UserWarning, match="predict step .* not compiled.*keras.random"):
+        assert len(set(model.predict(ONES, batch_size=1, verbose=0).ravel())) == 4
+
+
+def test_scratch_attributes_and_eager_calls_compile_nothing():
+    class Noting(Scaled):
+        def call(self, x):
+            self.rows, self.last = x.shape[0], x
+            self.add_loss(x.sum())
+            return super().call(self.last) * self.rows
+
+    (model := Noting()).build((None, 3))
+    for _ in range(3):
+        for rows in (2, 4):
+            assert_close(model.predict_on_batch(X[:rows]), X[:rows] * rows)
+            model(X[:1])
+    assert not model.predict_function.programs.changes
+    assert not model.predict_function.programs.current()._compiled.versions.changes

@@ -13,13 +13,14 @@ import numpy as np
 from gingham import dtypes
 from gingham.collector import collector_paused
 from gingham.devices import Buffer, Device, Executable, Roles, Run, compile_on, current_device
-from gingham.errors import TracingError, warn
+from gingham.errors import ImpureError, TracingError, warn
 from gingham.feeds import to_array
 from gingham.ops import Graph, Spec
+from gingham.ops.control import HigherOrder, While
 from gingham.ops.elementwise import select
 from gingham.ops.node import next_serial
 from gingham.tensor import trees
-from gingham.tensor.attributes import Readings
+from gingham.tensor.changes import Effects, Readings, Tracked
 from gingham.tensor.checks import Checks, armed
 from gingham.tensor.context import context
 from gingham.tensor.evaluation import close_over
@@ -27,7 +28,7 @@ from gingham.tensor.interrupts import Uninterrupted
 from gingham.tensor.nans import watched
 from gingham.tensor.signatures import Shared, Signatures
 from gingham.tensor.state import State, ledger, state_of
-from gingham.tensor.static import StaticArguments
+from gingham.tensor.static import Static, StaticArguments
 from gingham.tensor.storage import Storage
 from gingham.tensor.tensor import Tensor, as_tensor, flush
 from gingham.tensor.tracing import Trace
@@ -36,7 +37,8 @@ Notes = dict[Any, Any]
 
 # Bounds, from measurements, on what any signature holds and on a node's share of its plan.
 _SIGNATURE_BYTES, _NODE_BYTES = 2**16, 600
-_CHANGES_BEFORE_WARNING = 8
+_SEED_BYTES = 64  # All that a sampling loop assigns is seeds and counters.
+_LONG_LOOP = 2**28  # Work that takes milliseconds on any device, beside which copies cost nothing.
 _ARRAYS = (Tensor, np.ndarray, np.generic)
 
 
@@ -78,6 +80,8 @@ class Compiled:
         constants = self._shared.new_bytes(traced.constants)
         self.held_bytes = _SIGNATURE_BYTES + _NODE_BYTES * len(traced.graph.nodes) + constants
         self._saved_bytes = 0
+        is_cheap_to_undo = all(state.spec.nbytes <= _SEED_BYTES for state in traced.writes)
+        self._may_be_cut_short = is_cheap_to_undo and _has_long_loop(traced.graph)
 
     @property
     def executable(self) -> Executable:
@@ -112,8 +116,22 @@ class Compiled:
                 run = self._bind(executable)
             ledger.changes += 1
             ledger.last_writer = self._identity
+            if self._may_be_cut_short:
+                return self._undoable(run, arguments)
             with Uninterrupted():
                 return run(arguments)
+
+    def _undoable(self, run: Run, arguments: list[Buffer]) -> list[Buffer]:
+        """Let Ctrl-C stop the run, and then put the variables back."""
+        device, states = self.device, self.traced.writes
+        saved = [device.copy(x, state.spec) for x, state in zip(self._updated, states, strict=True)]
+        try:
+            return run(arguments)
+        except BaseException:
+            with Uninterrupted():
+                for state, buffer in zip(states, saved, strict=True):
+                    state.write_now(Tensor(Storage.of_buffer(state.spec, device, buffer)))
+            raise
 
     def _read(self, executable: Executable, arguments: list[Buffer]) -> list[Buffer]:
         """Run without the lock, and again with it only if another thread moved the variables."""
@@ -151,36 +169,50 @@ class Compiled:
         return self._run
 
 
-class _Version:
-    """What has been compiled of a function while the settings that it reads had certain values."""
+class Version:
+    """What has been compiled of a function while the values that it reads stayed the same."""
 
-    def __init__(self, name: str) -> None:
-        self.readings = Readings()
+    def __init__(self, name: str, readings: Readings) -> None:
+        self.readings = readings
         self.compiled: Signatures[Compiled] = Signatures(name)
         self.notes: Notes = {}
+        self.impure: dict[Hashable, str] = {}
+        """Why some signatures cannot be compiled."""
 
 
 class Jitted:
     """What `jit` returns."""
 
-    def __init__(self, function: Callable[..., Any], static: StaticArguments | None = None) -> None:
+    __wrapped__: Callable[..., Any]
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        static: StaticArguments | None = None,
+        quiet: bool = False,
+    ) -> None:
+        """If `quiet`, the caller deals with values that keep changing."""
         functools.update_wrapper(self, function, updated=())
         self._function = function if static is None else static.call
         self._static = static
         self._name = getattr(function, "__qualname__", "A function")
-        self._versions = [_Version(self._name)]
-        self._changes = 0
+        self.versions = Tracked(functools.partial(Version, self._name), "" if quiet else self._name)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         leaves, structure = self._arguments(args, kwargs)
-        if context.scope is not None:  # Part of a larger trace, or of a gradient.
-            tensors = [as_tensor(leaf) if isinstance(leaf, _ARRAYS) else leaf for leaf in leaves]
-            args, kwargs = trees.unflatten(structure, tensors)
-            return self._function(*args, **kwargs)
-        return self._find(leaves, structure)([x for x in leaves if isinstance(x, _ARRAYS)])
+        if context.scope is None:  # Or else it is part of a larger trace, or of a gradient.
+            try:
+                compiled = self._find(leaves, structure)
+            except ImpureError as error:
+                warn(f"{self._name} is not compiled, which is slow. {error}")
+            else:
+                return compiled([x for x in leaves if isinstance(x, _ARRAYS)])
+        tensors = [as_tensor(leaf) if isinstance(leaf, _ARRAYS) else leaf for leaf in leaves]
+        args, kwargs = trees.unflatten(structure, tensors)
+        return self._function(*args, **kwargs)
 
     def compiled_for(self, *args: Any, **kwargs: Any) -> Compiled:
         """Trace for these arguments, without compiling or running."""
@@ -195,41 +227,42 @@ class Jitted:
     def _find(self, leaves: list[Any], structure: trees.Structure) -> Compiled:
         device, rules = current_device(), (dtypes.default_float(), dtypes.narrows())
         key = (device, rules, structure, *map(_signature, leaves))
-        version = self._current_version()
-        return version.compiled.get(key, lambda: self._make(leaves, structure, device, version))
+        version = self.versions.current()
+        return version.compiled.get(key, lambda: self._make(leaves, structure, key, version))
 
     def _make(
-        self, leaves: list[Any], structure: trees.Structure, device: Device, version: _Version
+        self, leaves: list[Any], structure: trees.Structure, key: Hashable, version: Version
     ) -> Compiled:
+        if key in version.impure:
+            raise ImpureError(version.impure[key])
         # Tools look at a function's first graph. A thousand would slow Python's collector down.
         is_first = not version.compiled.values()
-        with version.readings.recording():
-            traced = self._trace(leaves, structure, version.notes)
-        return Compiled(traced, device, version.notes, keeps_graph=is_first)
-
-    def _current_version(self) -> _Version:
-        versions = self._versions
-        if versions[0].readings.still_hold():
-            return versions[0]
-        version = next((each for each in versions[1:] if each.readings.still_hold()), None)
-        self._changes += version is None
-        if version is None and self._changes == _CHANGES_BEFORE_WARNING:
-            names = ", ".join(versions[0].readings.changes())
-            warn(
-                f"{self._name} is compiled again whenever a setting that it reads changes, which "
-                f"is slow, and this keeps happening to {names}. Keep a changing number in a "
-                "keras.Variable."
-            )
-        self._versions = [version or _Version(self._name), versions[0]]  # Switching back is free.
-        return self._versions[0]
+        try:
+            traced = self._trace(leaves, structure, version)
+        except ImpureError as error:
+            version.impure[key] = str(error)
+            raise
+        return Compiled(traced, current_device(), version.notes, keeps_graph=is_first)
 
     @collector_paused()
-    def _trace(self, leaves: list[Any], structure: trees.Structure, notes: Notes) -> Traced:
+    def _trace(self, leaves: list[Any], structure: trees.Structure, version: Version) -> Traced:
+        """Trace again after a call that set things up, such as new variables or a cache."""
+        static = [x.value if type(x) is Static else x for x in leaves if not isinstance(x, _ARRAYS)]
+
+        def attempt() -> tuple[Traced, Trace, Effects]:
+            with version.readings.recording(self.__wrapped__, static) as effects:
+                traced, trace = self._trace_once(leaves, structure, version.notes)
+            return traced, trace, effects
+
         flush()
-        traced, first = self._trace_once(leaves, structure, notes)
+        traced, first, effects = attempt()
         if first.created:  # Variables that the first call made are state from now on.
-            traced, _ = self._trace_once(leaves, structure, notes)
+            traced, _, effects = attempt()
             first.rewind(traced.writes)
+        if effects:
+            again, _, repeated = attempt()
+            _require_pure(effects, repeated, _are_alike(traced, again))
+            traced = again
         return traced
 
     def _trace_once(
@@ -267,7 +300,8 @@ def jit(
 
     Tensors and NumPy arrays, in any nest of lists, tuples and dicts, are its inputs. Each new value
     of another argument traces it again. Variables that it reads or assigns are read and assigned on
-    every call, but its other Python side effects happen only while it is traced.
+    every call, and a change to a Python value that it reads traces it again. Its other side effects
+    happen only while it is traced.
 
     A static argument reaches `function` as it is, even if it holds NumPy numbers. Without a
     function, this returns a decorator.
@@ -279,6 +313,44 @@ def jit(
     if static_argnums == () and static_argnames == ():
         return Jitted(function)
     return Jitted(function, StaticArguments(function, static_argnums, static_argnames))
+
+
+def _are_alike(one: Traced, other: Traced) -> bool:
+    pairs = zip(one.constants, other.constants, strict=True)
+    return one.graph == other.graph and all(
+        a is b or a.array().tobytes() == b.array().tobytes() for a, b in pairs
+    )
+
+
+def _require_pure(first: Effects, second: Effects, are_alike: bool) -> None:
+    """Judge two traces in a row. What only the first did was setting up."""
+    if changed := [first.changed[key] for key in first.changed.keys() & second.changed.keys()]:
+        for place in changed:
+            place.put_back()
+        raise ImpureError(
+            f"Each time that it runs, its Python reads and changes {changed[0].name}. Keep that "
+            "in a keras.Variable."
+        )
+    if first.has_drawn and second.has_drawn:
+        raise ImpureError(
+            "It draws random numbers from NumPy or Python, which a compiled function would draw "
+            "only once. Use keras.random, with a keras.random.SeedGenerator."
+        )
+    if not are_alike and not first.changed and not first.has_drawn:
+        raise ImpureError(
+            "Its Python gives other numbers each time that it runs, as a clock, an iterator or a "
+            "new random generator does. Pass those as arguments, or use keras.random."
+        )
+
+
+def _has_long_loop(graph: Graph) -> bool:
+    return any(
+        isinstance(node.op, While)
+        or node.op.work(node) > _LONG_LOOP
+        or any(map(_has_long_loop, node.op.graphs))
+        for node in graph.nodes
+        if isinstance(node.op, HigherOrder)
+    )
 
 
 def _spec(array: Any) -> Spec:

@@ -15,14 +15,14 @@ from gingham.tensor.tensor import Tensor
 
 
 @dataclass(frozen=True)
-class _Static:
+class Static:
     """One leaf, which hides the nests and NumPy numbers in `value` from the tracer."""
 
     key: Hashable
     value: Any = field(compare=False)
 
     @classmethod
-    def of(cls, value: Any, name: int | str) -> _Static:
+    def of(cls, value: Any, name: int | str) -> Static:
         leaves, structure = trees.flatten(value)
         for leaf in leaves:
             if isinstance(leaf, Tensor) or not isinstance(leaf, Hashable):
@@ -69,8 +69,8 @@ class StaticArguments:
     def marked(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, Any]:
         chosen = {at + len(args) if at < 0 else at for at in self._positions}
         return (
-            tuple([_Static.of(x, at) if at in chosen else x for at, x in enumerate(args)]),
-            {name: _Static.of(x, name) if name in self._names else x for name, x in kwargs.items()},
+            tuple([Static.of(x, at) if at in chosen else x for at, x in enumerate(args)]),
+            {name: Static.of(x, name) if name in self._names else x for name, x in kwargs.items()},
         )
 
     def call(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -80,4 +80,4 @@ class StaticArguments:
 
 
 def _unmarked(argument: Any) -> Any:
-    return argument.value if isinstance(argument, _Static) else argument
+    return argument.value if isinstance(argument, Static) else argument

@@ -13,9 +13,27 @@ from keras.src.backend.common.stateless_scope import get_stateless_scope
 from keras.src.backend.common.symbolic_scope import in_symbolic_scope
 
 from gingham.tensor import State, Tensor, arithmetic, scalar, untraced
+from gingham.tensor.changes import note_edit, note_read
 from gingham.tensor.context import context, set_aside
 from keras_gingham.src.distribution_lib import require_no_sharding
 from keras_gingham.src.ops.core.tensors import convert_to_tensor
+
+
+class _Setting:
+    """An attribute of a variable that decides what a step does with it."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, variable: Any, owner: type | None = None) -> Any:
+        if variable is None:
+            return self
+        note_read(variable, self._name)
+        return vars(variable)[self._name]
+
+    def __set__(self, variable: Any, value: Any) -> None:
+        vars(variable)[self._name] = value
+        note_edit(variable, self._name)
 
 
 class Variable(KerasVariable):
@@ -23,6 +41,7 @@ class Variable(KerasVariable):
 
     __array_priority__ = 100  # So that `array * variable` is a tensor.
     _state: State | None = None  # None until the StatelessScope that made the variable ends.
+    _trainable, _regularizer, _constraint = _Setting(), _Setting(), _Setting()
 
     def __init__(self, initializer: Any, *args: Any, **kwargs: Any) -> None:
         # Random weights that a saved model's replace are then never computed.

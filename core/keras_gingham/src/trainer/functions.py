@@ -9,15 +9,18 @@ from keras.src.backend.common import KerasTensor
 
 import gingham
 from gingham.collector import collections_skipped
+from gingham.tensor.changes import Tracked
 from keras_gingham.src import patches, widths
 from keras_gingham.src.layer import in_layer_call
 from keras_gingham.src.trainer.calls import DirectCalls
 from keras_gingham.src.trainer.columns import FittedColumns
 from keras_gingham.src.trainer.lookups import LookedUp
 from keras_gingham.src.trainer.programs import Step
-from keras_gingham.src.trainer.revisions import PerRevision, plain_attributes
 from keras_gingham.src.trainer.steps import Steps
 from keras_gingham.src.trainer.stretches import run_graph
+from keras_gingham.src.trainer.watching import watch_keras
+
+watch_keras()
 
 
 @cache
@@ -49,7 +52,7 @@ class Functions(Steps):
             stretches=None,
             generate=None,
             columns=FittedColumns(),
-            calls=PerRevision(self, partial(DirectCalls, self)),
+            calls=Tracked.made_by(partial(DirectCalls, self)),
         )
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -100,9 +103,5 @@ def _function(model: Any, phase: str, force: bool) -> Callable[..., Any]:
 
 
 def _compiled_generation(model: Any, step: Callable[..., Any]) -> Callable[..., Any]:
-    versions = PerRevision(
-        model,
-        lambda: step if model.run_eagerly else gingham.jit(step),
-        lambda model: plain_attributes(getattr(model, "sampler", None)),
-    )
-    return lambda *args, **kwargs: versions.refreshed()(*args, **kwargs)
+    compiled = gingham.jit(step)
+    return lambda *args, **kwargs: (step if model.run_eagerly else compiled)(*args, **kwargs)

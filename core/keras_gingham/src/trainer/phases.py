@@ -37,8 +37,7 @@ class Phase:
         self._has_run = False
         getattr(model, f"make_{name}_function")()
         self._step: Step = model._gingham.steps.get(name) or model._step_type(model, name)
-        programs = self._step.programs
-        self.reader = (programs.current() if name == "predict" else programs.refreshed()).reader
+        self.reader = self._step.programs.current().reader
 
     def take(
         self,
@@ -138,7 +137,6 @@ class Phase:
 
     def measure_epoch(self, callbacks: CallbackList) -> Logs:
         """Run an epoch of training or testing, and return its results as numbers."""
-        self._step.programs.refreshed()  # A callback may have changed the optimizer or the loss.
         logs = self.run_epoch(callbacks)
         if logs is None:
             self.feed.epochs._interrupted_warning()

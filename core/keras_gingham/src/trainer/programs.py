@@ -1,4 +1,4 @@
-"""A step made ready to run: built, traced and checked against, for one revision of its model."""
+"""A step made ready to run: built, traced and checked against, for a model with certain layers."""
 
 import warnings
 from collections.abc import Callable, Hashable
@@ -10,22 +10,18 @@ from keras.src import tree
 from keras.src.trainers.trainer import model_supports_jit
 
 import gingham
-from gingham.errors import TracingError
+from gingham.errors import ImpureError, TracingError, warn
 from gingham.lru import LruCache
 from gingham.tensor import as_tensor
+from gingham.tensor.changes import Tracked, follow
 from gingham.tensor.foreign import ForeignCallError
-from keras_gingham.src.trainer import building, gaps, ids, lookups, other_backends, revisions
+from keras_gingham.src.trainer import building, gaps, ids, lookups, other_backends
 from keras_gingham.src.trainer.examples import Examples, Reader
 from keras_gingham.src.trainer.outputs import concatenated, to_numpy
 from keras_gingham.src.trainer.steps import Steps, is_overridden
 from keras_gingham.src.widths import declared_in
 
 _MOST_REHEARSALS = 4096  # More than a compiled function has signatures. Each is a few numbers.
-_FURTHER_SETTINGS = {
-    "train": revisions.training_settings,
-    "test": revisions.loss_settings,
-    "predict": revisions.no_settings,
-}
 
 
 class Step:
@@ -33,8 +29,7 @@ class Step:
 
     def __init__(self, model: Any, phase: str) -> None:
         self._phase = phase
-        make = partial(self.program, model, phase)
-        self.programs = revisions.PerRevision(model, make, _FURTHER_SETTINGS[phase])
+        self.programs = Tracked.made_by(partial(self.program, model, phase))
 
     @staticmethod
     def program(model: Any, phase: str) -> "Program":
@@ -114,6 +109,11 @@ class Program:
         return gingham.jit(step)
 
     def _turn_eager(self, error: TracingError) -> None:
+        if isinstance(error, ImpureError):
+            self._is_eager = True
+            name = f"The {self._phase} step of model {self._model.name!r}"
+            warn(f"{name} is not compiled, which is slow. {error}")
+            return
         if not _may_run_eagerly(self._model, error):
             raise error
         self._is_eager = True
@@ -143,6 +143,7 @@ class Program:
             building.build_optimizer(self._model)
 
     def _traced(self, batch: Any, is_guarded: bool) -> tuple[Any, ids.Limits]:
+        follow(getattr(self._model, f"{self._phase}_step"))
         try:
             return ids.traced_with_limits(self._model, self._step_for(is_guarded), batch)
         finally:
@@ -154,7 +155,7 @@ class Rehearsals:
 
     def __init__(self, model: Any) -> None:
         self._model = model
-        self._limits: LruCache[ids.Limits] = LruCache(_MOST_REHEARSALS)
+        self._known = Tracked(lambda readings: (readings, LruCache[ids.Limits](_MOST_REHEARSALS)))
 
     def limits(self, step: Callable[[Any], Any], batch: Any) -> ids.Limits:
         key: Hashable = tuple(
@@ -162,7 +163,13 @@ class Rehearsals:
             for path, leaf in tree.flatten_with_path(batch)
             if hasattr(leaf, "shape")
         )
-        return self._limits.get(key, lambda: ids.limits_by_rehearsal(self._model, step, batch))
+        readings, known = self._known.current()
+
+        def rehearse() -> ids.Limits:
+            with readings.recording(is_deep=False):
+                return ids.limits_by_rehearsal(self._model, step, batch)
+
+        return known.get(key, rehearse)
 
 
 def _may_run_eagerly(model: Any, error: TracingError) -> bool:

@@ -6,9 +6,8 @@ side effects, so it alone runs on every call.
 
 import itertools
 import math
-import operator
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from keras.src import tree
@@ -22,7 +21,7 @@ import gingham
 from gingham.tensor import Tensor
 from gingham.tensor.context import context
 from gingham.tensor.evaluation import SMALL_OP
-from keras_gingham.src.layer import BOOKKEEPING
+from gingham.tensor.jit import Jitted
 from keras_gingham.src.trainer import lookups
 
 Values = dict[int, Any]
@@ -30,7 +29,7 @@ Values = dict[int, Any]
 
 _PATIENCE = 8  # Calls of a small model, which NumPy runs in less time than one kernel compiles.
 _FEWEST_LAYERS = 4  # A shorter stretch gains more from being fused with its neighbours.
-_EAGER_VERSIONS = 4  # Layers that change more often than this must stay put for `_PATIENCE` calls.
+_EAGER_VERSIONS = 4  # Layers that change more often than this wait ever longer to be compiled.
 
 
 def run_graph(graph: Any, inputs: Sequence[Any]) -> Any | None:
@@ -97,65 +96,39 @@ def _module_of(code: Any) -> str:
 
 
 class _Stretch:
-    """Consecutive nodes of a graph. They are compiled while they are stock and stay the same."""
+    """Consecutive nodes of a graph. They are compiled while they are stock."""
 
     def __init__(self, nodes: list[Any], wanted: set[int], is_long: bool) -> None:
-        self._nodes, self._is_long = nodes, is_long
+        self._nodes = nodes
         made = {id(y): None for node in nodes for y in node.outputs}
         read = {id(x): None for node in nodes for x in node.input_tensors}
         self.inputs = [each for each in read if each not in made]
         self._outputs = [each for each in made if each in wanted]
-        self._versions = 0
-        self._begin_version()
-
-    def _begin_version(self) -> None:
-        self._layers = [layer for node in self._nodes for layer in _layers_of(node)]
-        compiles = self._is_long and all(map(_is_stock, self._nodes))
-        self._compiled = gingham.jit(self._traced) if compiles else None
-        self._calls: Counter[Hashable] = Counter()
-        self._versions += 1
-        variables = [
-            each for layer in self._layers for each in getattr(layer, "_trainable_variables", ())
-        ]
+        compiles = is_long and all(map(_is_stock, nodes))
+        self._compiled = Jitted(self._traced, quiet=True) if compiles else None
+        layers = [layer for node in nodes for layer in _layers_of(node)]
+        variables = [x for layer in layers for x in getattr(layer, "_trainable_variables", ())]
         self._weights = sum(math.prod(variable.shape) for variable in variables)
-        self._remember()
-
-    def _remember(self) -> None:
-        self._attributes = [(type(layer).call, dict(vars(layer))) for layer in self._layers]
-
-    def _has_changed(self) -> bool:
-        """Compare every attribute, since a user's layer may set one in the middle of a call."""
-        for layer, (call, before) in zip(self._layers, self._attributes, strict=True):
-            now = vars(layer)
-            if type(layer).call is not call:
-                return True
-            if len(now) != len(before) or any(map(operator.is_not, now.values(), before.values())):
-                names = (now.keys() | before.keys()) - BOOKKEEPING
-                if any(now.get(name, now) is not before.get(name, before) for name in names):
-                    return True
-        return False
 
     def run(self, values: Values) -> None:
         """Add the values that later nodes need."""
-        if self._compiled is not None and self._has_changed():
-            self._begin_version()
         inputs = [values[each] for each in self.inputs]
         if self._compiled is None or not self._run_compiled(self._compiled, inputs, values):
             self._run_nodes(values)
-            if self._compiled is not None:
-                self._remember()  # Some of Keras's layers keep notes on themselves.
 
-    def _run_compiled(
-        self, compiled: Callable[..., Any], inputs: list[Any], values: Values
-    ) -> bool:
-        if not all(type(x) is Tensor for x in inputs):
-            return False
+    def _is_worth_compiling(self, compiled: Jitted, inputs: list[Tensor]) -> bool:
         is_large = self._weights + sum(x.size for x in inputs) > SMALL_OP
-        if not (is_large and self._versions <= _EAGER_VERSIONS):
-            specs = tuple([x.spec for x in inputs])
-            self._calls[specs] += 1
-            if self._calls[specs] <= _PATIENCE:
-                return False
+        if is_large and compiled.versions.changes < _EAGER_VERSIONS:
+            return True
+        calls = compiled.versions.current().notes.setdefault(_Stretch, Counter())
+        calls[specs := tuple([x.spec for x in inputs])] += 1
+        return calls[specs] > _PATIENCE << max(compiled.versions.changes - _EAGER_VERSIONS, 0)
+
+    def _run_compiled(self, compiled: Jitted, inputs: list[Any], values: Values) -> bool:
+        if not all(type(x) is Tensor for x in inputs) or not self._is_worth_compiling(
+            compiled, inputs
+        ):
+            return False
         call = global_state.get_global_attribute("current_call_ctx")
         training, autocast = call and call.get_value("training"), get_autocast_scope()
         try:
@@ -175,11 +148,12 @@ class _Stretch:
 
     def _traced(self, inputs: list[Tensor], masks: list[Any], *scopes: Any) -> Any:
         """`scopes` are read by the layers themselves, and are here to tell signatures apart."""
+        if not all(map(_is_stock, self._nodes)):
+            raise gingham.TracingError("A layer has been given code of the user's.")
         for x, mask in zip(inputs, masks, strict=True):
             set_keras_mask(x, mask)
         values = dict(zip(self.inputs, inputs, strict=True))
         self._run_nodes(values)
-        self._remember()
         outputs = [values[each] for each in self._outputs]
         call = global_state.get_global_attribute("current_call_ctx")
         # A layer that is given `training` sets it for those after it.

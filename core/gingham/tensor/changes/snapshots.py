@@ -1,0 +1,94 @@
+"""Copies of Python values, just deep enough to tell later whether they are still the same."""
+
+from __future__ import annotations
+
+import array
+import itertools
+import operator
+from collections import deque
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+PLAIN = (bool, int, float, complex, str, bytes, type(None), np.number, np.bool_)
+_NESTS = (list, tuple, dict, set, deque, SimpleNamespace)
+_BUFFERS = (np.ndarray, bytearray, array.array)
+_DEEPEST = 8  # Of containers in containers, which may also hold themselves.
+
+
+class Copy:
+    """Stands for a container. Any other value stands for itself."""
+
+    is_mutable = True
+    nbytes = 0  # Of the arrays in it.
+
+    def matches(self, value: Any) -> bool:
+        raise NotImplementedError
+
+
+def is_same(kept: Any, value: Any) -> bool:
+    if isinstance(kept, Copy):
+        return kept.matches(value)
+    return kept is value or (isinstance(kept, PLAIN) and isinstance(value, PLAIN) and kept == value)
+
+
+def snapshot(value: Any, meet: Callable[[Any], None], depth: int = _DEEPEST) -> Any:
+    """Return what `is_same` needs, and call `meet` on each other object inside `value`."""
+    if isinstance(value, PLAIN):
+        return value
+    if holds_numbers(value):
+        return _Numbers(value)
+    if isinstance(value, _NESTS) and depth:
+        return _Nest(value, [snapshot(item, meet, depth - 1) for item in items_of(value)])
+    meet(value)
+    return value
+
+
+def items_of(value: Any) -> Sequence[Any]:
+    """Return what a container holds, a mapping's keys included, or nothing for any other value."""
+    if isinstance(value, SimpleNamespace):
+        value = vars(value)
+    if isinstance(value, dict):
+        return (*dict.keys(value), *dict.values(value))
+    return tuple(value) if isinstance(value, _NESTS) else ()
+
+
+class _Nest(Copy):
+    def __init__(self, value: Any, parts: list[Any]) -> None:
+        self._kind = next(kind for kind in _NESTS if isinstance(value, kind))
+        self._items, self._parts = items_of(value), parts
+        self._may_change = [isinstance(part, Copy) and part.is_mutable for part in parts]
+        self._mutable = [*itertools.compress(parts, self._may_change)]
+        self.is_mutable = self._kind is not tuple or bool(self._mutable)
+        self.nbytes = sum(part.nbytes for part in self._mutable)
+
+    def matches(self, value: Any) -> bool:
+        if not isinstance(value, self._kind) or len(items := items_of(value)) != len(self._items):
+            return False
+        if not all(map(operator.is_, items, self._items)):
+            return all(map(is_same, self._parts, items))
+        return all(map(is_same, self._mutable, itertools.compress(items, self._may_change)))
+
+
+def holds_numbers(value: Any) -> bool:
+    is_table = type(value).__module__.startswith("pandas") and hasattr(value, "to_numpy")
+    return is_table or isinstance(value, _BUFFERS)
+
+
+def _contents(value: Any) -> tuple[Any, Any]:
+    numbers = np.ascontiguousarray(value)
+    if numbers.dtype.hasobject:
+        return (np.shape(value), repr(numbers.tolist())), b""
+    return (np.shape(value), numbers.dtype), numbers.reshape(-1).view("uint8").data
+
+
+class _Numbers(Copy):
+    def __init__(self, value: Any) -> None:
+        self._form, bits = _contents(value)
+        self._bits = bytearray(bits)  # It compares with any buffer, by memcmp.
+        self.nbytes = len(self._bits)
+
+    def matches(self, value: Any) -> bool:
+        return holds_numbers(value) and (self._form, self._bits) == _contents(value)

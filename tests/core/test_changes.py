@@ -1,0 +1,200 @@
+"""A compiled function follows the Python values that it reads, and no others."""
+
+import argparse
+import collections
+import dataclasses
+import functools
+import itertools
+import os
+import random
+import sys
+import time
+import types
+
+import keras
+import numpy as np
+import pandas as pd
+import pytest
+
+import gingham
+from gingham.devices import find_device, using
+
+ONE = np.float32(1)
+
+
+@pytest.fixture(autouse=True)
+def on_the_interpreter():
+    with using(find_device("numpy", "the test")):
+        yield
+
+
+def program(text):
+    """Run source as a module of the user's, which defines `f(x)`, and return its globals."""
+    module = types.ModuleType("users_program")
+    known = (argparse, collections, dataclasses, functools, itertools, os, random, time, types)
+    vars(module).update({each.__name__: each for each in known}, np=np, pd=pd, keras=keras)
+    vars(module).update(gingham=gingham, other=types.ModuleType("users_settings"), traces=[])
+    exec(text.replace("; ", "\n"), vars(module))
+    return vars(module)
+
+
+CLASS = "class C:;  by = 1;  def get(self): return self.by * k; k = 1; c = C(); "
+
+# Each `f` multiplies by 1, and after the change by 3.
+CHANGES = [
+    ("k = 1; f = lambda x: x * k", "k = 3"),
+    ("k = 1; g = lambda: k; f = lambda x: x * g()", "k = 3"),
+    ("g = lambda: 1; f = lambda x: x * g()", "g = lambda: 3"),
+    ("k = 1; f = lambda x: keras.ops.cond(x > 0, lambda: x * k, lambda: x)", "k = 3"),
+    ("k = 1; f = gingham.grad(lambda x: x * k)", "k = 3"),
+    ("k = 1; g = gingham.jit(lambda x: x * k); f = lambda x: g(x)", "k = 3"),
+    ("k = 1; f = functools.partial(lambda a, x: x * a * k, 1)", "k = 3"),
+    ("k = [1]; f = lambda x, by=k: x * by[0]", "k[0] = 3"),
+    ("f = lambda x: x * globals().get('_', 1) * len(k); k = [0]", "k += [0, 0]"),
+    ("k = {'a': [{'b': 1}]}; f = lambda x: x * k['a'][0]['b']", "k['a'][0]['b'] = 3"),
+    ("k = {}; f = lambda x: x * k.get('a', 1)", "k['a'] = 3"),
+    ("k = set(); f = lambda x: x * (3 if 'a' in k else 1)", "k.add('a')"),
+    ("k = collections.deque([1]); f = lambda x: x * sum(k)", "k.append(2)"),
+    ("k = collections.UserDict(a=1); f = lambda x: x * k['a']", "k['a'] = 3"),
+    ("k = np.ones(2**19); f = lambda x: x * float(k[::2].max())", "k[-2] = 3"),
+    ("k = (np.ones(1),); f = lambda x: x * k[0][0]", "k[0][0] = 3"),
+    ("k = np.ones(1); f = lambda x: x * k.shape[0]", "k = np.ones(3)"),
+    ("k = pd.Series([1.0]); f = lambda x: x * float(k.sum())", "k.iloc[0] = 3"),
+    ("k = keras.ops.ones(()); f = lambda x: x * k", "k = k * 3"),
+    ("k = argparse.Namespace(a=1); f = lambda x: x * k.a", "k.a = 3"),
+    ("k = argparse.Namespace(a=1); f = lambda x: x * vars(k)['a']", "k.a = 3"),
+    ("k = types.SimpleNamespace(a=1); f = lambda x: x * k.a", "k.a = 3"),
+    ("k = dataclasses.make_dataclass('K', ['a'], slots=True)(1); f = lambda x: x * k.a", "k.a = 3"),
+    ("other.k = 1; f = lambda x: x * other.k", "other.k = 3"),
+    ("other.k = 1; f = lambda x: x * getattr(other, 'k')", "other.k = 3"),
+    (CLASS + "f = lambda x: x * C.by", "C.by = 3"),
+    (CLASS + "f = lambda x: x * c.get()", "C.by = 3"),
+    (CLASS + "f = lambda x: x * c.get()", "c.by = 3"),
+    (CLASS + "f = lambda x: x * c.get()", "k = 3"),
+    (CLASS + "f = lambda x: x * C().get()", "k = 3"),
+    (CLASS + "f = lambda x: x * c.get()", "C.get = lambda self: 3"),
+    (CLASS + "C.p = property(C.get); f = lambda x: x * c.p", "k = 3"),
+    (CLASS + "C.__call__ = lambda self, x: x * k; f = c", "k = 3"),
+    (
+        CLASS + "class D(C):;  def get(self): return super().get(); f = lambda x: x * D().get()",
+        "k = 3",
+    ),
+    (
+        "def make():;  k = 1;  def put():;   nonlocal k;   k = 3;  return put, lambda x: x * k; "
+        "put, f = make()",
+        "put()",
+    ),
+]
+
+
+@pytest.mark.parametrize(("text", "change"), CHANGES)
+def test_a_change_is_seen(text, change):
+    names = program(text)
+    compiled = gingham.jit(names["f"])
+    assert [compiled(ONE), compiled(ONE)] == [1, 1] and not compiled.versions.changes
+    exec(change, names)
+    assert [compiled(ONE), compiled(ONE)] == [3, 3] and compiled.versions.changes == 1
+
+
+def test_the_environment_an_import_and_keras_settings(monkeypatch):
+    def f(x):
+        import users_settings
+
+        return x * int(os.environ.get("BY", 1)) * users_settings.by + keras.config.epsilon()
+
+    monkeypatch.setitem(
+        sys.modules, "users_settings", settings := types.ModuleType("users_settings")
+    )
+    settings.by, compiled = 1, gingham.jit(f)
+    assert compiled(ONE) == pytest.approx(1)
+    monkeypatch.setenv("BY", "2")
+    assert compiled(ONE) == pytest.approx(2)
+    settings.by = 3
+    assert compiled(ONE) == pytest.approx(6)
+    monkeypatch.setattr("keras.src.backend.config._EPSILON", 1.0)
+    assert compiled(ONE) == 7
+
+
+@pytest.mark.parametrize("static", [(), 1])
+def test_an_object_that_is_an_argument(static):
+    config = program(CLASS)["c"]
+    compiled = gingham.jit(lambda x, config: x * config.by, static_argnums=static)
+    assert compiled(ONE, config) == 1
+    config.by = 3
+    assert compiled(ONE, config) == 3
+
+
+@pytest.mark.parametrize(
+    ("text", "change"),
+    [
+        ("k = {'a': 1, 'loss': 0}; g = lambda: k['a']", "k['loss'] = 5"),
+        ("k = types.SimpleNamespace(a=1, epoch=0); g = lambda: k.a", "k.epoch = 5"),
+        ("k = np.ones((1, 2)); g = lambda: len(k) * k.shape[1] / k.size", "k[:] = 5"),
+        ("k = [1.0]; g = lambda: sum(k)", "k = [1.0]"),
+        ("k = float('nan'); g = lambda: int(k != k)", "pass"),
+        ("n = 0; def g():;  global n;  n += 1;  return 1", "n = 7"),
+        ("n = [0]; def g():;  n[0] += 1;  return 1", "n[0] = 7"),
+        (CLASS + "def g():;  c.by += 1;  return 1", "c.by = 7"),
+        (CLASS + "def g():;  own = C();  own.by = own.by * 1.0 + 1;  return own.by - 1", "pass"),
+    ],
+)
+def test_what_decides_nothing_compiles_nothing(text, change):
+    names = program(f"{text}; def f(x):;  traces.append(1);  return x * g()")
+    compiled = gingham.jit(names["f"])
+    assert compiled(ONE) == 1
+    exec(change, names)
+    assert compiled(ONE) == 1 and names["traces"] == [1]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("g = np.random.rand", "random numbers"),
+        ("g = lambda: random.random()", "random numbers"),
+        ("rng = np.random.default_rng(0); g = lambda: rng.normal()", "random numbers"),
+        ("def g():;  from random import uniform;  return uniform(0, 1)", "random numbers"),
+        ("g = lambda: np.random.default_rng().normal()", "other numbers each time"),
+        ("start = time.perf_counter(); g = lambda: time.perf_counter() - start", "a clock"),
+        ("steps = itertools.count(); g = lambda: next(steps)", "an iterator"),
+        ("n = 0; def g():;  global n;  n += 1;  return n", "reads and changes n"),
+    ],
+)
+def test_what_cannot_be_followed_runs_eagerly(text, cause):
+    names = program(f"{text}; f = lambda x: x * g()")
+    compiled = gingham.jit(names["f"])
+    with pytest.warns(UserWarning, match=f"not compiled.*{cause}"):
+        found = [compiled(ONE).item() for _ in range(4)]
+    assert len(set(found)) == 4
+    assert "n" not in names or found == [1, 2, 3, 4]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "text",
+    [
+        "g = lambda: np.random.default_rng(0).normal()",
+        "def g():;  np.random.seed(0);  return np.random.rand()",
+        "k = None; def g():;  global k;  k = k or np.random.rand();  return k",
+        "def g():;  start = time.time();  return 2",
+        "noisy = False; g = lambda: np.random.rand() if noisy else 2",
+    ],
+)
+def test_what_only_looks_random_is_compiled(text):
+    names = program(f"{text}; def f(x):;  traces.append(1);  return x * g()")
+    compiled = gingham.jit(names["f"])
+    first, traces = compiled(ONE), len(names["traces"])
+    np.random.rand()
+    assert compiled(ONE) == first and len(names["traces"]) == traces
+
+
+def test_a_draw_in_a_later_signature_only():
+    compiled = gingham.jit(lambda x, noisy: x * (random.choice([1, 1]) if noisy else 1))
+    assert compiled(ONE, False) == 1
+    with pytest.warns(UserWarning, match="random numbers"):
+        assert compiled(ONE, True) == 1
+
+
+def test_a_large_array_that_is_compared_is_named():
+    table = np.ones(2**22)
+    with pytest.warns(UserWarning, match="reads table, so each call compares 32 MB"):
+        gingham.jit(lambda x: x * table.max())(ONE)
