@@ -119,6 +119,11 @@ class Attention(Composite):
     def decompose(self, *inputs: Node) -> list[Node]:
         return self.in_blocks(inputs, MOST_SCORES)
 
+    def at_once(self, inputs: Sequence[Node]) -> list[Node]:
+        """Decompose into the formula for all queries, whatever the sizes."""
+        queries = inputs[0].shape[1]
+        return _Block(self, self.named(inputs), views.Iota(queries)(), queries).attended()
+
     def in_blocks(self, inputs: Sequence[Node], most_scores: int) -> list[Node]:
         """Decompose into a loop over blocks of queries, each with about so many scores."""
         given = self.named(inputs)
