@@ -132,6 +132,10 @@ def causal_offset(condition: Placed, query_axis: int, key_axis: int) -> int | No
     return offset if slopes == {query_axis: 1, key_axis: -1} else None
 
 
+def _is_counted(extent: int) -> bool:
+    return extent not in (0, 1) and extent < _LONGEST
+
+
 def _linear(x: Placed, depth: int = _DEEPEST) -> Counter[int | None] | None:
     """Return whole numbers as a slope along each axis and, under None, their value at the start."""
     x = x.unviewed()
@@ -141,9 +145,9 @@ def _linear(x: Placed, depth: int = _DEEPEST) -> Counter[int | None] | None:
     if (value := constant_of(node)) is not None:
         return Counter({None: int(value)}) if abs(value) < _LONGEST and value % 1 == 0 else None
     if isinstance(op, views.Iota):
-        return Counter({x.axes[0]: 1}) if 1 < node.size < _LONGEST else None
+        return Counter({x.axes[0]: 1}) if _is_counted(node.size) else None
     if isinstance(op, CumulativeSum) and constant_of(node.inputs[0]) == 1:
-        return Counter([None, x.axes[op.axis]]) if 1 < node.shape[op.axis] < _LONGEST else None
+        return Counter([None, x.axes[op.axis]]) if _is_counted(node.shape[op.axis]) else None
     if not isinstance(op, elementwise.Cast | elementwise.Add | elementwise.Subtract):
         return None
     total: Counter[int | None] = Counter()

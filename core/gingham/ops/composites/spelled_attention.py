@@ -170,13 +170,13 @@ def _attention(node: Node, side: int, weights: _Weights, scores: _Scores) -> Nod
     ):
         return None
     extents = dict(zip(first.out, shape, strict=True)) | {"_": node.shape[out.index("_")]}
-    in_order = [c for c in first.out if extents[c] > 1] == [
-        c for c in "".join(roles) if extents[c] > 1
+    in_order = [c for c in first.out if extents[c] != 1] == [
+        c for c in "".join(roles) if extents[c] != 1
     ]
 
     def like_scores(x: Node) -> Node:
         x = views.reshape(x, (*[1] * (len(shape) - x.rank), *x.shape))
-        varying = {c for c, extent in zip(first.out, x.shape, strict=True) if extent > 1}
+        varying = {c for c, extent in zip(first.out, x.shape, strict=True) if extent != 1}
         spread = "".join(role for role in roles if varying.intersection(role))
         whole = views.broadcast(x, [extents[c] if c in spread else 1 for c in first.out])
         return _arranged(whole, first.out, roles)
