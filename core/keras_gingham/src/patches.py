@@ -8,9 +8,11 @@ from __future__ import annotations
 import functools
 import inspect
 import pkgutil
+import re
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Any
 
 from keras.src.utils.module_utils import LazyModule
@@ -42,6 +44,17 @@ class Patch:
             return call
 
         self.replace(wrapped)
+
+    def wrap_each(self, wrappers: ModuleType) -> None:
+        """Wrap each target in its namesake: `IndexLookup._find` in `index_lookup_find`."""
+        for target in self.targets:
+            words = re.findall("[A-Z]?[a-z]+", target.partition(":")[2])
+            Patch(self.reason, (target,)).wrap(getattr(wrappers, "_".join(words).lower()))
+
+
+def _in_layers(module: str, owner: str, methods: str) -> tuple[str, ...]:
+    prefix = f"keras.src.layers.preprocessing.{module}:{owner}"
+    return tuple(f"{prefix}.{method}" for method in methods.split())
 
 
 # In a job of several ranks. Their wrappers are in `trainer.parallel.adapters`. Without the first
@@ -248,8 +261,76 @@ HUB_INTERPOLATE = Patch(
     ("keras_hub.src.models.depth_anything.interpolate:interpolate",),
 )
 
+# Tables and text without TensorFlow. `preprocessing.install` applies these.
+ASK_FOR_TENSORFLOW = Patch(
+    "The constructors refuse to run without TensorFlow.",
+    (
+        "keras.src.layers.preprocessing.string_lookup:tf",
+        "keras.src.layers.preprocessing.integer_lookup:tf",
+        "keras.src.layers.preprocessing.text_vectorization:tf",
+        "keras.src.layers.preprocessing.hashing:tf",
+        "keras.src.layers.preprocessing.hashed_crossing:tf",
+    ),
+)
+SERIALIZED_SHAPES = Patch(
+    "Saving imports TensorFlow, which takes seconds, to ask whether a value is one of its own.",
+    ("keras.src.saving.serialization_lib:tf",),
+)
+LOOKUP_BOOKKEEPING = Patch(
+    "A lookup keeps its dtypes, counts and weights in TensorFlow's objects.",
+    ("keras.src.layers.preprocessing.index_lookup:tf",),
+)
+LOOKUP_METHODS = Patch(
+    "They count and find tokens in TensorFlow.",
+    _in_layers("string_lookup", "StringLookup", "call")
+    + _in_layers("integer_lookup", "IntegerLookup", "call")
+    + _in_layers(
+        "index_lookup",
+        "IndexLookup",
+        "call adapt update_state finalize_state reset_state get_vocabulary set_vocabulary "
+        "vocabulary_size _lookup_table_from_tokens _uninitialized_lookup_table",
+    ),
+)
+LOOKUP_FILES = Patch(
+    "They use TensorFlow's files, and change a vocabulary whose tokens have line breaks.",
+    _in_layers("text_vectorization", "TextVectorization", "get_config")
+    + _in_layers(
+        "index_lookup",
+        "IndexLookup",
+        "get_config save_assets load_assets save_own_variables _lookup_table_from_file",
+    ),
+)
+TEXT_METHODS = Patch(
+    "They split text in TensorFlow.",
+    _in_layers("text_vectorization", "TextVectorization", "call adapt update_state"),
+)
+HASHING_METHODS = Patch(
+    "They hash in TensorFlow.",
+    _in_layers("hashing", "Hashing", "call")
+    + _in_layers("hashed_crossing", "HashedCrossing", "call"),
+)
+ADAPT_NUMBERS = Patch(
+    "They ask TensorFlow what the data is, take no tables, and sum in float32.",
+    _in_layers("normalization", "Normalization", "adapt")
+    + _in_layers("discretization", "Discretization", "adapt"),
+)
+FEATURE_SPACE = Patch(
+    "They turn every column into a TensorFlow tensor.",
+    _in_layers("feature_space", "FeatureSpace", "adapt __call__"),
+)
+LOADERS = Patch(
+    "Unless told otherwise, they make `tf.data` datasets, even with no TensorFlow installed.",
+    (
+        "keras.src.utils.audio_dataset_utils:audio_dataset_from_directory",
+        "keras.src.utils.image_dataset_utils:image_dataset_from_directory",
+        "keras.src.utils.text_dataset_utils:text_dataset_from_directory",
+        "keras.src.utils.timeseries_dataset_utils:_timeseries_dataset_tf",
+        "keras.src.utils.dataset_utils:split_dataset",
+    ),
+)
 
-class _IfImported(LazyModule):
+
+class IfImported(LazyModule):
     @property
     def available(self) -> bool:
         return self.name in sys.modules and super().available
@@ -262,4 +343,4 @@ def _is_traced(original: Any, x: Any = None) -> bool:
 
 def apply_to_keras() -> None:
     IS_TRACING.wrap(_is_traced)
-    TENSORFLOW.replace(lambda original: _IfImported("tensorflow"))
+    TENSORFLOW.replace(lambda original: IfImported("tensorflow"))

@@ -57,17 +57,11 @@ class Program:
         # Code of the user's that sees x may want it as it was given, not as the model declares.
         sees_x = phase != "predict" and is_overridden(model, "compute_loss", "compute_metrics")
         graph = building.graph_of(model) if self._is_stock and not sees_x else None
-        in_tensorflow = lookups.lookups_in(model)
+        takes_text = bool(lookups.lookups_in(model))
         self.reader = Reader(
-            graph, bool(in_tensorflow), model._gingham.columns, phase == "train", declared_in(model)
+            graph, takes_text, model._gingham.columns, phase == "train", declared_in(model)
         )
-        self._cut = None
-        if in_tensorflow:
-            lookups.let_text_through(model)
-            self._cut = None if graph is None else lookups.cut(graph)
-            if not model.run_eagerly:
-                _announce(model, in_tensorflow, self._cut)
-        self._is_traceable = self._cut is not None or not in_tensorflow
+        self._cut, self._is_traceable = lookups.prepared(model, graph)
         self._is_eager = model.run_eagerly or not self._is_traceable
         self._compiled = self._jitted()
         self._rehearsed = Rehearsals(model)
@@ -189,16 +183,3 @@ def _eager_tensors(batch: Any) -> Any:
     arrays = [leaf for leaf in tree.flatten(batch) if isinstance(leaf, np.ndarray)]
     has_text = any(array.dtype.kind in "OSTU" for array in arrays)
     return batch if has_text else tree.map_structure(tensor, batch)
-
-
-def _announce(model: Any, in_tensorflow: list[Any], cut: lookups.Cut | None) -> None:
-    if vars(model).get("_gingham_announced_lookups"):
-        return
-    vars(model)["_gingham_announced_lookups"] = True
-    rest = "the rest is compiled" if cut else "so its steps are not compiled, which is slow"
-    warnings.warn(
-        f"Model {model.name!r} has layers that run in TensorFlow, such as "
-        f"{in_tensorflow[0].name!r}. They run outside the compiled step, and {rest}. "
-        "Apply them to the data beforehand to do that work only once.",
-        stacklevel=2,
-    )
