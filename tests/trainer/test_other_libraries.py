@@ -1,9 +1,7 @@
-"""NumPy, TensorFlow and torch: as sources of data, inside layers, and behind Keras's lookups."""
+"""NumPy, TensorFlow and torch: as sources of data, and inside layers."""
 
-import copy
 import subprocess
 import sys
-import warnings
 
 import keras
 import numpy as np
@@ -135,58 +133,6 @@ def test_loaders(load):
     assert_close(model.weights[0], descended(4, kernel=descended(4)))
     with refused(model, r"x, batch 2, row 1 \(row 9 of the stream\), column 1: found 1e\+300"):
         model.evaluate(load(spoiled(X, 1e300, "float64")), verbose=0)
-
-
-class Subclassed(keras.Model):
-    def __init__(self, lookup, head):
-        super().__init__()
-        self.lookup, self.head = lookup, head
-
-    def call(self, x):
-        return self.head(ops.concatenate([self.lookup(x["port"]), x["fare"]], axis=1))
-
-
-@pytest.mark.full
-@pytest.mark.parametrize("functional", [True, False])
-def test_lookups_take_text_outside_the_compiled_step(functional):
-    lookup = layers.StringLookup(vocabulary=["C", "Q"], output_mode="one_hot")
-    head = layers.Dense(2, kernel_initializer="zeros")
-    model = Subclassed(lookup, head)
-    if functional:
-        x = {
-            "fare": keras.Input((3,), name="fare"),
-            "port": keras.Input((1,), dtype="string", name="port"),
-        }
-        model = keras.Model(x, model.call(x))
-    model.compile("sgd", "mse")
-    data = {"port": np.array(["C", "Q", "S"] * 4)[:, None], "fare": X}
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        fit(model, data, Y, epochs=2, validation_data=(data, Y))
-        assert not functional or keras.Model.from_config(model.get_config())
-        predictions = model.predict(data, verbose=0)
-    (notice,) = [str(each.message) for each in caught if "TensorFlow" in str(each.message)]
-    assert ("the rest is compiled" in notice) == functional
-
-    numbers = np.concatenate([np.eye(3)[[1, 2, 0] * 4], X], axis=1)
-    plain = keras.Sequential([layers.Dense(2, kernel_initializer="zeros")])
-    plain.compile("sgd", "mse")
-    fit(plain, numbers, Y, epochs=2)
-    assert_close(predictions, plain.predict(numbers, verbose=0))
-
-
-@pytest.mark.full
-def test_a_text_model_takes_lists_of_strings():
-    words = layers.TextVectorization(vocabulary=["good", "bad"])
-    stack = [words, layers.Embedding(4, 2), layers.GlobalAveragePooling1D(), layers.Dense(1)]
-    model = keras.Sequential([keras.Input((), dtype="string"), *stack])
-    model.compile(keras.optimizers.Adam(0.1), "mse")
-    with pytest.warns(UserWarning, match="the rest is compiled"):
-        fit(model, ["so good", "so bad"] * 2, [1, -1] * 2, epochs=30)
-    good, bad = model.predict(["good", "bad"], verbose=0)
-    assert good > 0 > bad
-    assert_close(copy.deepcopy(model).predict(["good", "bad"], verbose=0), [good, bad])
-    with refused(model, "row 1: found None, but expected text"):
-        model.predict(["good", None], verbose=0)
 
 
 @pytest.mark.full

@@ -29,7 +29,7 @@ def index_lookup_call(original: Any, layer: Any, value: Any) -> Any:
         find = functools.partial(_tokens_of, table, source)
         if takes_text(layer):
             return find(value).view(inputs.Array)
-        largest = int(np.abs(table.tokens).max(initial=0))
+        largest = max(int(table.tokens.max(initial=0)), ~int(table.tokens.min(initial=0)))
         return inputs.to_tensor(inputs.looked_up(find, inputs.id_dtype(largest + 1), value))
     find = functools.partial(_ids_of, layer, table, source)
     ids = inputs.looked_up(find, inputs.id_dtype(layer.vocabulary_size()), value)
