@@ -60,6 +60,7 @@ def package_of(module: Any) -> str:
     return str(module).partition(".")[0]
 
 
+@functools.cache
 def is_users(module: Any) -> bool:
     """Whether the code of the module with this name is searched."""
     return package_of(module) not in _LIBRARIES

@@ -38,6 +38,10 @@ class Place:
     def nbytes(self) -> int:
         return self.kept.nbytes if isinstance(self.kept, Copy) else 0
 
+    def holding(self, value: Any, kept: Any, is_users: bool) -> Place:
+        where = self.name, self.route, self.holder, self.read
+        return Place(*where, value, kept, is_users, self.is_announced, self.is_polled)
+
     def now(self) -> Any:
         try:
             return self.read()
@@ -75,19 +79,33 @@ def attribute(name: str, holder: Any, key: str) -> Place:
 
 
 class Poll:
-    """Tests places. Those that still hold the very same object take some 40 ns each."""
+    """Tests places. Those that hold the very same objects are passed with no Python for each."""
 
     def __init__(self, places: Collection[Place], announced_too: bool = False) -> None:
-        self._places = [each for each in places if announced_too or not each.is_announced]
+        mutable = [x for x in places if x.is_mutable and (announced_too or x.is_polled or x.nbytes)]
+        self._places = [*{*mutable, *[x for x in places if announced_too or not x.is_announced]}]
         self._reads = [each.read for each in self._places]
-        self._values = [each.value for each in self._places]
-        mutable = [each for each in places if each.is_mutable]
-        self._mutable = [x for x in mutable if announced_too or x.is_polled or x.nbytes]
-        self.nbytes = sum(each.nbytes for each in self._mutable)
+        self._values = [each.kept.value if each.is_mutable else each.value for each in self._places]
+        self._arrays = [each for each in mutable if each.kept.has_arrays]
+        self._nests = [each for each in mutable if not each.kept.has_arrays]
+        views = [view for each in self._nests for view in each.kept.views()]
+        self._views = [view for view, _ in views]
+        self._lengths = [len(items) for _, items in views]
+        self._items = [item for _, items in views for item in items]
+        self.nbytes = sum(each.nbytes for each in self._arrays)
 
     def holds(self) -> bool:
         try:
-            moved = [*map(operator.is_not, map(operator.call, self._reads), self._values)]
-        except _GONE:
-            moved = [True] * len(self._places)
-        return all(map(Place.holds, [*itertools.compress(self._places, moved), *self._mutable]))
+            moved = map(operator.is_not, map(operator.call, self._reads), self._values)
+            doubted = [*itertools.compress(self._places, moved), *self._arrays]
+            if self._views and not self._items_are_in_place():
+                doubted += self._nests
+        except (*_GONE, RuntimeError):  # The last is for a dict that another thread changes.
+            doubted = self._places
+        return not doubted or all(map(Place.holds, doubted))
+
+    def _items_are_in_place(self) -> bool:
+        items = itertools.chain.from_iterable(self._views)
+        return [*map(len, self._views)] == self._lengths and all(
+            map(operator.is_, items, self._items)
+        )

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import operator
 import pickle
 import random
 import sys
 import weakref
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Collection, Hashable, Iterable
+from dataclasses import dataclass, field
 from types import FrameType, FunctionType, MemberDescriptorType, ModuleType, SimpleNamespace
 from typing import Any
 
@@ -98,8 +97,7 @@ class Search:
             found.places = {key: x for key, x in found.places.items() if x.route[0] not in dead}
 
     def follow(self, value: Any) -> None:
-        with self._looking():
-            snapshot(value, self._waiting.append)
+        self._look(snapshot, value, self._waiting.append)
 
     def ignore(self, owner: Any, name: str) -> None:
         self._found.heard.setdefault(id(owner), (owner, set()))[1].add(name)
@@ -112,20 +110,19 @@ class Search:
         if (key := (id(owner), name, reader.f_code)) not in self._met:
             self._met[key] = None
             names = self._found.heard.setdefault(id(owner), (owner, set()))[1]
-            with self._looking():
-                if self._read_attribute(owner, name, reader):
-                    names.add(name)
+            if self._look(self._read_attribute, owner, name, reader):
+                names.add(name)
 
-    @contextlib.contextmanager
-    def _looking(self) -> Iterator[None]:
-        """Hear nothing of our own reads in a block, and then follow the objects that it met."""
+    def _look(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Call a function without hearing its own reads, and follow the objects that it met."""
         self._is_busy = True
         try:
-            yield
+            result = function(*arguments)
             while self._waiting:
                 if id(value := self._waiting.pop()) not in self._met and self._is_deep:
                     self._met[id(value)] = value
                     self._meet(value)
+            return result
         finally:
             self._is_busy = False
 
@@ -139,7 +136,8 @@ class Search:
             return True
         self._meet_special_methods(kind)
         paths = uses_of(reader.f_code).attributes.get(name, WHOLE) if by_user else WHOLE
-        declarers = [each for each in kind.__mro__ if name in vars(each)]
+        if (declarers := self._met.get((kind, name))) is None:
+            declarers = self._met[kind, name] = [x for x in kind.__mro__ if name in vars(x)]
         is_internal, value = name.startswith("_") and not by_user, MISSING
         if declarers and isinstance(vars(declarers[0])[name], MemberDescriptorType):
             value = self._read(places.attribute(label, owner, name), paths, by_user)
@@ -170,7 +168,7 @@ class Search:
             part = self._part_of_namespace(place.name, value, path[0]) if path else None
             if (key := (place.route, part is None, by_user)) not in self._found.places:
                 kept = snapshot(value, self._waiting.append) if part is None else value
-                self._found.places[key] = replace(place, value=value, kept=kept, is_users=by_user)
+                self._found.places[key] = place.holding(value, kept, by_user)
             if part is not None:
                 self._read(part, [path[1:]], by_user)
         return value
@@ -248,8 +246,8 @@ class Search:
 
     def _meet_special_methods(self, kind: type) -> None:
         """Python calls these without reading them from the instance."""
-        if (kind, "special") not in self._met:
-            self._met[kind, "special"] = None
+        if (kind,) not in self._met:
+            self._met[(kind,)] = None
             for each in filter(lambda each: is_users(each.__module__), kind.__mro__):
                 special = [x for name, x in vars(each).items() if _is_special(name)]
                 self._waiting += [x for x in special if type(x) is FunctionType]

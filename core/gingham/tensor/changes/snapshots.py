@@ -6,7 +6,7 @@ import array
 import itertools
 import operator
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -21,8 +21,10 @@ _DEEPEST = 8  # Of containers in containers, which may also hold themselves.
 class Copy:
     """Stands for a container. Any other value stands for itself."""
 
+    value: Any  # What was copied.
     is_mutable = True
-    nbytes = 0  # Of the arrays in it.
+    has_arrays = True
+    nbytes = 0  # Of those arrays.
 
     def matches(self, value: Any) -> bool:
         raise NotImplementedError
@@ -58,11 +60,21 @@ def items_of(value: Any) -> Sequence[Any]:
 class _Nest(Copy):
     def __init__(self, value: Any, parts: list[Any]) -> None:
         self._kind = next(kind for kind in _NESTS if isinstance(value, kind))
-        self._items, self._parts = items_of(value), parts
+        self.value, self._items, self._parts = value, items_of(value), parts
         self._may_change = [isinstance(part, Copy) and part.is_mutable for part in parts]
         self._mutable = [*itertools.compress(parts, self._may_change)]
         self.is_mutable = self._kind is not tuple or bool(self._mutable)
+        self.has_arrays = any(part.has_arrays for part in self._mutable)
         self.nbytes = sum(part.nbytes for part in self._mutable)
+
+    def views(self) -> list[tuple[Collection[Any], Sequence[Any]]]:
+        """Return a live view of each container in it that may change, and the items it had."""
+        value = vars(self.value) if self._kind is SimpleNamespace else self.value
+        own: list[tuple[Any, Sequence[Any]]] = [(value, self._items)]
+        if isinstance(value, dict):
+            half = len(self._items) // 2
+            own = [(dict.keys(value), self._items[:half]), (dict.values(value), self._items[half:])]
+        return [*own, *[view for part in self._mutable for view in part.views()]]
 
     def matches(self, value: Any) -> bool:
         if not isinstance(value, self._kind) or len(items := items_of(value)) != len(self._items):
@@ -86,7 +98,7 @@ def _contents(value: Any) -> tuple[Any, Any]:
 
 class _Numbers(Copy):
     def __init__(self, value: Any) -> None:
-        self._form, bits = _contents(value)
+        self.value, (self._form, bits) = value, _contents(value)
         self._bits = bytearray(bits)  # It compares with any buffer, by memcmp.
         self.nbytes = len(self._bits)
 

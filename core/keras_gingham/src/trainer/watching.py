@@ -19,7 +19,7 @@ _BOOKKEEPING = (
     *("train_function", "test_function", "predict_function", "generate_function", "_gingham"),
     *("built", "_called", "_path", "_parent_path", "_jit_compile", "_loaded_initial_epoch"),
     *("_losses", "_loss_ids", "_losses_override", "_compiled_trainable_state"),
-    *("_build_shapes_dict", "_inbound_nodes", "_outbound_nodes"),
+    *("_build_shapes_dict", "_inbound_nodes", "_outbound_nodes", "keras_tensors"),
 )
 
 
