@@ -36,11 +36,18 @@ def claimed(steps):
 
 
 def test_a_claimed_composite_reads_its_views_in_place():
-    (step,) = planned(attend, np.zeros((3, 2, 4, 10, 8), "float32")).steps
+    steps = planned(attend, np.zeros((3, 2, 4, 10, 8), "float32")).steps
+    (step,) = [step for step in steps if claimed([step])]
     assert [(x.offset, x.strides) for x in step.kernel.inputs] == [
         (offset, (320, 8, 80, 1)) for offset in (0, 640, 1280)
     ]
     assert len(step.places) == 3 + len(step.kernel.results) == 6
+
+
+def test_a_gradient_shares_the_attention_that_it_is_of():
+    both = gingham.value_and_grad(lambda x: keras_ops.sum(attend(x) ** 2))
+    kernels = claimed(planned(both, np.zeros((3, 2, 4, 10, 8), "float32")).steps)
+    assert [type(kernel.op) for kernel in kernels] == [ops.Attention, ops.AttentionGradient]
 
 
 def test_a_composite_is_declined_by_dtype():

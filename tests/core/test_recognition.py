@@ -1,10 +1,14 @@
 """Random spellings of attention, with their axes in any order, give what they are recognised as."""
 
+import functools
+import operator
 import random
 
 import numpy as np
+import pytest
 
 from gingham import ops
+from gingham.devices import Roles, compile_on, find_device
 from gingham.ops import Graph, views
 from gingham.ops.autodiff import backpropagate
 from gingham.ops.composites.recognition import recognized
@@ -66,3 +70,85 @@ def test_a_recognised_spelling_keeps_its_values_and_gradients():
             results.append(Graph(inputs.arrays, outputs).evaluate([*inputs.arrays.values()]))
         for expected, value in zip(*results, strict=True):
             np.testing.assert_allclose(value, expected, atol=1e-11, err_msg=f"seed {seed}")
+
+
+def written(seed, inputs, dtype):
+    """Return attention as people write it, with its masks, on data of one hostile kind."""
+    choose, random_ = random.Random(seed), inputs.random
+    queries, keys = choose.choice([(1, 40), (3, 40), (37, 37), (70, 150)])
+    query, key, value = (random_.integers(-3, 4, (2, 2, n, 16)) / 2 for n in (queries, keys, keys))
+    bias = np.zeros((2, 1, 1, keys))
+    spot = (choose.randrange(2), choose.randrange(2), choose.choice([0, -1, 5 % queries]))
+    match choose.choice(["bias", "bias", "scores", "key", "value", "value", "query"]):
+        case "bias":
+            bias[0, ..., : choose.choice([2, keys])] = choose.choice([-1e4, -1e9, -1e30, -np.inf])
+        case "scores":
+            query[..., 0], key[..., 0] = choose.choice([-5e3, -1e18]), 0
+            key[0, :, : choose.choice([2, keys]), 0] = 2
+        case name:
+            array = {"key": key, "value": value, "query": query}[name]
+            array[*spot, 3] = choose.choice([np.nan, np.inf, -np.inf, 2.0**100])
+    query, key, value, bias = (inputs.of(x, dtype) for x in (query, key, value, bias))
+    x = ops.Dot("bhtd", "bhsd", "bhts")(query, key) + bias
+    times, places = (views.positions(x.shape, axis) for axis in (2, 3))
+    masks = [places <= times + choose.choice([0, 0, -1, 20])] * choose.choice([0, 1, 1])
+    for shape in choose.sample(
+        [(2, 1, 1, keys), (2, 1, queries, 1), x.shape], choose.randint(0, 2)
+    ):
+        masks.append(inputs.of(random_.random(shape) < 0.8, "bool"))
+    mask = masks and functools.reduce(operator.and_, masks)
+    x = ops.Softmax((3,))(select(mask, x, choose.choice([-1e4, -1e9, -np.inf])) if masks else x)
+    x = select(mask, x, 0) if masks and choose.random() < 0.4 else x
+    return ops.Dot("bhts", "bhsd", "bhtd")(x, value), [query, key, value]
+
+
+def check_written(device, seed, dtype):
+    """Gradients are compared where the spelling's are all finite."""
+    inputs = Inputs(seed)
+    spelled, sources = written(seed, inputs, dtype)
+    upstream, found = inputs.normal(spelled.shape, dtype), recognized(spelled)
+    (attention,) = [
+        n for n in Graph(inputs.arrays, [found]).nodes if isinstance(n.op, ops.Attention)
+    ]
+    plain, fast = (
+        Graph(inputs.arrays, [y, *backpropagate([y], [upstream], sources)])
+        for y in (spelled, found)
+    )
+    arrays = [*inputs.arrays.values()]
+    run = compile_on(device, fast, Roles()).bind([], [])
+    results = list(
+        map(device.download, run(list(map(device.upload, arrays))), [n.spec for n in fast.outputs])
+    )
+    expected, tolerance = plain.evaluate(arrays), 1e-4 if dtype == "float32" else 1e-10
+    np.testing.assert_allclose(
+        results[0], expected[0], tolerance, tolerance, err_msg=f"seed {seed}"
+    )
+    forms = [attention.results()[0], attention.op.at_once(attention.inputs)[0]]
+    values = [
+        np.where(np.isinf(x), np.nan, x) for x in Graph(inputs.arrays, forms).evaluate(arrays)
+    ]
+    np.testing.assert_allclose(*values, tolerance, tolerance)
+    if all(np.isfinite(each).all() for each in expected):
+        size = max(np.abs(each).max() for each in arrays[:3])
+        for gradient, right in zip(results[1:], expected[1:], strict=True):
+            np.testing.assert_allclose(
+                gradient, right, tolerance, tolerance * size, err_msg=f"seed {seed}"
+            )
+
+
+def test_hostile_data_gives_what_was_written():
+    for seed in range(120):
+        check_written(find_device("numpy"), seed, "float64")
+
+
+@pytest.mark.parametrize(
+    ("name", "seeds"),
+    [
+        ("llvm_cpu", range(2)),
+        pytest.param("llvm_cpu", range(2, 30), marks=pytest.mark.full),
+        pytest.param("opencl", range(3), marks=pytest.mark.full),
+    ],
+)
+def test_kernels_that_skip_keys_give_what_was_written(name, seeds):
+    for seed in seeds:
+        check_written(find_device(name), seed, "float32")

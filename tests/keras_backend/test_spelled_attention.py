@@ -6,8 +6,9 @@ import pytest
 from keras import layers, ops
 
 import gingham
-from gingham.ops import Attention, AttentionGradient, Softmax
+from gingham.ops import AttentionGradient, Softmax
 from gingham.ops.composites import recognition
+from gingham.ops.composites.filled import FilledAttention
 
 RANDOM = np.random.default_rng(0)
 BATCH, TIME, HEADS, DEPTH = 2, 6, 4, 3
@@ -40,7 +41,7 @@ def compare(monkeypatch, make, *shapes, tolerance=1e-5):
     keras.utils.set_random_seed(1)
     for ours, spelled in zip(found, traced(make(), *arrays)[2], strict=True):
         np.testing.assert_allclose(ours, spelled, atol=tolerance * max(1, np.abs(spelled).max()))
-    attentions = [node for node in nodes if isinstance(node.op, Attention)]
+    attentions = [node for node in nodes if isinstance(node.op, FilledAttention)]
     if attentions:
         assert AttentionGradient in map(type, used) and Softmax not in map(type, used)
     return attentions
@@ -154,3 +155,25 @@ def test_a_gradient_for_the_weights_or_the_scale_is_not_passed_by():
     to_weights, to_scale = gradients(x)
     np.testing.assert_allclose(to_weights, np.broadcast_to(x.sum(1), (TIME, TIME)), atol=1e-6)
     assert to_scale != 0
+
+
+def test_a_fill_outweighs_a_lower_bias():
+    q, k, v = RANDOM.normal(size=(3, 8, 4)).astype("float32")
+    bias = np.where(np.arange(8) < 2, -1e9, 0).astype("float32")
+
+    @gingham.jit
+    def attention(q, k, v):
+        causal = ops.arange(8)[None] <= ops.arange(8)[:, None]
+        weights = ops.softmax(ops.where(causal, q @ k.T + bias, -1e4))
+        return weights @ v, weights
+
+    found, weights = attention(q, k, v)
+    np.testing.assert_allclose(found, np.asarray(weights) @ v, atol=1e-5)
+    np.testing.assert_allclose(found[0], v[1:].mean(0), atol=1e-5)
+
+
+def test_a_nan_in_a_skipped_value_spreads_as_it_does_eagerly():
+    q, k, v = RANDOM.normal(size=(3, 1, 600, 1, 16)).astype("float32")
+    v[0, -1, 0, 5] = np.nan
+    found = gingham.jit(lambda *x: ops.dot_product_attention(*x, is_causal=True))(q, k, v)
+    assert (np.isnan(found) == (np.arange(16) == 5)).all()

@@ -20,7 +20,7 @@ def flops(nodes: Iterable[Node]) -> int:
             total += 2 * node.size * taps // math.prod(node.op.spread)
         elif isinstance(node.op, ops.KernelGradient):
             total += 2 * node.size * math.prod(node.inputs[1].shape[:-1])
-        elif type(node.op) in (ops.Attention, ops.AttentionGradient):
+        elif isinstance(node.op, ops.Attention) or type(node.op) is ops.AttentionGradient:
             query, key, value = (x.shape for x in node.inputs[:3])
             products = math.prod(query[:3]) * key[1] * (query[3] + value[3])
             total += 2 * products * (1 if isinstance(node.op, ops.Attention) else 2)

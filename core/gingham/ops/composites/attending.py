@@ -4,27 +4,31 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import reduce
 
 from gingham.ops import views
 from gingham.ops.composites.attention import Attention, Operands
+from gingham.ops.composites.filled import FilledAttention, per_head, times_zero
 from gingham.ops.composites.masks import Placed, causal_offset, conditions, is_mark
 from gingham.ops.composites.rows import along, widened
 from gingham.ops.elementwise import cast, select
 from gingham.ops.node import Node, constant
-from gingham.ops.reductions import Reduce
 
 _AXES = (0, 1, 2, 3)  # Of the scores: batch, heads, queries and keys.
 
 
 def attend(
-    op: Attention, given: Operands, masks: Sequence[Node] = (), averages_hidden: bool = False
+    op: Attention,
+    given: Operands,
+    masks: Sequence[Node] = (),
+    fill: float | None = None,
+    zeroes_hidden: bool = False,
 ) -> Node:
     """Return the output of `op`, whose flags for operands are set here from those `given`.
 
-    A key is seen where all `masks` hold. A query that sees none gives zeros or, as it does where
-    hidden scores are merely very low, with `averages_hidden` the mean of all the values.
+    A key is seen where all `masks` hold. The rest is as in `FilledAttention`, but that with no
+    `fill`, a query that sees no key gives the mean of all the values, as it does with a finite one.
     """
     (key, repeats), (value, value_repeats) = _unrepeated(given.key, 2), _unrepeated(given.value, 2)
     if repeats == value_repeats:
@@ -41,9 +45,12 @@ def attend(
         offset=constant(offset, "int32") if offset else None,
     )
     op = replace(op, causal=bool(offsets), has_offset=bool(offset), masked=bool(of_keys))
-    output = replace(op, biased=given.bias is not None)(*given.present()).results()[0]
+    op = replace(op, biased=given.bias is not None)
+    if op.causal or op.masked or fill is not None:
+        op = FilledAttention(**asdict(op), fill=fill, zeroes_hidden=zeroes_hidden)
+    output = op(*given.present()).results()[0]
 
-    if averages_hidden and (of_keys or offset < 0):
+    if not zeroes_hidden and (of_keys or offset < 0):
         if op.causal:
             last = views.reshape(views.Iota(output.shape[1])() + offset, (1, 1, output.shape[1], 1))
             of_keys.append(views.Iota(given.key.shape[1])() <= last)
@@ -51,16 +58,14 @@ def attend(
     if not of_queries:
         return output
     sees_any = views.transpose(reduce(Node.__and__, of_queries), (0, 2, 1, 3))
-    return select(sees_any, output, _mean(given.value, output.shape[2]) if averages_hidden else 0)
-
-
-def _mean(value: Node, heads: int) -> Node:
-    """Return each head's mean value, ready to broadcast against the output."""
-    batch, keys, groups, depth = value.shape
-    mean = cast(Reduce("sum", (1,))(widened(value)) / max(keys, 1), value.dtype)
-    shared = views.reshape(mean, (batch, groups, 1, depth))
-    repeated = views.broadcast(shared, (batch, groups, heads // groups, depth))
-    return views.reshape(repeated, (batch, 1, heads, depth))
+    if zeroes_hidden:
+        return select(
+            sees_any, output, cast(times_zero(given.value, output.shape[2]), output.dtype)
+        )
+    if fill == -math.inf:
+        return output + select(sees_any, 0, constant(math.nan, output.dtype))
+    mean = along("sum", widened(given.value) / max(given.key.shape[1], 1), (1,))
+    return select(sees_any, output, per_head(cast(mean, output.dtype), output.shape[2]))
 
 
 def _unrepeated(x: Node, axis: int) -> tuple[Node, int]:

@@ -11,7 +11,7 @@ from gingham.dtypes import FLOATS
 from gingham.errors import ShapeError
 from gingham.ops import views
 from gingham.ops.composites.base import Composite
-from gingham.ops.composites.rows import along, widened
+from gingham.ops.composites.rows import Softmax, along, widened
 from gingham.ops.contraction import PRODUCTS_PER_UNIT, Dot
 from gingham.ops.control import scan
 from gingham.ops.elementwise import Exp, Gradients, StopGradient, Tanh, cast, select
@@ -122,20 +122,23 @@ class Attention(Composite):
     def at_once(self, inputs: Sequence[Node]) -> list[Node]:
         """Decompose into the formula for all queries, whatever the sizes."""
         queries = inputs[0].shape[1]
-        return _Block(self, self.named(inputs), views.Iota(queries)(), queries).attended()
+        return Block(self, self.named(inputs), views.Iota(queries)(), queries).attended()
 
     def in_blocks(self, inputs: Sequence[Node], most_scores: int) -> list[Node]:
         """Decompose into a loop over blocks of queries, each with about so many scores."""
         given = self.named(inputs)
-        return _over_queries(self, given, most_scores, _Block.attended, (1, 2, 2))
+        return _over_queries(self, given, most_scores, Block.attended, (1, 2, 2))
 
     def gradient(self, upstream: Any, result: Node, *inputs: Node) -> Gradients:
         to_output, _, to_inverse_sum = upstream
-        if to_output is None or to_inverse_sum is not None:
+        if to_output is None:
             return super().gradient(upstream, result, *inputs)
         output, peak, inverse_sum = result.results()
         delta = Reduce("sum", (3,))(widened(to_output) * widened(output))
-        saved = (to_output, StopGradient()(peak), inverse_sum, views.transpose(delta, (0, 2, 1)))
+        delta = views.transpose(delta, (0, 2, 1))
+        if to_inverse_sum is not None:  # Its slope against a score is `-inverse_sum * weight`.
+            delta += to_inverse_sum * inverse_sum
+        saved = (to_output, StopGradient()(peak), inverse_sum, delta)
         gradients = AttentionGradient(self)(*inputs, *saved).results()
         if self.biased:
             gradients.append(BiasGradient(self)(*inputs, *saved))
@@ -173,7 +176,7 @@ class AttentionGradient(Composite):
 
     def in_blocks(self, inputs: Sequence[Node], most_scores: int) -> Node | list[Node]:
         given = self.attention.named(inputs)
-        found = _over_queries(self.attention, given, most_scores, _Block.gradients, (1, None, None))
+        found = _over_queries(self.attention, given, most_scores, Block.gradients, (1, None, None))
         return [cast(node, given.query.dtype) for node in found]
 
     def work(self, result: Node) -> int:
@@ -194,7 +197,7 @@ class BiasGradient(AttentionGradient):
     def in_blocks(self, inputs: Sequence[Node], most_scores: int) -> Node:
         given = self.attention.named(inputs)
         axis = 2 if given.bias.shape[2] == given.query.shape[1] else None
-        return _over_queries(self.attention, given, most_scores, _Block.bias_gradient, (axis,))[0]
+        return _over_queries(self.attention, given, most_scores, Block.bias_gradient, (axis,))[0]
 
 
 def _in_one_batch(attention: Attention, batch: Batch, result: Node) -> list[Node] | None:
@@ -218,7 +221,7 @@ def _scores_shape(query: Node, key: Node) -> Shape:
     return query.shape[0], query.shape[2], query.shape[1], key.shape[1]
 
 
-class _Block:
+class Block:
     """The formulas, for the queries whose positions are `rows`.
 
     Their labels are b: batch, g: key head, r: head within it, t: query, s: key and d: depth.
@@ -268,17 +271,26 @@ class _Block:
         kept = RandomBits()(*words, self._positions(), constant(0, "uint32")) >= op.threshold
         return select(kept, x * (1 / (1 - op.dropout)), 0)
 
+    def _weighted(self, weights: Node) -> Node:
+        query, _, value = self._given[:3]
+        output = Dot("bgrts", "bsgd", "btgrd")(cast(self._dropped(weights), value.dtype), value)
+        return reshape(output, (*query.shape[:3], value.shape[3]))
+
+    def filled(self, hidden: Node, fill: float, zeroes_hidden: bool) -> Node:
+        """Return the output of `FilledAttention`."""
+        hidden = self._by_group(hidden, 1)
+        weights = Softmax((4,))(select(hidden, fill, self._scores))
+        return self._weighted(select(hidden, 0, weights) if zeroes_hidden else weights)
+
     def attended(self) -> list[Node]:
-        query, key, value = self._given[:3]
+        query, key = self._given[:2]
         highest = along("max", StopGradient()(self._scores), (4,))
         sees_none = highest.equals(-math.inf)
         peak = select(sees_none, 0, highest)
         raised = Exp()(self._scores - peak)
         inverse_sum = select(sees_none, 0, 1 / select(sees_none, 1, along("sum", raised, (4,))))
-        weights = cast(self._dropped(raised * inverse_sum), value.dtype)
-        output = Dot("bgrts", "bsgd", "btgrd")(weights, value)
         statistics = [reshape(x, _scores_shape(query, key)[:3]) for x in (peak, inverse_sum)]
-        return [reshape(output, (*query.shape[:3], value.shape[3])), *statistics]
+        return [self._weighted(raised * inverse_sum), *statistics]
 
     def _weights_and_gradient(self) -> tuple[Node, Node]:
         """Return the weights, and the gradient of the scores."""
@@ -320,14 +332,14 @@ def _over_queries(
     op: Attention,
     given: Operands,
     most_scores: int,
-    formula: Callable[[_Block], list[Node]],
+    formula: Callable[[Block], list[Node]],
     result_axes: Sequence[int | None],
 ) -> list[Node]:
     """Apply `formula` to blocks of queries. Join each result along its axis, or else add it up."""
     batch, heads, queries, keys = _scores_shape(given.query, given.key)
     steps = -(-queries // max(_FEWEST_ROWS, most_scores // max(1, batch * heads * keys)))
     if steps <= 1:
-        return formula(_Block(op, given, views.Iota(queries)(), queries))
+        return formula(Block(op, given, views.Iota(queries)(), queries))
 
     rows = parameter(Spec((-(-queries // steps),), "int32"))
     whole = Operands(*[x and parameter(x.spec) for x in given])
@@ -339,7 +351,7 @@ def _over_queries(
     )
     if block.inverse_sum is not None:  # The last block may run past the end, and must add nothing.
         block = block._replace(inverse_sum=select(rows < queries, block.inverse_sum, 0))
-    found = list(zip(formula(_Block(op, block, rows, queries)), result_axes, strict=True))
+    found = list(zip(formula(Block(op, block, rows, queries)), result_axes, strict=True))
     terms = [node for node, axis in found if axis is None]
     totals = [parameter(node.spec) for node in terms]
     outputs = [*map(Node.__add__, totals, terms), *[node for node, axis in found if axis]]

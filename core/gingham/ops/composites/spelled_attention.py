@@ -7,12 +7,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import ml_dtypes
+import numpy as np
 
 from gingham import dtypes
 from gingham.ops import elementwise, views
 from gingham.ops.composites.attending import attend
 from gingham.ops.composites.attention import Attention, Operands
-from gingham.ops.composites.masks import Placed, causal_offset, conditions, constant_of, is_mark
+from gingham.ops.composites.masks import constant_of, is_mark
 from gingham.ops.composites.rows import Softmax
 from gingham.ops.contraction import Dot
 from gingham.ops.elementwise import cast
@@ -118,7 +119,9 @@ def _scores(x: Node, depth: int = _LONGEST_CHAIN) -> _Scores | None:
         return _scores(inputs[index], depth - 1) if inputs[index].shape == x.shape else None
 
     if _is_rounding(x):
-        return inner(0)
+        if (found := inner(0)) and found.low is not None:  # float16 makes -1e9 minus infinity.
+            return replace(found, low=float(dtypes.convert(np.asarray(found.low), x.dtype)))
+        return found
     if isinstance(op, elementwise.Tanh) and (found := inner(0)):
         return (
             replace(found, soft_cap=1.0) if found == _Scores(found.product, found.scale) else None
@@ -185,7 +188,8 @@ def _attention(node: Node, side: int, weights: _Weights, scores: _Scores) -> Nod
     zeroes_hidden = bool(weights.masks)
     if zeroes_hidden and {*weights.masks} != {*scores.masks}:
         return None
-    if weights.dropout and not (in_order and (zeroes_hidden or all(map(_leaves_a_key, masks)))):
+    fill = -math.inf if scores.low is None else scores.low
+    if weights.dropout and not (in_order and (zeroes_hidden or fill == -math.inf)):
         return None
 
     query, key, value = _in_one_dtype(query, key, node.inputs[1 - side])
@@ -201,16 +205,10 @@ def _attention(node: Node, side: int, weights: _Weights, scores: _Scores) -> Nod
         words = [views.reshape(word, [1]) for word in weights.seed]
         given = given._replace(seed=views.concatenate(words, 0))
     op = Attention(scores.scale, dropout=weights.dropout, soft_cap=scores.soft_cap)
-    output = attend(op, given, masks, averages_hidden=not zeroes_hidden)
+    output = attend(op, given, masks, fill, zeroes_hidden)
     labels = batch + queries + heads + "_"
     output = views.reshape(output, [extents[label] for label in labels])
     return cast(views.transpose(output, [labels.index(label) for label in out]), node.dtype)
-
-
-def _leaves_a_key(mask: Node) -> bool:
-    """Whether every query is sure to see the first key."""
-    offsets = [causal_offset(each, 2, 3) for each in conditions(Placed.among(mask, (0, 1, 2, 3)))]
-    return all(offset is not None and offset >= 0 for offset in offsets)
 
 
 def _arranged(x: Node, labels: str, roles: Sequence[str]) -> Node:

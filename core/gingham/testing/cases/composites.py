@@ -12,6 +12,7 @@ from gingham import dtypes, ops
 from gingham.dtypes import DType
 from gingham.ops import Attention, Node, Shape, views
 from gingham.ops.composites.attention import Operands
+from gingham.ops.composites.filled import FilledAttention
 from gingham.ops.composites.fourier import roots_of_unity
 from gingham.ops.reductions import accumulator
 from gingham.testing.cases import control
@@ -40,6 +41,7 @@ _ATTENTIONS: dict[str, tuple[Attention, Shape]] = {
         replace(_PLAIN, biased=True, masked=True, soft_cap=1.5),
         (1, 2, 21, 2, 2, 8, 264),
     ),
+    "filled": (FilledAttention(0.25, causal=True, masked=True, fill=-2.0), (2, 19, 35, 4, 2, 8, 8)),
     "one_key": (_PLAIN, (2, 5, 1, 2, 2, 8, 8)),
     "no_keys": (_PLAIN, (2, 5, 0, 2, 2, 8, 8)),
 }

@@ -51,7 +51,7 @@ def dot_product_attention(
     def attended(*nodes: Node) -> Node:
         given = Operands(**dict(zip(operands, nodes, strict=True)))
         # As in JAX, a query that the mask hides from every key attends to all of them alike.
-        return attend(op, given, [given.mask] if given.mask else [], averages_hidden=True)
+        return attend(op, given, [given.mask] if given.mask else [])
 
     return build(attended, *operands.values())
 
