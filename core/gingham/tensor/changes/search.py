@@ -6,6 +6,7 @@ import operator
 import pickle
 import random
 import sys
+import threading
 import weakref
 from collections.abc import Callable, Collection, Hashable, Iterable
 from dataclasses import dataclass, field
@@ -265,8 +266,8 @@ def _part_of_container(place: Place, value: Any, step: Step) -> Place | None:
     )
     if kind == "item" and is_item:
         return place.part(f"[{key!r}]", key, operator.itemgetter(key))
-    is_field = isinstance(value, SimpleNamespace) or (holds_numbers(value) and key in _MEASURES)
-    if kind == "attribute" and is_field:
+    is_measure = holds_numbers(value) and key in _MEASURES
+    if kind == "attribute" and (is_measure or isinstance(value, SimpleNamespace | threading.local)):
         return place.part(f".{key}", key, operator.attrgetter(key))
     return None
 

@@ -1,6 +1,7 @@
 """The objects of Keras whose attributes a compiled function follows."""
 
 from keras.src.backend import config
+from keras.src.callbacks import Callback
 from keras.src.constraints import Constraint
 from keras.src.losses import Loss
 from keras.src.metrics import Metric
@@ -9,6 +10,7 @@ from keras.src.ops.symbolic_arguments import SymbolicArguments
 from keras.src.optimizers.base_optimizer import BaseOptimizer
 from keras.src.optimizers.schedules.learning_rate_schedule import LearningRateSchedule
 from keras.src.regularizers import Regularizer
+from keras.src.utils.config import Config
 
 from gingham.tensor import changes
 from keras_gingham.src.layer import BackendLayer
@@ -26,7 +28,7 @@ _BOOKKEEPING = (
 def watch_keras() -> None:
     changes.watch(
         *(Operation, SymbolicArguments, Loss, Metric, Regularizer, Constraint),
-        *(BaseOptimizer, LearningRateSchedule),
+        *(BaseOptimizer, LearningRateSchedule, Callback, Config),
         announcing=(BackendLayer, Variable, SymbolicArguments),  # The last never changes.
         bookkeeping=_BOOKKEEPING,
         settings=[(config, "_EPSILON"), (config, "_IMAGE_DATA_FORMAT")],
