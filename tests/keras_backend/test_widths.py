@@ -117,7 +117,7 @@ MODELS = {
 X = np.array([[1e8 + 0.1, -1e8], [0.3, 0.7]])
 
 
-@pytest.mark.parametrize("make", [dense, MODELS["declared"]])
+@pytest.mark.parametrize("make", [dense, *MODELS.values()])
 def test_a_first_call_on_an_array_is_in_float64(make):
     np.testing.assert_array_equal(make()(X), X.sum(1, keepdims=True), strict=True)
 

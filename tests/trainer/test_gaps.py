@@ -99,3 +99,10 @@ def test_the_decimals_of_a_misread_table_are_not_taken_for_data():
     table = pd.read_csv(io.StringIO("age;rent\n31;850,5\n45;900,5\n"))
     with pytest.raises(gingham.FeedError, match="sep=';'"):
         keras.Sequential([layers.Dense(1)]).predict(table)
+
+
+def test_targets_that_come_from_a_trailing_separator_are_explained():
+    table, model = pd.read_csv(io.StringIO("a,b,c,\n1,2,3,\n4,5,6,\n")), linear()
+    warned = pytest.warns(gingham.feeds.FeedWarning, match="separator at the end of each line")
+    with warned, refused(model, "In y, row 0, column 'Unnamed: 3': found NaN"):
+        fit(model, table.iloc[:, :-1], table.iloc[:, -1])

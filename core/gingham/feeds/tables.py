@@ -144,7 +144,7 @@ def _is_word(cell: Any) -> bool:
 
 
 def warn_of_empty_column(array: Any, source: Source) -> None:
-    if len(source.columns) < 2 or array.ndim != 2 or array.dtype.kind != "f" or not len(array):
+    if not source.columns or array.ndim != 2 or array.dtype.kind != "f" or not len(array):
         return
     for position in [] if source.batch else np.flatnonzero(np.isnan(array[0])):  # Once a stream.
         name = source.columns[int(position)]
