@@ -1,5 +1,7 @@
 """What a device gets of a composite: a kernel if it claims it, and otherwise primitives."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from keras import ops as keras_ops
@@ -9,9 +11,9 @@ from gingham import plugin
 from gingham.devices import using
 from gingham.devices.discovery import Plugins
 from gingham.plugin import ops
-from gingham.plugin.compiler import CompositeKernel, CostModel, Launch, Loop, Target, plan, walk
+from gingham.plugin.compiler import CompositeKernel, Launch, Loop, Target, plan, walk
 from gingham.testing import all_cases
-from gingham_llvm_cpu.device import CpuDevice
+from gingham_llvm_cpu.device import CpuDevice, CpuTarget
 from gingham_llvm_cpu.executable import CpuExecutable
 
 
@@ -71,10 +73,15 @@ def test_declined_attention_takes_memory_linear_in_its_length():
     assert memory(32_768) < 60e6 and memory(131_072) < 4.1 * memory(32_768)
 
 
+class DecliningTarget(CpuTarget):
+    def lower(self, node, is_invariant):
+        return None if isinstance(node.op, ops.Composite) else super().lower(node, is_invariant)
+
+
 class Declining(CpuDevice):
     def compile(self, graph, roles):
-        target = Target(self)
-        target.costs = CostModel(most_scores=1)
+        target = DecliningTarget(self)
+        target.costs = replace(self.costs, most_scores=1)
         return CpuExecutable(self, plan(graph, roles, target))
 
 

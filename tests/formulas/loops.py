@@ -11,8 +11,8 @@ import numpy as np
 AGGREGATIONS = {
     "+=": (0.0, operator.add),
     "*=": (1.0, operator.mul),
-    "max=": (-math.inf, max),
-    "min=": (math.inf, min),
+    "max=": (-math.inf, np.maximum),
+    "min=": (math.inf, np.minimum),
     "=": (0.0, operator.add),
 }
 FUNCTIONS = {name: getattr(math, name) for name in ("exp", "log", "sqrt", "sin", "tanh", "erf")} | {

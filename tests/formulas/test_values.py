@@ -243,3 +243,38 @@ def test_a_layer_trains_and_is_saved(tmp_path):
     loaded = keras.saving.load_model(tmp_path / "model.keras")
     np.testing.assert_array_equal(loaded.predict(x, verbose=0), model(x))
     assert pickle.loads(pickle.dumps(model.layers[0].product)).text.startswith("y[n, j] max=")
+
+
+def test_a_nan_reaches_only_the_terms_that_read_it():
+    x, w = np.array([[1, 2, 3, 4, 5, np.nan]] * 2, "float32"), np.ones(2, "float32")
+    convolve = gingham.formula("y[n, i] += x[n, k] * w[i - k]")
+    for function in (convolve, gingham.jit(lambda i, **tensors: convolve(**tensors, i=6))):
+        np.testing.assert_array_equal(function(x=x, w=w, i=6), [[1, 3, 5, 7, 9, np.nan]] * 2)
+    dilate = gingham.formula("y[i] max= x[i + k - 1] + w[k]")
+    assert dilate(x=[1.0, 2], w=[np.inf, 0, 0], i=2).tolist() == [2, np.inf]
+
+
+def test_a_convolutions_padding_meets_no_infinite_weight_or_slope():
+    convolve = gingham.formula("y[i, f] += x[i + k - 1, c] * w[k, c, f]")
+    x, w, slopes = (np.ones(shape, "float32") for shape in [(4, 2), (3, 2, 2), (4, 2)])
+    w[0, 0, 0] = slopes[0, 1] = np.inf
+
+    def with_gradients(x, w, slopes):
+        y, pullback = gingham.vjp(lambda x, w: convolve(x=x, w=w, i=4), x, w)
+        return y, *pullback(slopes)
+
+    for function in (with_gradients, gingham.jit(with_gradients)):
+        y, to_x, to_w = function(x, w, slopes)
+        assert y[:, 0].tolist() == [4, np.inf, np.inf, np.inf]
+        assert to_x[:, 0].tolist() == [np.inf, np.inf, np.inf, 4]
+        assert to_w[:, 0, 1].tolist() == [3, np.inf, np.inf]
+
+
+def test_random_formulas_with_missing_values():
+    with float64(), np.errstate(all="ignore"):
+        for number, problem in enumerate(problems(7, 150)):
+            rng = np.random.default_rng(number)
+            for x in problem.tensors.values():
+                x[rng.random(x.shape) < 0.1] = np.nan
+            found = gingham.formula(problem.text)(**problem.tensors, **problem.extents)
+            np.testing.assert_allclose(found, problem.by_loops(), 1e-6, 1e-6, err_msg=problem.text)

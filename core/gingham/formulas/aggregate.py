@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
-from gingham.formulas.nests import as_nest
+from gingham import dtypes
+from gingham.formulas.nests import as_nest, pads_with_infinity
 from gingham.formulas.products import as_convolution, as_products, factors_of
 from gingham.formulas.subscripts import Bound, Read, Subscript, masked
 from gingham.formulas.terms import Terms
-from gingham.ops import Composite, Graph, Maximum, Node, Spec, views
+from gingham.ops import Case, Composite, Graph, Maximum, Node, Reduce, Spec, views
 from gingham.ops.autodiff import backpropagate
 from gingham.ops.elementwise import Gradients, cast, select
 from gingham.ops.graph import ancestors
@@ -28,6 +31,7 @@ class Aggregate(Composite):
     subscripts: tuple[tuple[Subscript, ...], ...]
     are_weights: tuple[bool, ...]
     bounds: tuple[Bound, ...] = ()
+    may_pad: bool = True
 
     def infer(self, *inputs: Node) -> Spec:
         return Spec(self._terms(inputs).shape, self.term.outputs[0].dtype)
@@ -38,16 +42,25 @@ class Aggregate(Composite):
     def _terms(self, inputs: tuple[Node, ...]) -> Terms:
         found = map(Read, inputs, self.subscripts, self.are_weights)
         reads = dict(zip(self.term.inputs, found, strict=True))
-        return Terms(dict(self.extents), self.kept, self.term.outputs[0], reads, self.bounds)
+        value = self.term.outputs[0]
+        return Terms(dict(self.extents), self.kept, value, reads, self.bounds, self.may_pad)
 
     def decompose(self, *inputs: Node) -> Node:
+        result, is_padded = self._fastest(*inputs)
+        if not is_padded:
+            return result
+        return _unless_nan(result, replace(self, may_pad=False), inputs)
+
+    def _fastest(self, *inputs: Node) -> tuple[Node, bool]:
+        """Also return whether padding stands in for terms that are left out."""
         terms = self._terms(inputs)
         fill = identity(self.kind, terms.value.dtype)
         if _is_empty(terms):
-            return views.full(terms.shape, fill, terms.value.dtype)
+            return views.full(terms.shape, fill, terms.value.dtype), False
         product = (as_convolution(terms) or as_products(terms)) if self.kind == "sum" else None
         result = product or as_nest(self.kind, terms)
-        return masked(result, terms.outer_bounds(), terms.space(self.kept), fill)
+        is_padded = bool(terms.inner_bounds() and (product or pads_with_infinity(terms, fill)))
+        return masked(result, terms.outer_bounds(), terms.space(self.kept), fill), is_padded
 
     def vectorize(self, batch: Batch, result: Node, *inputs: Node) -> Node:
         row = f"row'{len(self.extents)}"
@@ -64,7 +77,7 @@ class Aggregate(Composite):
         if _is_empty(terms):
             return (None,) * len(inputs)
         if self.kind == "sum" and as_convolution(terms):
-            return super().gradient(upstream, result, *inputs)
+            return self._convolution_gradient(upstream, result, inputs)
         reads = dict(terms.reads)
 
         def per_term(like_result: Node) -> Node:
@@ -93,6 +106,32 @@ class Aggregate(Composite):
             for slope, source in zip(slopes, self.term.inputs, strict=True)
         )
 
+    def _convolution_gradient(
+        self, upstream: Node, result: Node, inputs: tuple[Node, ...]
+    ) -> Gradients:
+        """That of `Conv` pads, even where the convolution does not."""
+        sources = [views.Reshape(x.shape)(x) for x in inputs]  # Distinct, even if two are one.
+        found = backpropagate([self._fastest(*sources)[0]], [upstream], sources)
+
+        def by_terms(index: int, upstream: Node, *inputs: Node) -> Node:
+            op = replace(self, may_pad=False)
+            return op.gradient(upstream, result, *inputs)[index] or views.zeros_like(inputs[index])
+
+        return tuple(
+            each and _unless_nan(each, partial(by_terms, index), [upstream, *inputs])
+            for index, each in enumerate(found)
+        )
+
+
+def _unless_nan(fast: Node, careful: Callable[..., Node], inputs: Sequence[Node]) -> Node:
+    """Padding can spoil a result only by a NaN. If there is one, take `careful(*inputs)`."""
+    if not dtypes.is_float(fast.dtype):
+        return fast
+    has_nan = Reduce("max", tuple(range(fast.rank)))(cast(fast.differs(fast), "int32"))
+    given, *operands = parameters = [parameter(x.spec) for x in (fast, *inputs)]
+    branches = Graph(parameters, [given]), Graph(parameters, [careful(*operands)])
+    return Case(branches)(has_nan, fast, *inputs).results()[0]
+
 
 def _aggregate(kind: Combiner, terms: Terms) -> Node:
     """Apply `Aggregate`. Of a read that the value does not use, only the bounds remain."""
@@ -106,6 +145,7 @@ def _aggregate(kind: Combiner, terms: Terms) -> Node:
         tuple([read.subscripts for read in used.values()]),
         tuple([read.is_weight for read in used.values()]),
         tuple([b for b in terms.active_bounds() if b not in terms.bounds_of(terms.value)]),
+        terms.may_pad,
     )
     return op(*[read.tensor for read in used.values()])
 

@@ -32,9 +32,13 @@ def as_nest(kind: Combiner, terms: Terms) -> Node:
     return views.transpose(Reduce(kind, axes)(x) if axes else x, list(map(left.index, terms.kept)))
 
 
+def pads_with_infinity(terms: Terms, fill: float) -> bool:
+    return terms.may_pad and math.isinf(fill) and isinstance(terms.value.op, Add | Subtract)
+
+
 def _all_terms(terms: Terms, space: dict[str, int], fill: float) -> Node:
     value, bounds = terms.value, terms.inner_bounds()
-    if not (math.isinf(fill) and isinstance(value.op, Add | Subtract)):
+    if not pads_with_infinity(terms, fill):
         return terms.evaluate(value, space, bounds, fill)
     # Padding with infinity saves a test of each term, which is most of the time of a dilation.
     fills = fill, fill if isinstance(value.op, Add) else -fill

@@ -69,8 +69,8 @@ def as_products(terms: Terms) -> Node | None:
         for factor, indices in factors
         if not ((read := terms.plain_read(factor)) and read.is_view(terms.extents))
     )
-    # A bound makes a term zero here, which unlike leaving it out does not hide an infinite factor.
-    if not reduced or not pairs or is_too_wide or (bounds and not is_matrix_product):
+    pads = is_matrix_product and terms.may_pad
+    if not reduced or not pairs or is_too_wide or (bounds and not pads):
         return None
 
     operands, applied = [], set()
@@ -136,7 +136,7 @@ def as_convolution(terms: Terms) -> Node | None:
     factors = factors_of(terms.value)
     scalars = [factor for factor in factors if not _indices(terms, factor)]
     reads = [terms.plain_read(factor) for factor in factors if factor not in scalars]
-    if len(reads) != 2 or not (reads[0] and reads[1]):
+    if len(reads) != 2 or not (reads[0] and reads[1] and terms.may_pad):
         return None
     if not set(terms.active_bounds()) <= {*reads[0].bounds, *reads[1].bounds}:
         return None

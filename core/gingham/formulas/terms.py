@@ -16,7 +16,8 @@ class Terms:
     """`value` is computed from scalar parameters, each of which stands for a read.
 
     The result has the `kept` indices, and combines the terms along the others. A term is left out
-    if a read falls outside its tensor, or one of the `bounds` does not hold.
+    if a read falls outside its tensor, or one of the `bounds` does not hold. If it `may_pad`,
+    a read may give a zero or an infinity instead, so that the rest of the term can make a NaN.
     """
 
     extents: Extents
@@ -24,6 +25,7 @@ class Terms:
     value: Node
     reads: Mapping[Node, Read]
     bounds: tuple[Bound, ...] = ()
+    may_pad: bool = True
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -118,4 +120,4 @@ class Terms:
             for node, read in self.reads.items()
         }
         moved = tuple([Bound(each.substituted(change), extent) for each, extent in bounds])
-        return Terms(extents, (*self.kept, pivot), self.value, reads, moved), change
+        return Terms(extents, (*self.kept, pivot), self.value, reads, moved, self.may_pad), change
