@@ -225,3 +225,16 @@ def test_sines_are_exactly_one_at_their_peaks_and_accurate_between(name, first_p
     assert (np.abs(found[: len(peaks)]) == 1).all() and np.abs(found).max() == 1
     exact = getattr(np, name)(angles.astype("float64")).astype("float32")
     np.testing.assert_array_max_ulp(found, exact, 2)
+
+
+@pytest.mark.parametrize(("side", "filters"), [(14, 250), (28, 120)])
+def test_winograd_has_work_for_many_threads(side, filters):
+    inputs, device = Inputs(0), cpu(16)
+    x, kernel = inputs.normal((1, side, side, 128)), inputs.normal((3, 3, 128, filters))
+    conv = ops.Conv((1, 1), ((1, 1), (1, 1)), (1, 1), (1, 1))
+    trial = inputs.trial([conv(x, inputs.fix(kernel))])
+    (step,) = walk(device.compile(trial.graph, trial.roles).plan.main.steps)
+    assert isinstance(step.kernel.op, WinogradConv)
+    assert device.maker.invocation(step.kernel).tasks >= 16
+    with guarded():
+        trial.check(device)

@@ -19,7 +19,8 @@ LINE = 16
 # The words of a pool. A range of tasks is one word: its end in the high half, its start in the low.
 THREADS, ACTIVE, STOP, KERNEL, POINTERS, NUMBERS = range(6)
 UNFINISHED = LINE
-RANGES = 2 * LINE
+LAUNCHES = 2 * LINE  # Their count, which is all that an idle thread watches.
+RANGES = 3 * LINE
 
 _SPINS = 256  # A few microseconds: longer than most gaps between kernels.
 _IDLE_YIELDS = 4000  # A few milliseconds: longer than most gaps between steps.
@@ -76,8 +77,8 @@ def _flushing(module: Module, machine: Machine, name: str, inner: Function) -> N
 
 
 def _help(module: Module) -> Function:
-    """`help(pool, thread, scratch)` runs tasks until none is left, and returns how many it ran."""
-    function = module.function("help", POINTER, INDEX, POINTER, result=INDEX)
+    """`help(pool, thread, scratch)` runs tasks until none is left."""
+    function = module.function("help", POINTER, INDEX, POINTER)
     pool, thread, scratch = function.arguments
     threads, done = pool[THREADS], function.variable(0)
     with function.loop(0, threads) as turn:
@@ -103,7 +104,6 @@ def _help(module: Module) -> Function:
             seen.set(_atomic_load(word))
     with function.when(done.get() > 0):
         function.emit(INDEX, 1, f"atomicrmw sub {pool.at(UNFINISHED, INDEX)}, {done.get()} release")
-    function.return_(done.get())
     return function
 
 
@@ -111,7 +111,7 @@ def _work(module: Module, machine: Machine, helper: Function) -> Function:
     """`work(pool, thread, scratch)` helps until the pool has been idle for a while."""
     function = module.function("serve", POINTER, INDEX, POINTER)
     pool = function.arguments[0]
-    idle = function.variable(0)
+    idle, seen = function.variable(0), function.variable(-1)
 
     def is_wanted() -> Value:
         recent = (idle.get() < _SPINS + _IDLE_YIELDS) | _atomic_load(
@@ -120,7 +120,12 @@ def _work(module: Module, machine: Machine, helper: Function) -> Function:
         return recent & _atomic_load(pool.at(STOP, INDEX)).equals(0)
 
     with function.repeat(is_wanted):
-        idle.set(function.select(function.call(helper, *function.arguments) > 0, 0, idle.get() + 1))
+        launches = _atomic_load(pool.at(LAUNCHES, INDEX))
+        idle.set(idle.get() + 1)
+        with function.when(launches.differs(seen.get())):
+            function.call(helper, *function.arguments)
+            seen.set(launches)
+            idle.set(0)
         _wait(function, machine, idle.get())
     return function
 
@@ -138,6 +143,9 @@ def _launch(module: Module, machine: Machine, helper: Function) -> Function:
         start, end = ((tasks * each + threads - 1) // threads for each in (thread, thread + 1))
         word = pool.at(thread * LINE + RANGES, INDEX)
         function.line(f"store atomic {(end << 32) | start}, {word} release, align 8")
+    # Only now, or a thread would steal the first ranges before its own had come.
+    launches = pool[LAUNCHES] + 1
+    function.line(f"store atomic {launches}, {pool.at(LAUNCHES, INDEX)} release, align 8")
     function.call(helper, pool, 0, scratch)
     turns = function.variable(0)
     with function.repeat(lambda: _atomic_load(pool.at(UNFINISHED, INDEX)) > 0):

@@ -145,7 +145,7 @@ def _is_long(problem: _Problem, block: _Block, costs: Costs) -> bool:
     """Long rows are contiguous, and meet packed weights in deep blocks."""
     is_large = block.depth >= costs.long_depth and block.rows >= costs.fewest_long_rows
     is_plain = problem.left_is_contiguous and problem.left_is_words
-    return is_large and is_plain and problem.right_is_packed
+    return is_large and is_plain and problem.right_is_packed and not problem.unit.is_amx
 
 
 def _candidates(problem: _Problem, costs: Costs) -> Iterator[_Block]:
@@ -214,7 +214,11 @@ def _problem(product: Gemm) -> _Problem:
     is_transposed = abs(last.left) * dtypes.itemsize(unit.stored[LEFT]) >= CACHE_LINE
     is_contiguous = [axis.left for axis in product.depth] == [1]
     has_words = unit.depths == 1 or (last.left == 1 and last.extent % unit.depths == 0)
-    is_words = has_words and unit.step == 1 and unit.stored[LEFT] == unit.factors[LEFT]
+    if unit.step > 1:  # It loads whole steps, and AMX loads rows that are evenly spaced.
+        has_words = (
+            is_contiguous and len(product.rows) == 1 and not depth % (unit.depths * unit.step)
+        )
+    is_words = has_words and unit.stored[LEFT] == unit.factors[LEFT]
     traits = is_transposed, is_contiguous, is_words, product.may_be_packed
     return _Problem(batches * product.parts, rows, columns, words, unit, *traits)
 

@@ -163,7 +163,9 @@ class _Conv(_Winograd):
             function.call(self.transforms.filters_in(), taps.start, size, *moved)
         width = self.tiles.width
         ready = (
-            self.pointers.pointer(given.inputs - 1).at(left // width * panel_stride),
+            self.pointers.pointer(given.inputs - 1).at(
+                left // width * panel_stride + left % width * 4
+            ),
             ceil_divide(given.filters, width) * panel_stride,
         )
         return _Space(*[function.select(moves, *pair) for pair in zip(moved, ready, strict=True)])

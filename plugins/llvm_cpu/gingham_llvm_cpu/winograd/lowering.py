@@ -40,7 +40,9 @@ class Winograd(Anchor):
         channels = self.image[-1]
         if not FEWEST_CHANNELS <= min(channels, filters) <= max(channels, filters) <= MOST_CHANNELS:
             return False
-        each_pair = max(self.tiles, costs.winograd_fewest_tiles) * POINTS * costs.winograd_product
+        splits = max(1, costs.threads // ceil_divide(filters, costs.winograd_fewest_filters))
+        fewest = costs.winograd_fewest_tiles * splits  # Threads that share filters each fetch them.
+        each_pair = max(self.tiles, fewest) * POINTS * costs.winograd_product
         each_pair += costs.winograd_filter if moves_filters else 0
         moves = self.tiles * (channels + filters) * costs.winograd_channel
         direct = batch * height * width * TAPS * TAPS * channels * filters
