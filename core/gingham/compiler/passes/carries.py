@@ -75,7 +75,26 @@ def _slices(body: Graph, carry: Node) -> dict[Node, _Region]:
 def split_carries(graph: Graph) -> Graph:
     loops = [node.op for node in graph.nodes if isinstance(node.op, ops.Scan | ops.While)]
     stacks = any(len(_parts(x)) > 1 for op in loops for x in op.body.outputs[: op.carries])
-    return rewrite(graph, _rule) if stacks else graph
+    return _unstacked(rewrite(graph, _rule)) if stacks else graph
+
+
+def _unstacked(graph: Graph) -> Graph:
+    """Give an output that is one part of a stack as that part, so that it can stay in place."""
+    stacks: dict[Node, tuple[dict[_Region, Node], dict[Node, _Region]]] = {}
+
+    def part(output: Node) -> Node:
+        whole = output
+        while isinstance(whole.op, ops.Slice) or _keeps_axes(whole):
+            whole = whole.inputs[0]
+        if whole is output or not isinstance(whole.op, ops.Concatenate):
+            return output
+        if whole not in stacks:
+            stacks[whole] = _parts(whole), _slices(graph, whole)
+        parts, regions = stacks[whole]
+        found = parts.get(regions[output]) if output in regions else None
+        return output if found is None else views.reshape(found, output.shape)
+
+    return Graph(graph.inputs, [part(output) for output in graph.outputs])
 
 
 def _rule(node: Node) -> list[Node] | None:

@@ -33,7 +33,7 @@ def schedule(
 
 
 def _may_fail(node: Node | None, target: Target) -> bool:
-    if node is None:
+    if node is None or isinstance(node.op, ops.ArgSort):  # Any values can be sorted.
         return False
     bodies = node.op.graphs if isinstance(node.op, HigherOrder) else ()
     return is_call(node, target) or any(_may_fail(n, target) for body in bodies for n in body.nodes)
