@@ -1,0 +1,72 @@
+"""What KerasHub leaves out of a model's description, when it converts, saves or loads one."""
+
+from __future__ import annotations
+
+import copy
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import keras
+
+from gingham.errors import PresetError
+
+_NOT_IN_LLAMA = {"attention_bias": False, "mlp_bias": False, "hidden_act": "silu"}
+
+untold_backbones: weakref.WeakSet[Any] = weakref.WeakSet()
+"""Those that were not told whether their embeddings are tied, so that their weights' file says."""
+
+
+def convert_llama(original: Callable[..., Any], theirs: dict[str, Any]) -> dict[str, Any]:
+    usual = _NOT_IN_LLAMA | {"head_dim": theirs["hidden_size"] // theirs["num_attention_heads"]}
+    for name, value in usual.items():
+        if theirs.get(name) not in (value, None):
+            raise PresetError(
+                f"This model has {name}={theirs[name]!r}, and KerasHub's Llama only {value!r}."
+            )
+    rope = theirs.get("rope_parameters") or {}  # Where transformers 5 keeps the scaling.
+    if rope.get("rope_type", "default") != "default":
+        theirs = theirs | {"rope_scaling": rope}
+    return original(theirs) | {"layer_norm_epsilon": theirs.get("rms_norm_eps", 1e-6)}
+
+
+def make_llama(original: Callable[..., None], backbone: Any, *args: Any, **kwargs: Any) -> None:
+    original(backbone, *args, **kwargs)
+    if "tie_word_embeddings" not in kwargs:
+        untold_backbones.add(backbone)
+
+
+def llama_config(original: Callable[..., Any], backbone: Any) -> dict[str, Any]:
+    return original(backbone) | {"tie_word_embeddings": backbone.tie_word_embeddings}
+
+
+def backbone_config(original: Callable[..., Any], backbone: Any) -> dict[str, Any]:
+    """Keep the float dtype that a quantized backbone computes in."""
+    config = original(backbone)
+    if _is_policy_map(config["dtype"]):
+        own = getattr(backbone.dtype_policy, "default_policy", backbone.dtype_policy)
+        config["dtype"] = _computing_in(own.name, config["dtype"])
+    return config
+
+
+def backbone_arguments(original: Callable[..., Any], loader: Any, **kwargs: Any) -> Any:
+    """`from_preset` puts its `dtype`, even None, in place of the list of the quantized layers."""
+    arguments, others = original(loader, **kwargs)
+    saved, wanted = loader.config.get("config", {}).get("dtype"), arguments["dtype"]
+    if _is_policy_map(saved) and wanted is None:
+        arguments["dtype"] = copy.deepcopy(saved)
+    elif _is_policy_map(saved) and not _is_policy_map(wanted):
+        arguments["dtype"] = _computing_in(keras.dtype_policies.get(wanted).name, saved)
+    return arguments, others
+
+
+def _is_policy_map(dtype: Any) -> bool:
+    return isinstance(dtype, dict) and dtype.get("class_name") == "DTypePolicyMap"
+
+
+def _computing_in(name: str, policies: dict[str, Any]) -> dict[str, Any]:
+    policies = copy.deepcopy(policies)
+    policies["config"]["default_policy"] = name
+    for policy in policies["config"]["policy_map"].values():
+        policy["config"]["source_name" if "source_name" in policy["config"] else "name"] = name
+    return policies
