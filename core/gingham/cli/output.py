@@ -41,6 +41,11 @@ def say(content: object = "", style: str = "") -> None:
     console.print(text(content, style), soft_wrap=True)
 
 
+def note(content: object) -> None:
+    """Print a remark that is no part of a command's result."""
+    _errors.print(text(content, QUIET), soft_wrap=True)
+
+
 def complain(content: object) -> None:
     _errors.print(text(content, BAD), soft_wrap=True)
 
