@@ -7,7 +7,19 @@ from typing import Annotated
 import typer
 
 import gingham
-from gingham.cli import bench, cache, check, devices, explain, output, run, tune, wizard
+from gingham.cli import (
+    bench,
+    cache,
+    chat,
+    check,
+    devices,
+    explain,
+    install,
+    output,
+    run,
+    tune,
+    wizard,
+)
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -18,6 +30,8 @@ app = typer.Typer(
 app.command()(output.reporting_errors(wizard.setup))
 app.command()(output.reporting_errors(devices.devices))
 app.command(context_settings=run.PASS_THROUGH)(output.reporting_errors(run.run))
+app.command()(output.reporting_errors(chat.chat))
+app.command()(output.reporting_errors(install.install))
 app.command()(output.reporting_errors(check.check))
 app.command()(output.reporting_errors(explain.explain))
 app.command()(output.reporting_errors(tune.tune))
