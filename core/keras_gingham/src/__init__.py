@@ -2,7 +2,7 @@
 
 from keras.src.backend.common.masking import get_keras_mask, set_keras_mask  # For KerasHub 0.32.
 
-from keras_gingham.src import distribution_lib, ops, patches, random, rnn, widths
+from keras_gingham.src import distribution_lib, hub, ops, patches, random, rnn, widths
 from keras_gingham.src.scopes import device_scope, name_scope
 from keras_gingham.src.symbolic import compute_output_spec
 from keras_gingham.src.variable import Variable
@@ -33,3 +33,4 @@ __all__ = [
 
 patches.apply_to_keras()
 widths.choose_mode()
+hub.patch_on_import()
