@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import statistics
 import time
 from collections import Counter
@@ -17,8 +16,8 @@ from gingham.cli.models import BatchSizeOption, Computation, ImportOption, Input
 from gingham.cli.output import DeviceOption, JsonOption
 from gingham.devices import Device, compile_on
 from gingham.devices.device import StepProfile
-from gingham.files import replace_text
-from gingham.ops import Fusion, Node
+from gingham.ops.callback import muted
+from gingham.profiling.rows import kernel_row, layer_rows, write_trace
 
 _REPEATS = 5  # Enough for a median to drop a run that was disturbed.
 _SHOWN_ROWS = 15  # Two such tables fill a tall terminal.
@@ -69,7 +68,7 @@ def explain(
                 computation, step = models.forward(loaded, x), ""
         report = {**_measure(loaded, computation, chosen), "training": step}
     if trace is not None:
-        replace_text(trace, json.dumps(_chrome_trace(report)))
+        write_trace(trace, report["kernels"])
     if as_json:
         output.print_json(report)
     else:
@@ -78,6 +77,7 @@ def explain(
             output.say(f"\nWrote {trace}. Open it in chrome://tracing or Perfetto.")
 
 
+@muted()
 def _measure(model: Any, computation: Computation, device: Device) -> Report:
     graph, roles = computation.graph, computation.roles
     arguments, fixed, updated = roles.split([device.upload(a) for a in computation.arrays])
@@ -106,54 +106,14 @@ def _measure(model: Any, computation: Computation, device: Device) -> Report:
             "weight_bytes": sum(sizes[1] + sizes[2]),
             "working_bytes": executable.memory_bytes,
         },
-        "layers": _layers(kernels),
+        "layers": layer_rows(kernels),
         "kernels": kernels,
     }
 
 
 def _kernel(model: Any, device: Device, repeats: Sequence[StepProfile]) -> Report:
-    step = repeats[0]
-    nodes = [n for n in step.nodes if n.inputs and n.op.fusion is not Fusion.VIEW] or step.nodes
-    by_weight = sorted(nodes, key=_weight, reverse=True)
-    return {
-        "name": step.name,
-        "layers": list(dict.fromkeys(models.layer_of(n, model) for n in by_weight)) or [model.name],
-        "ops": [node.op.name for node in nodes],
-        "source": step.source,
-        "ran_on": "host" if step.source == "host" else device.name,
-        "runs": step.runs,
-        "not_fused_because": step.refusal,
-        "seconds": statistics.median(each.seconds for each in repeats),
-    }
-
-
-def _weight(node: Node) -> tuple[bool, int]:
-    """Rank a kernel's nodes: the others ride along with a product, a reduction or the like."""
-    return node.op.fusion is not Fusion.ELEMENTWISE, node.op.work(node)
-
-
-def _layers(kernels: list[Report]) -> list[Report]:
-    """Charge each kernel's time to the layer that does most of its work."""
-    layers: dict[str, Report] = {}
-    for kernel in kernels:
-        main, *riders = kernel["layers"]
-        layer = layers.setdefault(main, {"name": main, "kernels": 0, "seconds": 0.0, "fused": []})
-        layer["kernels"] += 1
-        layer["seconds"] += kernel["seconds"]
-        layer["fused"] = list(dict.fromkeys([*layer["fused"], *riders]))
-    return list(layers.values())
-
-
-def _chrome_trace(report: Report) -> Report:
-    """Lay the kernels end to end. One in a loop appears once, with the time of all its runs."""
-    events, clock = [], 0.0
-    for kernel in report["kernels"]:
-        microseconds = kernel["seconds"] * 1e6
-        name = f"{kernel['layers'][0]}: {kernel['name']}"
-        span = {"ph": "X", "ts": clock, "dur": microseconds, "pid": 1, "tid": 1}
-        events.append({"name": name, "cat": kernel["source"], **span, "args": kernel})
-        clock += microseconds
-    return {"traceEvents": events, "displayTimeUnit": "ms"}
+    seconds = statistics.median(each.seconds for each in repeats)
+    return kernel_row(repeats[0], seconds, device, model.name)
 
 
 def _few(names: Sequence[str]) -> str:

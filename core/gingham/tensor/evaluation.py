@@ -5,17 +5,19 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 
-from gingham.devices import Executable, Roles, compile_on, current_device
+from gingham.devices import Device, Executable, Roles, compile_on, current_device
 from gingham.lru import LruCache
 from gingham.ops import Graph, Node
 from gingham.ops.graph import ancestors
 from gingham.ops.node import Parameter
 from gingham.ops.pruning import prune
+from gingham.tensor import timing
 from gingham.tensor.nans import debugging_nans, watched
 from gingham.tensor.storage import Storage, Stored
 
 SMALL_OP = 2**16  # NumPy needs about 50 us for this much; compiling a kernel needs 20,000.
 SMALL_GRAPH = 16 * SMALL_OP
+_EAGER = "Eager ops"
 
 _executables: LruCache[Executable] = LruCache(128)
 
@@ -33,14 +35,25 @@ def close_over(inputs: Sequence[Node], outputs: Sequence[Node]) -> tuple[Graph, 
     return Graph.between([*leaves, *inputs], outputs), [leaf.op.storage for leaf in leaves]
 
 
+@timing.spent(timing.COMPILING)
+def _compile(device: Device, graph: Graph) -> Executable:
+    return compile_on(device, graph, Roles())
+
+
 def evaluate(nodes: Sequence[Node]) -> list[Storage]:
     graph, stored = close_over([], nodes)
     if graph.work <= SMALL_GRAPH and not compile_all():
         arrays = prune(graph).evaluate([storage.array() for storage in stored])
         return [Storage.of_array(array) for array in arrays]
     device = current_device()
-    executable = _executables.get((device, graph), lambda: compile_on(device, graph, Roles()))
+    executable = _executables.get((device, graph), lambda: _compile(device, graph))
     executable = watched(executable, device, graph, Roles())
     run = executable.bind(executable.prepare([]), [])
-    buffers = run([storage.on(device) for storage in stored])
+    given = [storage.on(device) for storage in stored]
+    if (timings := timing.current.timings) is None:
+        buffers = run(given)
+    else:
+        buffers = timings.run(
+            _EAGER, device, executable, lambda: (given, [], []), lambda: run(given)
+        )
     return [Storage.of_buffer(n.spec, device, b) for n, b in zip(nodes, buffers, strict=True)]

@@ -17,6 +17,7 @@ from gingham import dtypes
 from gingham.devices import Buffer, Device, Executable, Roles, Run
 from gingham.errors import NanError
 from gingham.ops import Graph, Node
+from gingham.ops.callback import muted
 from gingham.ops.control import HigherOrder
 from gingham.ops.graph import run_reference
 from gingham.ops.pruning import prune
@@ -46,10 +47,12 @@ class _Watched(Executable):
         def checked(arguments: Sequence[Buffer]) -> list[Buffer]:
             # A rehearsal on copies, so that a bad step leaves the variables as they were.
             copies = list(map(self.device.copy, updated, specs))
-            results = (self.inner.bind(ready, copies) if updated else run)(arguments)
+            with muted(bool(updated)):  # A step's callbacks run once: below, or in the account.
+                results = (self.inner.bind(ready, copies) if updated else run)(arguments)
             if _holds(np.isnan, self._download([*results, *copies], self.graph.outputs)):
                 arrays = self._download([*arguments, *prepared, *updated], self.graph.inputs)
-                raise NanError(self._account(arrays))
+                with muted(not updated):
+                    raise NanError(self._account(arrays))
             return run(arguments) if updated else results
 
         return checked
@@ -108,7 +111,7 @@ class _Suspect(Graph):
             )
         if isinstance(culprit.op, HigherOrder):
             inside = culprit.op.with_graphs(*map(_Suspect.of, culprit.op.graphs))
-            with np.errstate(all="ignore"):
+            with np.errstate(all="ignore"), muted():
                 inside.reference(*operands[culprit])
         message = f"NaN was first made by {_place(culprit)}{_ranges(culprit, operands[culprit])}."
         if (overflow := infinities.first_behind(culprit.inputs)) is not None:

@@ -106,7 +106,8 @@ class Tensor(Foreign):
                 raise TracingError(
                     f"The value of a tensor ({self.spec}) is needed, but it has none while a step "
                     "is being compiled. Use keras.ops functions on it, such as ops.where or "
-                    "ops.cond for an `if`, or compile the model with run_eagerly=True."
+                    "ops.cond for an `if`, or compile the model with run_eagerly=True. To look at "
+                    "it, use gingham.print or gingham.callback."
                 )
             if self.is_taped or context.trace is not None:
                 (self.storage,) = evaluation.evaluate([self.node])
@@ -177,7 +178,9 @@ class Tensor(Foreign):
         return format(self.item(), specification) if specification else str(self)
 
     def __str__(self) -> str:
-        return repr(self) if self.traced_by else str(self.computed().array())
+        if self.traced_by:
+            return f"{self!r} [has no values yet: gingham.print shows them on each run]"
+        return str(self.computed().array())
 
     def __repr__(self) -> str:
         values = (

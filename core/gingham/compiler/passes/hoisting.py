@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from gingham import dtypes, ops
 from gingham.compiler.lowered import Anchor, Assemble, Copy, Shifted, Strided
 from gingham.ops import Fusion, Graph, Node
+from gingham.ops.callback import Callback
 
 
 class Invariance:
@@ -25,7 +26,7 @@ class Invariance:
         )
         if self._in_loop and is_costly and all(map(self.holds_for, node.inputs)):
             self._invariant.add(node)
-        elif self._constant.issuperset(node.inputs):
+        elif self._constant.issuperset(node.inputs) and not isinstance(node.op, Callback):
             self._constant.add(node)
         elif _is_worth_keeping(node) and all(map(self.holds_for, node.inputs)):
             self._invariant.add(node)

@@ -11,7 +11,7 @@ from keras.src.trainers.data_adapters.data_adapter_utils import (
 
 from gingham import feeds
 from gingham.errors import warn
-from gingham.tensor import as_tensor
+from gingham.tensor import as_tensor, timing
 from keras_gingham.src.trainer import building
 
 _LOOKUPS = (
@@ -67,6 +67,7 @@ class Cut:
     front: Part
     back: Part
 
+    @timing.spent(timing.WAITING)
     def look_up(self, batch: Any) -> Any:
         """Return the batch with x replaced by the inputs of `back`."""
         x, y, sample_weight = unpack_x_y_sample_weight(batch)
