@@ -29,7 +29,7 @@ def run(
     ] = False,
 ) -> None:
     """Run a Python script with Keras on gingham."""
-    environment = {**os.environ, **KERAS_ENVIRONMENT}
+    environment = {**os.environ, **KERAS_ENVIRONMENT, "GINGHAM_RUN": "1"}  # See _gingham_startup.
     is_rank = launched_ranks(os.environ) > 1  # Then it may fail only once it has joined the job.
     if device is not None:
         environment["GINGHAM_DEVICE"] = device if is_rank else find_device(device, "--device").name
