@@ -18,6 +18,8 @@ AGGREGATIONS = {
 FUNCTIONS = {name: getattr(math, name) for name in ("exp", "log", "sqrt", "sin", "tanh", "erf")} | {
     "where": lambda condition, chosen, otherwise: chosen if condition else otherwise,
     "relu": lambda x: max(x, 0),
+    "max": np.maximum,
+    "min": np.minimum,
 }
 
 
