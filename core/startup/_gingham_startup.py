@@ -2,7 +2,7 @@
 
 Installing gingham puts this module beside its packages, with a .start file that names `install`,
 and a .pth file that calls it before Python 3.15. So it runs whenever Python starts, and imports
-nothing that is not loaded by then.
+nothing that is not loaded by then. Under `gingham run`, it also watches for errors.
 """
 
 import os
@@ -22,5 +22,22 @@ class AllowGingham:
                 os.environ[_SWITCH] = "1"
 
 
+def advise_on_errors() -> None:
+    """Have an error that ends the script gain a line, if the script was written for Keras 2."""
+    show = sys.excepthook
+
+    def show_with_advice(kind: type, error: BaseException, traceback: object) -> None:
+        if isinstance(error, ImportError | AttributeError | TypeError | ValueError):
+            from gingham.cli.porting import advice_for
+
+            if advice := advice_for(error):
+                error.add_note(advice)
+        show(kind, error, traceback)  # type: ignore[arg-type]
+
+    sys.excepthook = show_with_advice
+
+
 def install() -> None:
     sys.meta_path.insert(0, AllowGingham())
+    if os.environ.get("GINGHAM_RUN") and sys.excepthook.__module__ != __name__:
+        advise_on_errors()
