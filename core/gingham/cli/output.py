@@ -17,6 +17,7 @@ from rich.table import Table
 from rich.text import Text
 
 from gingham.errors import GinghamError
+from gingham.profiling.rows import duration as duration
 
 JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON object instead.")]
 DeviceOption = Annotated[
@@ -80,12 +81,6 @@ def working(activity: str) -> Iterator[Callable[[str], None]]:
         return
     with _errors.status(text(activity), spinner="line") as status:
         yield lambda activity: status.update(text(activity))
-
-
-def duration(seconds: float) -> str:
-    if seconds >= 1:
-        return f"{seconds:.2f} s"
-    return f"{seconds * 1e3:.2f} ms" if seconds >= 1e-3 else f"{seconds * 1e6:.1f} us"
 
 
 def size(count: int) -> str:
