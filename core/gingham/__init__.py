@@ -8,7 +8,9 @@ from gingham.errors import DeviceError, FormulaError, GinghamError, OutOfMemoryE
 from gingham.feeds import FeedError
 from gingham.formulas import formula
 from gingham.launch import install_backend
+from gingham.profiling import profile
 from gingham.tensor import Tensor, grad, jacobian, jit, jvp, value_and_grad, vjp, vmap
+from gingham.tensor.callbacks import callback, print
 from gingham.version import __version__ as __version__
 
 __all__ = [
@@ -19,6 +21,7 @@ __all__ = [
     "OutOfMemoryError",
     "Tensor",
     "TracingError",
+    "callback",
     "formula",
     "grad",
     "hookimpl",
@@ -26,6 +29,8 @@ __all__ = [
     "jacobian",
     "jit",
     "jvp",
+    "print",
+    "profile",
     "use",
     "value_and_grad",
     "vjp",

@@ -170,17 +170,20 @@ class Alarm:
                 self.set_if(*_verdict(allowed.outside(index), index), allowed)
 
     def set_if(self, fails: Node, value: Node, fault: Fault) -> None:
-        if not self.states:
-            self._add_state("int32")
+        is_first = fails & self.number().equals(0)
         held = [state.spec.dtype for state in self.states]
         position = held.index(value.dtype, 1) if value.dtype in held[1:] else len(held)
         if position == len(held):
             self._add_state(value.dtype)
         self._faults.append((fault, position))
         number, evidence = self.states[0], self.states[position]
-        is_first = fails & number.read().node.equals(0)
         for state, new in ((number, constant(len(self._faults), "int32")), (evidence, value)):
             state.write(Tensor(select(is_first, new, state.read().node), context.trace))
+
+    def number(self) -> Node:
+        if not self.states:
+            self._add_state("int32")
+        return self.states[0].read().node
 
     def _add_state(self, dtype: dtypes.DType) -> None:
         with untraced():

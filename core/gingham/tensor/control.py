@@ -18,12 +18,13 @@ from gingham.ops.graph import ancestors
 from gingham.ops.node import Parameter, next_serial, parameter
 from gingham.tensor import arithmetic, trees
 from gingham.tensor.arrays import clip
+from gingham.tensor.callbacks import refused
 from gingham.tensor.checks import armed
 from gingham.tensor.context import context
 from gingham.tensor.nans import debugging_nans
 from gingham.tensor.state import State
 from gingham.tensor.storage import Stored
-from gingham.tensor.tensor import Tensor, adopt, as_tensor
+from gingham.tensor.tensor import Tensor, adopt, as_tensor, flush
 from gingham.tensor.tracing import Trace
 
 _PYTHON_SCALARS = (bool, int, float)
@@ -78,7 +79,9 @@ def _finish(nodes: Sequence[Node], written: Any, start: int) -> list[Tensor]:
     tensors = adopt(nodes, context.trace, context.tape)
     values = dict(zip(written, tensors[start:], strict=False))
     if context.trace is None and context.alarm is not None:  # Before any variable changes.
-        for state in values.keys() & context.alarm.states:
+        if alarms := values.keys() & context.alarm.states:
+            flush(*map(values.__getitem__, alarms))  # Together, so that callbacks run once.
+        for state in alarms:
             state.write(values[state])
         context.alarm.raise_if_set()
     for state, value in values.items():
@@ -317,7 +320,8 @@ def custom_gradient(function: Callable[..., tuple[Any, Callable[..., Any]]]) -> 
             receivers.extend(argument for argument, _ in pairs)
             return [_shaped_like(as_tensor(argument), gradient) for argument, gradient in pairs]
 
-        body = _Body.trace(gradients, [node.spec for node in results])
+        with refused("a custom gradient's backward function"):
+            body = _Body.trace(gradients, [node.spec for node in results])
         graph = Graph.between(
             [*body.parameters, *body.reads.values(), *body.captured], body.outputs
         )

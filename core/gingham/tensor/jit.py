@@ -19,7 +19,7 @@ from gingham.ops import Graph, Spec
 from gingham.ops.control import HigherOrder, While
 from gingham.ops.elementwise import select
 from gingham.ops.node import next_serial
-from gingham.tensor import trees
+from gingham.tensor import timing, trees
 from gingham.tensor.changes import Effects, Readings, Tracked
 from gingham.tensor.checks import Checks, armed
 from gingham.tensor.context import context
@@ -66,7 +66,10 @@ class Traced:
 class Compiled:
     """A traced function on one device, bound to its variables."""
 
-    def __init__(self, traced: Traced, device: Device, notes: Notes, keeps_graph: bool) -> None:
+    def __init__(
+        self, name: str, traced: Traced, device: Device, notes: Notes, keeps_graph: bool
+    ) -> None:
+        self._name = name
         self.traced, self.device, self._notes = traced, device, notes
         self._keeps_graph = keeps_graph
         self._executable: Executable | None = None
@@ -88,7 +91,8 @@ class Compiled:
         traced = self.traced  # Read first, since a thread that has compiled may drop its graph.
         if self._executable is None:
             roles = replace(traced.roles, notes=self._notes)
-            executable = compile_on(self.device, traced.graph, roles)
+            with timing.spent(timing.COMPILING):
+                executable = compile_on(self.device, traced.graph, roles)
             self.held_bytes += executable.prepared_bytes
             self._executable = watched(executable, self.device, traced.graph, roles)
             if not self._keeps_graph:
@@ -96,11 +100,18 @@ class Compiled:
         return self._executable
 
     def __call__(self, arrays: list[Any]) -> Any:
-        traced, device = self.traced, self.device
+        traced, device, executable = self.traced, self.device, self.executable
         for check in traced.checks.before:
             check(arrays[check.position])
         arguments = [_buffer(array, device) for array in arrays]
-        buffers = iter((self._update if traced.writes else self._read)(self.executable, arguments))
+        run = functools.partial(
+            self._update if traced.writes else self._read, executable, arguments
+        )
+        if (timings := timing.current.timings) is None:
+            buffers = iter(run())
+        else:
+            operands = functools.partial(self._spare_operands, arguments)
+            buffers = iter(timings.run(self._name, device, executable, operands, run))
         leaves = [
             Tensor(Storage.of_buffer(leaf, device, next(buffers))) if type(leaf) is Spec else leaf
             for leaf in (*traced.results, *traced.alarm)
@@ -108,6 +119,15 @@ class Compiled:
         if traced.alarm:  # This waits for the step, so no later one can start.
             traced.checks.raise_if_set(leaves[len(traced.results) :])
         return trees.unflatten(traced.structure, leaves)
+
+    def _spare_operands(self, arguments: list[Buffer]) -> timing.Operands:
+        """Return the inputs for a run that changes no variable."""
+        traced, device = self.traced, self.device
+        fixed = [storage.on(device) for storage in traced.constants]
+        with ledger.lock:
+            fixed += [state.buffer_to_read(device) for state in traced.reads]
+            copies = [device.copy(x.buffer_to_read(device), x.spec) for x in traced.writes]
+        return arguments, fixed, copies
 
     def _update(self, executable: Executable, arguments: list[Buffer]) -> list[Buffer]:
         with ledger.lock:
@@ -242,8 +262,9 @@ class Jitted:
         except ImpureError as error:
             version.impure[key] = str(error)
             raise
-        return Compiled(traced, current_device(), version.notes, keeps_graph=is_first)
+        return Compiled(self._name, traced, current_device(), version.notes, keeps_graph=is_first)
 
+    @timing.spent(timing.COMPILING)
     @collector_paused()
     def _trace(self, leaves: list[Any], structure: trees.Structure, version: Version) -> Traced:
         """Trace again after a call that set things up, such as new variables or a cache."""

@@ -9,7 +9,9 @@ from keras.src.callbacks import CallbackList, History, ProgbarLogger
 from keras.src.utils.python_utils import pythonify_logs
 
 from gingham.feeds import FeedError, Source
+from gingham.tensor import timing
 from keras_gingham.src.distribution_lib import require_no_sharding
+from keras_gingham.src.trainer import nan_advice
 from keras_gingham.src.trainer.batches import Cut, Feed, Rows
 from keras_gingham.src.trainer.class_weights import ClassWeights
 from keras_gingham.src.trainer.examples import Examples
@@ -127,7 +129,7 @@ class Phase:
         self._has_run = True
         function, hooks, logs = self._function(), BatchHooks(callbacks, self._name), None
         with contextlib.closing(self.feed.epoch()) as groups:
-            for begin, end, batches in groups:
+            for begin, end, batches in timing.waiting_for(groups):
                 hooks.begin(begin)
                 logs = to_logs(run_beside(self.feed.gaps, function, batches))
                 hooks.end(end, logs)
@@ -142,7 +144,10 @@ class Phase:
             self.feed.epochs._interrupted_warning()
         elif is_overridden(self._model, f"{self._name}_step", "compute_metrics"):
             logs = self._model._get_metrics_result_or_logs(logs)  # Stock logs are these already.
-        return pythonify_logs(logs)
+        logs = pythonify_logs(logs)
+        if self._name == "train":
+            nan_advice.give_once(self._model, logs)
+        return logs
 
     def run_batch(self, examples: Examples) -> Any:
         batch = self.cut(examples, ...)
