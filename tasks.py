@@ -36,6 +36,10 @@ def install(extras: str, plugins: list[Path]) -> None:
         # Where the newest release of something has no wheel, an older one beats a compiler.
         pip = ("-m", "pip", "install", "--quiet", "--prefer-binary", "--constraint", recipes[0])
         run("python", *pip, *[f"--editable={each}" for each in (f".[{extras}]", *plugins)])
+        if "test" in extras:
+            os.environ["PIP_CONSTRAINT"] = recipes[0].as_uri()  # A path may have spaces.
+            run("gingham", "install", "keras-hub")
+            del os.environ["PIP_CONSTRAINT"]
         stamp.touch()
 
 
