@@ -116,6 +116,9 @@ class Device(ABC):
     is_tunable = False
     """Whether it has a GPU's cost model, which `gingham setup` and `gingham tune` can measure."""
 
+    rubbish: int | None = field(default=None, init=False, repr=False)
+    """A byte to fill a run's outputs and temporaries with first. The conformance kit sets it."""
+
     @property
     def family(self) -> str:
         return self.name.partition(":")[0]

@@ -32,6 +32,7 @@ _ULPS = {
     **dict.fromkeys(["floor", "ceil", "round", "cast", "bitcast", "stop_gradient"], 0),
 }
 _OTHER_ULPS = 16
+_LIKE_SIZE = 64
 _SLOPE = {"sin": ops.Cos(), "cos": ops.Sin()}  # Apart from its sign.
 _FIRST_INDEX = {ops.Gather: 1, ops.DynamicSlice: 1, ops.DynamicUpdate: 2}
 _MOVES = (ops.Pad, ops.Concatenate, ops.Constant, *_FIRST_INDEX)
@@ -113,6 +114,8 @@ def _compute(node: Node, operands: list[Any]) -> Any:
             sizes = sum(_magnitude(operand.value).sum() for operand in operands[:2])
             flushed = sizes * np.finfo(accumulator(node.inputs[0].dtype)).tiny
             results = [Bounded(value, radius + flushed) for value, radius in results]
+        if _may_skip_zeros(node, operands):
+            results = list(map(_nan_or_anything, results))
         return results if node.has_several_results else results[0]
     if isinstance(op, ops.Barrier | ops.CustomGradient):
         return operands[: len(node.spec)]
@@ -120,7 +123,28 @@ def _compute(node: Node, operands: list[Any]) -> Any:
     if node.has_several_results:
         return [Bounded(part, _opaque(part, operands)) for part in value]
     radius = _nan_as_unknown(_radius(node, value, operands))
-    return Bounded(value, np.array(np.broadcast_to(radius, value.shape)))
+    result = Bounded(value, np.array(np.broadcast_to(radius, value.shape)))
+    return _nan_or_anything(result) if _may_skip_zeros(node, operands) else result
+
+
+def _may_skip_zeros(node: Node, operands: list[Bounded]) -> bool:
+    """Whether the reference has products that are no part of the op, with a factor not finite.
+
+    Those are a hidden key's, and those of the zeros that a transposed convolution puts in.
+    """
+    op = node.op.attention if isinstance(node.op, ops.AttentionGradient) else node.op
+    if type(op) is ops.Attention and (op.causal or op.masked):
+        is_forward = op is node.op
+        factors = operands[2:3] if is_forward else operands[:3] + operands[-4:]
+    elif isinstance(op, ops.Conv) and max(op.spread) > 1:
+        factors = operands[1:]
+    else:
+        return False
+    return not all(np.isfinite(each.value).all() for each in factors)
+
+
+def _nan_or_anything(result: Bounded) -> Bounded:
+    return Bounded(result.value, np.where(np.isnan(result.value), UNKNOWN, result.radius))
 
 
 def _given(choice: Bounded, results: list[Bounded]) -> list[Bounded]:
@@ -197,9 +221,9 @@ def _regrouping(node: Node, size: np.ndarray, is_whole: bool) -> Any:
     op, first = node.op, node.inputs[0]
     epsilon = _epsilon(accumulator(node.dtype))
     if isinstance(op, ops.Conv | ops.KernelGradient):
-        # Winograd's transforms have fractions, and mix the errors of neighbouring outputs.
+        # Winograd's transforms have fractions, and mix the errors of neighbours of like size.
         depth, is_whole = math.prod(node.inputs[1].shape[:-1]), False
-        size = np.maximum(size, _magnitude(size).max())
+        size = np.minimum(_LIKE_SIZE * size, _magnitude(size).max())
     elif isinstance(op, ops.Dot):
         extents = op.extents(first.shape, node.inputs[1].shape)
         depth = math.prod(extents[label] for label in op.groups()[-1])

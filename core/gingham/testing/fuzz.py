@@ -19,16 +19,17 @@ from gingham.errors import DeviceError
 from gingham.ops import Graph, Node
 from gingham.ops.graph import ancestors, substitute
 from gingham.ops.node import parameter
-from gingham.testing.generator import random_trial
+from gingham.testing.generator import random_trial, with_hostile_data
 from gingham.testing.listing import listing
 from gingham.testing.trial import Mismatch, Trial
 
 _MOST_SHRINKING_TRIES = 150  # Each compiles, so this is some tens of seconds.
 
 
-def check_seed(device: Device, seed: int) -> None:
+def check_seed(device: Device, seed: int, hostile: bool = False) -> None:
     """Run one random graph. If it fails, raise with the smallest part of it that fails alike."""
     trial = random_trial(seed, device.traits.dtypes)
+    trial = with_hostile_data(trial, seed) if hostile else trial
     if (error := _failure(device, trial)) is not None:
         trial, error = _shrink(device, trial, error)
         raise Mismatch(
@@ -95,6 +96,7 @@ def main(
     seconds: Annotated[float, typer.Option(help="How long to go on. 0 runs one graph.")] = 60,
     seed: Annotated[int, typer.Option(help="The first graph's seed.")] = 0,
     failures: Annotated[int, typer.Option(min=1, help="Stop after this many.")] = 1,
+    hostile: Annotated[bool, typer.Option(help="Add zeros, outliers, NaN and infinities.")] = False,
     verbose: Annotated[bool, typer.Option(help="Print each seed first, to find a crash.")] = False,
 ) -> None:
     """Compare a device with the NumPy references on random graphs."""
@@ -107,7 +109,7 @@ def main(
         if verbose:
             typer.echo(f"Seed {current}")
         try:
-            check_seed(chosen, current)
+            check_seed(chosen, current, hostile)
         except Mismatch as error:
             typer.echo(f"{error}\n")
             failed.append(current)

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import ml_dtypes
 import numpy as np
 
 from gingham import dtypes
-from gingham.devices import Buffer, Device, Roles, compile_on
+from gingham.devices import Buffer, Device, Executable, Roles, compile_on
 from gingham.dtypes import DType
 from gingham.ops import Graph, Node, Shape, Spec
 from gingham.ops.autodiff import backpropagate
@@ -19,6 +20,7 @@ from gingham.testing import bounds
 from gingham.testing.listing import listing
 
 _LONGEST_LISTING = 40  # Lines: a screenful.
+_RUBBISH = 0xFF, 0x7F  # For each of two runs: as floats, NaN and then huge.
 
 
 class Mismatch(AssertionError):
@@ -31,20 +33,26 @@ class Trial:
     arrays: Sequence[np.ndarray]
     roles: Roles = field(default_factory=Roles)
 
+    def compiled(self, device: Device) -> Executable:
+        return compile_on(device, self.graph, self.roles)
+
     def check(self, device: Device) -> None:
         """Run on `device`, and raise `Mismatch` unless it keeps every promise of `Executable`."""
-        executable = compile_on(device, self.graph, self.roles)
+        executable = self.compiled(device)
         arguments, fixed, updated = self.roles.split(self.arrays)
         # New fixed values show whether any work on the old ones was kept.
         for weights in [fixed, [np.flip(array) for array in fixed]] if fixed else [fixed]:
             arrays = [*arguments, *weights, *updated]
             buffers = [device.upload(array) for array in arrays]
             given, held, state = self.roles.split(buffers)
-            run = executable.bind(executable.prepare(held), state)
+            with _new_buffers_filled(device, _RUBBISH[0]):
+                run = executable.bind(executable.prepare(held), state)
             runs = []
-            for _ in range(2):
+            for rubbish in _RUBBISH:
                 before = _download(device, buffers, self.graph.inputs)
-                runs.append((before, run(given), _download(device, buffers, self.graph.inputs)))
+                with _new_buffers_filled(device, rubbish):
+                    results = run(given)
+                runs.append((before, results, _download(device, buffers, self.graph.inputs)))
             if device.shares_host_memory:
                 _require_own_memory([*runs[0][1], *runs[1][1]], buffers)
             # Results are read last, so a run that overwrites an earlier one's is caught.
@@ -101,6 +109,16 @@ class Trial:
             f"{found[at]!s}, not {expected.value[at]!s} within {expected.radius[at]:.2g}"
             + (f", from {', '.join(map(str, operands))}." if operands else ".")
         )
+
+
+@contextlib.contextmanager
+def _new_buffers_filled(device: Device, rubbish: int) -> Iterator[None]:
+    """Fresh memory is mostly zeros, which would hide a read of what no kernel wrote."""
+    device.rubbish = rubbish
+    try:
+        yield
+    finally:
+        device.rubbish = None
 
 
 def _download(device: Device, buffers: Sequence[Buffer], nodes: Sequence[Node]) -> list[np.ndarray]:

@@ -9,11 +9,12 @@ from gingham.compiler.affine import NeedsSplit, compose
 from gingham.compiler.lowered import Strided, is_reshape, source_and_layout, strided
 from gingham.ops import Fusion, Node, views
 from gingham.ops.graph import run_reference
+from gingham.ops.node import constant
 from gingham.ops.reductions import identity
 
 # For each op, the operand that leaves the other unchanged, and the positions where it does.
 _NEUTRAL: dict[type, tuple[Any, tuple[int, ...]]] = {
-    ops.Add: (0, (0, 1)),
+    ops.Add: (-0.0, (0, 1)),  # Adding 0.0 turns -0.0 into 0.0.
     ops.Subtract: (0, (1,)),
     ops.Multiply: (1, (0, 1)),
     ops.Divide: (1, (1,)),
@@ -34,7 +35,7 @@ def simplify(node: Node) -> Node | list[Node] | None:
     if isinstance(op, Strided):
         return _simplify_view(node)
     if not node.size:
-        return strided(ops.node.constant(0, node.dtype), node.shape, [0] * node.rank)
+        return strided(constant(0, node.dtype), node.shape, [0] * node.rank)
     if not all(source.size for source in node.inputs) and (rest := _without_empty_inputs(node)):
         return rest
     if isinstance(op, ops.DynamicUpdate) and node.inputs[1].shape == node.shape:
@@ -88,7 +89,7 @@ def _simplify_elementwise(node: Node) -> Node | None:
             return views.broadcast(ops.Constant(bits, node.dtype)(), node.shape)
         neutral, positions = _NEUTRAL.get(type(op), (None, ()))
         for position in positions:
-            if constants[position] and values[position] == neutral:
+            if (each := constants[position]) and each.op == constant(neutral, node.dtype).op:
                 return views.broadcast(inputs[1 - position], node.shape)
         if isinstance(op, ops.Select) and constants[0]:
             return views.broadcast(inputs[1 if values[0] else 2], node.shape)

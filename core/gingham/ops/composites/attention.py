@@ -67,7 +67,8 @@ class Attention(Composite):
     The results are the output, (batch, queries, heads, value depth), and two statistics of shape
     (batch, heads, queries), such that a weight is `exp(score - peak) * inverse_sum`. As one
     log-sum-exp they would lose the sum under a bias such as -1e9. All three are 0 for a query
-    whose every key is hidden or scores minus infinity.
+    whose every key is hidden or scores minus infinity. A kernel may skip hidden keys, and with them
+    a NaN among their values: `FilledAttention` is the op that keeps it.
 
     Dropout keeps the weight whose flat position in (batch, heads, queries, keys), modulo 2**32, is
     n if `RandomBits(seed[0], seed[1], n, 0) >= threshold`, and divides it by `1 - dropout`.

@@ -1,0 +1,175 @@
+"""Each pass keeps a program's meaning, on data with zeros, outliers, NaN and infinities."""
+
+import keras
+import numpy as np
+import pytest
+
+import gingham
+from gingham import ops
+from gingham.compiler.passes import lowering, products
+from gingham.devices import find_device
+from gingham.ops import views
+from gingham.ops.composites.filled import FilledAttention
+from gingham.ops.composites.recognition import recognized
+from gingham.ops.elementwise import cast, clamp, select
+from gingham.testing import Inputs, Trial
+from gingham.testing.cases import control
+from gingham.testing.fuzz import check_seed
+from gingham.testing.generator import with_hostile_data
+
+MATMUL = ops.Dot("mk", "kn", "mn")
+DEVICES = ["llvm_cpu", pytest.param("opencl", marks=pytest.mark.full)]
+
+
+def neutral_operands(inputs):
+    x = inputs.normal((5, 9))
+    return [x * 1, x * 0, x - x, x / x, x + 0, 0 - x, select(x > 0, x, x * 0), x.equals(x)]
+
+
+def last_token(inputs):
+    x, weights = inputs.normal((2, 12, 2, 8)), inputs.normal((8, 8))
+    y = FilledAttention(0.3, causal=True, fill=-3.0)(x, x, inputs.normal(x.shape)).results()[0]
+    y = ops.Dot("bthd", "de", "bthe")(ops.Normalize((3,), 1e-3)(y), weights)
+    return [views.narrow(y, 1, 3, 1)]
+
+
+def dense_then_mean(inputs):
+    product = MATMUL(inputs.normal((200, 130)), inputs.fix(inputs.normal((130, 100))))
+    return [ops.Reduce("sum", (0,))(product + inputs.normal((100,)))]
+
+
+def swapped_halves(inputs):
+    x = MATMUL(inputs.normal((5, 7)), inputs.normal((7, 16)))
+    low, high = (views.narrow(x, 1, start, 8) for start in (0, 8))
+    return [x + views.concatenate([-high, low], 1)]
+
+
+def recurrence(inputs):
+    def step(state, x, entering, recurrent):
+        return [ops.Tanh()(MATMUL(x, entering) + MATMUL(state, recurrent))]
+
+    weights = [inputs.normal((8, 8), scale=0.3) for _ in range(2)]
+    given = [inputs.normal((6, 8))], [inputs.normal((3, 6, 8))], weights
+    return inputs.with_gradients(*control.scan(step, 3, *given))
+
+
+def stacked_state(inputs):
+    def step(state, x):
+        first, second = (views.narrow(state, 0, index, 1) for index in range(2))
+        return [views.concatenate([first * x, second + x], 0)]
+
+    return control.scan(step, 3, [inputs.normal((2, 9))], [inputs.normal((3, 1, 9))])
+
+
+def embedding(inputs):
+    return inputs.with_gradients(
+        ops.Gather()(inputs.normal((90, 16)), inputs.of([3, 8, 3], "int32"))
+    )
+
+
+def work_on_weights(inputs):
+    scale, weights = (inputs.fix(inputs.normal(shape)) for shape in [(33,), (21, 33)])
+    return [MATMUL(inputs.normal((9, 21)), weights) * (scale / ops.Sqrt()(scale * scale + 1))]
+
+
+def long_sum(inputs):
+    x = inputs.normal((70_000, 3))
+    return [ops.Reduce(kind, (0,))(x) for kind in ("sum", "max")]
+
+
+def scaled_bytes(inputs):
+    weights = cast(inputs.whole((45, 40), "int8", 127), "float32") * inputs.normal((45, 1))
+    return [MATMUL(inputs.normal((20, 45)), weights)]
+
+
+# With each, the function that must change it, unless its pass is one that every graph meets.
+PASSES = {
+    "simplify": (neutral_operands, lowering, "simplify"),
+    "narrowing": (last_token, lowering, "narrow_sliced"),
+    "products": (dense_then_mean, lowering, "lower_dot"),
+    "stacks": (swapped_halves, lowering, "joined_view"),
+    "loops": (recurrence, lowering, "batch_products"),
+    "carries": (stacked_state, lowering, "split_carries"),
+    "sparse gradients": (embedding, lowering, "_gathered_sums"),
+    "hoisting and fusion": (work_on_weights, None, None),
+    "split_reduction": (long_sum, None, None),
+    "prologues": (scaled_bytes, products, "with_prologue"),
+}
+
+
+@pytest.mark.parametrize("name", PASSES)
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_pass_keeps_the_meaning(device, name, monkeypatch):
+    build, module, function = PASSES[name]
+    inputs, changes = Inputs(0), []
+    if module:
+        original = getattr(module, function)
+
+        def watched(given, *rest):
+            result = original(given, *rest)
+            changes.append(result is not None and result is not given)
+            return result
+
+        monkeypatch.setattr(module, function, watched)
+    trial = inputs.trial(build(inputs))
+    for seed in range(6):
+        with_hostile_data(trial, seed).check(find_device(device))
+    assert not module or any(changes) or (name, device) == ("prologues", "llvm_cpu")
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_recognised_quantized_product_keeps_the_meaning(device):
+    inputs = Inputs(0)
+    codes, groups = inputs.whole((128, 64), "int8", 127), inputs.of(np.arange(128) // 32, "int32")
+    # A scale is applied to a sum, so an infinite one gives infinity where its terms give NaN.
+    tables = inputs.normal((4, 64)), clamp(inputs.normal((4, 64)), -1e4, 1e4)
+    zeros, scales = (ops.Gather()(table, groups) for table in tables)
+    weights = (cast(codes, "float32") - zeros) * scales
+    spelled = [MATMUL(inputs.normal((rows, 128)), weights) for rows in (1, 20)]
+    found = inputs.trial(list(map(recognized, spelled)))
+    assert sum(isinstance(node.op, ops.QuantizedDot) for node in found.graph.nodes) == 2
+
+    class Recognising(Trial):
+        def compiled(self, device):
+            return found.compiled(device)
+
+    plain = inputs.trial(spelled)
+    for seed in range(9):
+        with_hostile_data(Recognising(plain.graph, plain.arrays), seed).check(find_device(device))
+
+
+@pytest.mark.parametrize("seeds", [range(6), pytest.param(range(6, 100), marks=pytest.mark.full)])
+def test_random_graphs_on_hostile_data(seeds):
+    for seed in seeds:
+        check_seed(find_device("llvm_cpu"), seed, hostile=True)
+
+
+def test_adding_zero_clears_the_sign_of_a_zero():
+    found = gingham.jit(lambda x: (1 / (x + 0.0), 1 / (x - 0.0)))(np.array([-0.0], "float32"))
+    assert [each.tolist() for each in found] == [[np.inf], [-np.inf]]
+
+
+def test_a_product_is_summed_after_it_is_made():
+    x, weights = np.zeros((1000, 64), "float32"), np.zeros((64, 64), "float32")
+    x[:, 0] = 1e7 + np.arange(1000)
+    x[:, 1], x[:4, 2] = x[:, 0] + np.arange(1000) % 2, -3.4e38
+    weights[0], weights[1] = -1, 1
+    assert gingham.jit(lambda x, w: (x @ w).sum(0))(x, weights).tolist() == [500] * 64
+
+
+def test_bytes_are_divided_before_the_product():
+    x, codes = np.full((1, 64), 1e-4, "float16"), np.full((64, 4), 127, "int8")
+    product = gingham.jit(lambda x, codes, scales: x @ (codes.astype("float16") / scales))
+    found = product(x, codes, np.full((64, 1), 6000, "float16"))
+    np.testing.assert_allclose(found, x.astype("float64") @ (codes / 6000), rtol=1e-2)
+
+
+def test_weights_made_from_bytes_have_a_gradient():
+    codes, x = np.ones((3, 2, 4), "int8"), np.ones((5, 3), "float32")
+
+    @gingham.jit
+    def gradient(x, codes):
+        weights = codes.astype("float32")
+        return gingham.grad(lambda w: keras.ops.einsum("mk,kab->mab", x, w).sum())(weights)
+
+    assert (np.asarray(gradient(x, codes)) == 5).all()
