@@ -1,0 +1,149 @@
+"""`generate` gives what KerasHub's own loop does, and reads only the real prompt."""
+
+import keras
+import numpy as np
+import pytest
+
+import gingham
+from hub import tiny
+from hub.tiny import hub
+from keras_gingham.src.hub import decoder, families
+from keras_gingham.src.hub.cache import Cache
+
+SIZES = {"vocabulary_size": 64, "num_layers": 2, "hidden_dim": 32, "intermediate_dim": 32}
+GROUPED = {"num_query_heads": 2, "num_key_value_heads": 1}
+WINDOW = {"sliding_window_size": 8}
+EXPERTS = {"num_experts": 2, "top_k": 1, "moe_intermediate_dim": 16}
+FAMILIES = {
+    "Llama": GROUPED,
+    "GPT2": {"num_heads": 2, "max_sequence_length": 50},
+    "Bloom": {"num_heads": 2},
+    "Falcon": {"num_attention_heads": 2},
+    "Gemma": GROUPED | WINDOW | {"head_dim": 16, "use_sliding_window_attention": True},
+    "Gemma3": GROUPED
+    | WINDOW
+    | {"head_dim": 16, "image_size": 16, "use_sliding_window_attention": True},
+    "GPTNeoX": {"num_heads": 2},
+    "GptOss": GROUPED | {"num_experts": 2, "top_k": 1, "sliding_window": 8},
+    "Mistral": GROUPED | {"sliding_window": 8},
+    "Mixtral": GROUPED | {"num_experts": 2, "top_k": 1, "sliding_window": 8},
+    "OPT": {"num_heads": 2, "max_sequence_length": 50},
+    "Phi3": GROUPED,
+    "Qwen": GROUPED,
+    "QwenMoe": GROUPED | EXPERTS | {"shared_expert_intermediate_dim": 16},
+    "Qwen3": GROUPED | {"head_dim": 16},
+    "Qwen3Moe": GROUPED | EXPERTS | {"head_dim": 16},
+    "SmolLM3": {
+        "num_attention_heads": 2,
+        "num_key_value_heads": 1,
+        "attention_bias": False,
+        "attention_dropout": 0.0,
+        "rope_layer_enabled_list": [True, False],
+        "mlp_bias": False,
+        "layer_types": ["attention"] * 2,
+        "layer_norm_epsilon": 1e-5,
+        "rope_theta": 1e4,
+        "max_position_embeddings": 128,
+        "partial_rotary_factor": 1.0,
+    },
+}
+
+
+def made(family, sampler="greedy"):
+    backbone = getattr(hub.models, f"{family}Backbone")(**SIZES, **FAMILIES[family])
+    model = getattr(hub.models, f"{family}CausalLM")(backbone=backbone, preprocessor=None)
+    tiny.scramble(model.weights)
+    model.compile(sampler=sampler)
+    return model
+
+
+def assert_as_stock(model, inputs, stops=None):
+    seeds = [(each, each.numpy()) for each in model.sampler.variables]
+    ours = model.generate(inputs, stop_token_ids=stops)
+    for variable, seed in seeds:
+        variable.assign(seed)
+    theirs = model.make_generate_function()(inputs, stop_token_ids=stops)
+    for name in ("token_ids", "padding_mask"):
+        np.testing.assert_array_equal(ours[name], theirs[name])
+    return ours
+
+
+def test_every_family_that_the_decoder_takes_is_tested():
+    assert FAMILIES.keys() == families._PLAIN
+
+
+@pytest.mark.parametrize(
+    "family",
+    [x if x in ("Llama", "GPT2") else pytest.param(x, marks=pytest.mark.full) for x in FAMILIES],
+)
+def test_tokens_are_those_of_kerashubs_loop(family):
+    model = made(family)
+    assert families.obstacle(model) is None
+    tokens = assert_as_stock(model, tiny.prompts([36, 41], 50))["token_ids"]
+    assert len(np.unique(tokens[:, 41:])) > 1
+
+
+def test_rows_stop_as_in_kerashubs_loop_and_draw_the_same_numbers():
+    model, inputs = made("Llama", hub.samplers.TopKSampler(seed=1)), tiny.prompts([3, 9], 50)
+    stops = (*range(3, 14),)
+    mask = assert_as_stock(model, inputs, stops)["padding_mask"]
+    assert 9 < mask.sum(1).max() < 50
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("sampler", ["top_p", "random", "beam", "contrastive"])
+def test_other_samplers(sampler):
+    assert_as_stock(made("Llama", sampler), tiny.prompts([5], 20), (3,))
+
+
+def test_a_cache_grows_and_long_prompts_are_read_in_runs(monkeypatch):
+    monkeypatch.setattr(decoder, "_FIRST_TOKENS", 0)
+    assert_as_stock(made("Llama"), tiny.prompts([250], 270))
+
+
+@pytest.mark.full
+def test_on_a_gpu():
+    model, inputs = made("Llama"), tiny.prompts([36], 50)
+    expected = model.generate(inputs, stop_token_ids=None)["token_ids"]
+    with keras.device("opencl:0"):
+        found = model.generate(inputs, stop_token_ids=None)["token_ids"]
+    np.testing.assert_array_equal(found, expected)
+
+
+def test_the_work_does_not_depend_on_max_length(model, monkeypatch):
+    stop = model.generate("the cat", 20, stop_token_ids=None)
+    read, calls = Cache.read, []
+    monkeypatch.setattr(Cache, "read", lambda self, x: calls.append((self, x)) or read(self, x))
+    first = model.generate("the cat", 64, stop_token_ids=range(200))
+    assert model.generate("the cat", 100_000, stop_token_ids=range(200)) == first
+    assert stop.startswith(first.rstrip("\ufffd"))
+    assert len({cache for cache, _ in calls}) == 1
+    assert max(tokens.size for _, tokens in calls) < 20
+
+
+@pytest.mark.parametrize("sampler", ["greedy", "top_p"])
+def test_the_cache_is_not_copied(preset, sampler):
+    cache = Cache(tiny.load(preset, sampler), 1, 2**14)
+    arguments = cache._arguments(np.zeros((1, 1), "int32"), [], np.zeros(1, bool))
+    reading = cache._read.compiled_for(np.zeros((1, 1), "int32"), np.int32(0))
+    for program in (reading, cache._write.compiled_for(*arguments)):
+        assert program.executable.plan.main.arena_bytes < cache._parts[0].spec.nbytes
+
+
+def test_a_prompt_past_the_limit_is_refused(model):
+    with pytest.raises(ValueError, match="at index 1 has more than max_length=8 tokens"):
+        model.generate(["a", "0123456789"], 8)
+    assert model.generate("0123456", 8) == "0123456"
+
+
+def test_a_start_token_is_not_doubled(model):
+    assert model.generate("<|im_start|>the cat", 16) == model.generate("the cat", 16)
+
+
+def test_tokens_and_positions_that_the_model_lacks_are_refused():
+    model, inputs = made("GPT2"), tiny.prompts([4], 60)
+    with pytest.raises(gingham.GinghamError, match="passed the 50 tokens"):
+        model.generate(inputs, stop_token_ids=None)
+    inputs["token_ids"][0, 1] = 64
+    with pytest.raises(IndexError, match="token 64"):
+        model.generate(inputs, stop_token_ids=None)
