@@ -5,6 +5,7 @@ from keras import random
 from scipy import stats
 
 import gingham
+from keras_gingham.src.random import keys
 
 COUNT = 20_000
 UNLIKELY = 1e-3  # The seeds are fixed, so a test that passes once always does.
@@ -84,3 +85,16 @@ def test_an_unseeded_draw_is_new_on_every_compiled_call():
     keras.utils.set_random_seed(0)
     draw = gingham.jit(lambda: random.uniform(()))
     assert len({float(draw()) for _ in range(4)}) == 4
+
+
+@pytest.mark.parametrize("shape", [(3, 5, 7), (100,)])
+def test_more_values_than_one_range_holds_go_on_with_the_same_stream(monkeypatch, shape):
+    expected = keras.random.uniform(shape, seed=1)
+    monkeypatch.setattr(keys, "_LONGEST_RANGE", 16)
+    monkeypatch.setattr(keys, "_ROW", 8)
+    np.testing.assert_array_equal(keras.random.uniform(shape, seed=1), expected)
+
+
+def test_a_weight_that_cannot_fit_is_out_of_memory():
+    with pytest.raises(gingham.OutOfMemoryError):
+        keras.layers.Layer().add_weight(shape=(2**24, 2**24)).numpy()

@@ -22,6 +22,7 @@ from keras_gingham.src.ops import math as special
 
 _SIGNIFICANT_BITS = {"bfloat16": 8, "float16": 11, "float32": 24, "float64": 53}
 _DRAWING, _BRANCHING = 0, 1  # The second word of the counter, so that keys are never values.
+_LONGEST_RANGE, _ROW = 2**31, 2**20
 _stream: ContextVar[int | None] = ContextVar("gingham_random_stream", default=None)
 
 
@@ -71,16 +72,25 @@ class Key(NamedTuple):
         counter = as_tensor(number, "uint32") * 2
         return Key(*[self._words(counter + half, _BRANCHING) for half in range(2)])
 
-    def _words(self, counter: Tensor, purpose: int) -> Tensor:
-        return apply(ops.RandomBits(), self.low, self.high, counter, scalar(purpose, "uint32"))
+    def _words(self, counter: Tensor, purpose: int | Tensor) -> Tensor:
+        second = purpose if isinstance(purpose, Tensor) else scalar(purpose, "uint32")
+        return apply(ops.RandomBits(), self.low, self.high, counter, second)
 
     def bits(self, shape: Shape, dtype: DType = "uint32") -> Tensor:
         """Return uint32 or uint64 words."""
         if dtype == "uint64":
             low, high = (self.branch(half).bits(shape).astype(dtype) for half in range(2))
             return apply(ops.Or(), low, apply(ops.ShiftLeft(), high, scalar(32, dtype)))
-        counter = apply(ops.Iota(math.prod(shape))).astype("uint32")
-        return self._words(counter, _DRAWING).reshape(shape)
+        if (size := math.prod(shape)) <= _LONGEST_RANGE:
+            return self._words(apply(ops.Iota(size)).astype("uint32"), _DRAWING).reshape(shape)
+        if max(shape) > _LONGEST_RANGE:
+            return self.bits((-(-size // _ROW), _ROW)).reshape(-1)[:size].reshape(shape)
+        positions = scalar(0, "int64")
+        for extent in shape:
+            positions = positions[..., None] * extent + apply(ops.Iota(extent)).astype("int64")
+        laps = apply(ops.ShiftRight(), positions, scalar(32, "int64")).astype("uint32")
+        counter = apply(ops.And(), positions, scalar(2**32 - 1, "int64")).astype("uint32")
+        return self._words(counter, laps * 2 + _DRAWING)
 
     def uniform(self, shape: Shape, dtype: DType = "float32", is_open: bool = False) -> Tensor:
         """Return values in [0, 1), or (0, 1), that `dtype` holds exactly, in 32 bits or more."""
