@@ -122,8 +122,8 @@ def test_a_recognised_quantized_product_keeps_the_meaning(device):
     inputs = Inputs(0)
     codes, groups = inputs.whole((128, 64), "int8", 127), inputs.of(np.arange(128) // 32, "int32")
     # A scale is applied to a sum, so an infinite one gives infinity where its terms give NaN.
-    tables = inputs.normal((4, 64)), clamp(inputs.normal((4, 64)), -1e4, 1e4)
-    zeros, scales = (ops.Gather()(table, groups) for table in tables)
+    tables = inputs.whole((4, 64), "int8"), clamp(inputs.normal((4, 64)), -1e4, 1e4)
+    zeros, scales = (cast(ops.Gather()(table, groups), "float32") for table in tables)
     weights = (cast(codes, "float32") - zeros) * scales
     spelled = [MATMUL(inputs.normal((rows, 128)), weights) for rows in (1, 20)]
     found = inputs.trial(list(map(recognized, spelled)))

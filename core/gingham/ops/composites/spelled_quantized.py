@@ -129,7 +129,8 @@ def _applied(node: Node, weights: _Weights, other: Node, depth_axis: int) -> _We
     if weights.scales or table.dtype not in (*BYTES, *_FLOATS):
         return None
     if isinstance(node.op, elementwise.Subtract):
-        return None if weights.zeros else replace(weights, zeros=table, groups=groups)
+        fits = table.dtype in BYTES and not weights.zeros  # A huge one might overflow a sum.
+        return replace(weights, zeros=table, groups=groups) if fits else None
     if weights.zeros and not (weights.zeros.shape == table.shape and _same(groups, weights.groups)):
         return None
     if divides or table.dtype in BYTES:
