@@ -87,7 +87,10 @@ class Driver(Device):
 
     def allocate(self, size: int) -> Buffer:
         """Return a buffer of `size` bytes, which may be none, or raise `OutOfMemoryError`."""
-        return self.session().allocate(size)
+        buffer = self.session().allocate(size)
+        if self.rubbish is not None and size:
+            self.write(buffer, 0, np.full(size, self.rubbish, "uint8"))
+        return buffer
 
     def upload(self, array: np.ndarray) -> Buffer:
         return self.session().upload(array)
