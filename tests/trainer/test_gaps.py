@@ -70,6 +70,12 @@ def test_a_model_that_masks_gaps_trains(way):
     assert_close(*kernels)
 
 
+@pytest.mark.filterwarnings("error")
+def test_numbers_whose_sum_overflows_are_no_gap():
+    data = gingham.feeds.check(np.full((4, 4), 3e38, "float32"), gingham.feeds.Source())
+    assert data.first_gap(range(4)) is None
+
+
 def test_large_data_is_searched_to_its_end():
     x, model = np.zeros((1_500_000, 3), "float32"), linear()
     x[-1, 2] = np.nan

@@ -23,7 +23,7 @@ from gingham.processors import processor_count
 from gingham.tensor import Tensor
 from gingham.tensor.checks import require
 
-_ELEMENTS_PER_THREAD = 2**21  # About half a millisecond, against a tenth to start the thread.
+_ELEMENTS_PER_THREAD = 2**21  # About 0.3 ms of searching, against a tenth to start the thread.
 _MOST_THREADS = 8  # More find no more bandwidth.
 
 is_guarding = ContextVar("gingham_is_guarding", default=False)
