@@ -14,6 +14,7 @@ from gingham_llvm_cpu.accelerate import trial
 from gingham_llvm_cpu.accelerate.kernel import BlasContract, matrices_of
 from gingham_llvm_cpu.accelerate.trial import SIDE, THICKNESSES, Findings
 from gingham_llvm_cpu.device import CpuDevice
+from gingham_llvm_cpu.units import unit_for
 
 
 class AcceleratedDevice(CpuDevice):
@@ -36,7 +37,8 @@ class AcceleratedDevice(CpuDevice):
     def findings(self) -> Findings:
         """They are kept, so that one program gives the same bits from run to run."""
         key = self.library, self.function, platform.platform(), self.description, repr(THICKNESSES)
-        text = cached(key, lambda: json.dumps(trial.examine(self, self.sgemm)).encode())
+        unit = unit_for(self.machine.instructions, "float32")
+        text = cached(key, lambda: json.dumps(trial.examine(self, unit, self.sgemm)).encode())
         return Findings(*json.loads(text))
 
     def by_library(self, product: Node) -> Node | None:
@@ -54,7 +56,8 @@ class AcceleratedDevice(CpuDevice):
             and matrices_of(product.op)
             and is_as_large_as(self.findings.least_thickness)
         ):
-            return BlasContract(**vars(product.op), sgemm=self.sgemm)(*product.inputs)
+            unit = unit_for(self.machine.instructions, "float32")
+            return BlasContract(**vars(product.op), unit=unit, sgemm=self.sgemm)(*product.inputs)
         return None
 
     def caveats(self) -> list[str]:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, SupportsIndex
 
 from gingham.plugin.compiler import Axis, Contract
+from gingham_llvm_cpu.gemm.blocking import Gemm
 from gingham_llvm_cpu.ir import INDEX, Module, ceil_divide
 from gingham_llvm_cpu.tasks import Job, Task
 
@@ -21,7 +22,9 @@ _TASKS_PER_THREAD = 2  # So that fast cores can take work from slow ones.
 
 
 @dataclass(frozen=True)
-class BlasContract(Contract):
+class BlasContract(Gemm):
+    """If a later pass leaves its operands as no BLAS can read them, our GEMM has it after all."""
+
     sgemm: int = field(kw_only=True)  # The address of the function.
 
 

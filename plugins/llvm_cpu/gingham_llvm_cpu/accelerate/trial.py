@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import functools
 import math
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +14,8 @@ from gingham.plugin import Device, Graph, Roles, Spec
 from gingham.plugin.compiler import Axis, Contract
 from gingham.plugin.nodes import parameter
 from gingham_llvm_cpu.accelerate.kernel import BlasContract
+from gingham_llvm_cpu.gemm.blocking import Gemm
+from gingham_llvm_cpu.units import Unit
 
 SIDE = 768
 """Two extents of each product that is timed. The third is one of the `THICKNESSES`."""
@@ -22,6 +23,8 @@ THICKNESSES = (768, 128, 32)
 LEAD = 1.2
 """What the library must win by, since the trial gives our GEMM no weights packed beforehand."""
 _REPEATS = 5  # The least of so many times is seldom one that something else disturbed.
+
+_Kind = Callable[..., Contract]
 
 
 class Findings(NamedTuple):
@@ -36,26 +39,21 @@ class Findings(NamedTuple):
         return min((thickness for thickness, ratio in pairs if ratio >= LEAD), default=None)
 
 
-@dataclass(frozen=True)
-class _OwnContract(Contract):
-    """A device lowers only a plain `Contract`, so this one goes to its GEMM as it is."""
-
-
-def examine(device: Device, sgemm: int) -> Findings:
-    theirs = functools.partial(BlasContract, sgemm=sgemm)
+def examine(device: Device, unit: Unit, sgemm: int) -> Findings:
+    ours, theirs = partial(Gemm, unit=unit), partial(BlasContract, unit=unit, sgemm=sgemm)
     if not _is_right(device, theirs):
         return Findings(False, [])
     speedups: list[float] = []
     for thin in THICKNESSES:
         shapes = {(thin, SIDE, SIDE), (SIDE, thin, SIDE), (SIDE, SIDE, thin)}
-        speedups.append(min(_speedup(device, theirs, *shape) for shape in shapes))
+        speedups.append(min(_speedup(device, (ours, theirs), *shape) for shape in shapes))
         if speedups[-1] < LEAD:
             break
     return Findings(True, speedups)
 
 
 def _bound(
-    device: Device, kind: Callable[..., Contract], left: np.ndarray, right: np.ndarray
+    device: Device, kind: _Kind, left: np.ndarray, right: np.ndarray
 ) -> Callable[[], np.ndarray]:
     """Return what computes `left @ right`. Each may be in either order."""
     (rows, depth), columns = left.shape, right.shape[1]
@@ -68,7 +66,7 @@ def _bound(
     return lambda: run(buffers)[0][0, 0]
 
 
-def _is_right(device: Device, kind: Callable[..., Contract]) -> bool:
+def _is_right(device: Device, kind: _Kind) -> bool:
     """The sums need 21 bits and are exact. Some libraries skip zeros, and so lose a NaN."""
     random = np.random.default_rng(0)
     left = random.integers(-(2**13), 2**13, (131, 133)).astype("float32")
@@ -82,11 +80,9 @@ def _is_right(device: Device, kind: Callable[..., Contract]) -> bool:
     )
 
 
-def _speedup(
-    device: Device, kind: Callable[..., Contract], rows: int, columns: int, depth: int
-) -> float:
+def _speedup(device: Device, kinds: Sequence[_Kind], rows: int, columns: int, depth: int) -> float:
     operands = np.ones((rows, depth), "float32"), np.ones((depth, columns), "float32")
-    runs = [_bound(device, each, *operands) for each in (_OwnContract, kind)]
+    runs = [_bound(device, each, *operands) for each in kinds]
     least = [math.inf] * len(runs)
     for _ in range(_REPEATS):  # In turns, so that both meet the same clock speed and neighbours.
         for number, run in enumerate(runs):
