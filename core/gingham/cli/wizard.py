@@ -100,9 +100,9 @@ def setup(
 
 
 def _recommended(verdicts: Verdicts) -> str | None:
-    """Return the fastest correct device. The reference is only for when nothing else works."""
+    """Return the fastest correct device. Those that must be asked for come last but for NumPy."""
     ranks = [
-        (listing.name == REFERENCE, verdict.step_seconds, listing.name)
+        (listing.name == REFERENCE, not listing.automatic, verdict.step_seconds, listing.name)
         for listing, verdict in verdicts.items()
         if verdict.failure is None
     ]
