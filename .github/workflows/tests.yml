@@ -30,12 +30,42 @@ jobs:
           cache-dependency-path: constraints.txt
       - run: python tasks.py demo
       - run: python tasks.py test
-      - name: Build the Metal binding, which has no wheel for Intel
-        if: ${{ !cancelled() && runner.os == 'macOS' && runner.arch == 'X64' }}
-        run: .venv/bin/pip install "metalcompute>=0.2.9,<0.3"
-      - name: Check the Metal device
-        if: ${{ !cancelled() && runner.os == 'macOS' }}
-        run: .venv/bin/gingham check --device metal --json
+
+  metal:
+    strategy:
+      fail-fast: false
+      matrix:
+        system: [macos-15, macos-15-intel]
+    runs-on: ${{ matrix.system }}
+    timeout-minutes: 120
+    env:
+      MTL_DEBUG_LAYER: "1" # Metal then checks each call that the bindings make.
+    steps:
+      - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.13"
+      - run: pip install --prefer-binary . ./plugins/metal
+      - run: gingham devices
+      - run: gingham check --device metal --json
+      - name: Check the second binding, which is built from source on Intel
+        if: ${{ !cancelled() }}
+        run: |
+          pip install "metalcompute>=0.2.9,<0.3"
+          gingham check --device metalcompute --json
+      - name: Check the CPU, with Accelerate if that is faster
+        if: ${{ !cancelled() }}
+        run: gingham check --device llvm_cpu --json
+      - name: Time beside keras-mlx, which needs Apple silicon
+        if: ${{ !cancelled() && runner.arch == 'ARM64' }}
+        env:
+          MTL_DEBUG_LAYER: "0"
+        run: |
+          pip install keras-mlx
+          for device in metal llvm_cpu; do
+            gingham bench mobilenet --device "$device" --against mlx
+            gingham bench imdb_lstm --device "$device" --against mlx --train --batch-size 32
+          done
 
   # constraints.txt pins versions for the oldest Python, so these install as a user would.
   newer-pythons:

@@ -13,8 +13,14 @@ def faults():
     from metal.standin import machine
 
     yield
-    machine.launches_to_lose = 0
+    machine.launches_to_lose, machine.failures, machine.launch_seconds = 0, [], 1e-5
     machine.raise_fault()
+
+
+@pytest.fixture(params=["metal", "metalcompute"])
+def family(request):
+    """Each binding, by the name of its devices."""
+    return request.param
 
 
 @pytest.fixture

@@ -4,38 +4,54 @@ import contextlib
 import functools
 import sys
 
-import gingham_metal
+import gingham_metal.metalcompute
+import gingham_metal.pyobjc
 from gingham import ops
 from gingham.devices import DeviceRegistrar
 from gingham.testing import Inputs
+from gingham_metal import language
+from gingham_metal.metalcompute import language as checked_language
 from metal.standin import Gpu, simulate
 
 APPLE = Gpu("Apple M1 (stand-in)")
 AMD = Gpu("AMD (stand-in)", unified_memory=False, simd_width=64, simdgroup_matrices=False)
 UNRULY = Gpu("Apple M2 (stand-in)", honours_group_limit=False)
+PLUGINS = {"metal": gingham_metal, "metalcompute": gingham_metal.metalcompute}
+LANGUAGES = {"metal": language, "metalcompute": checked_language}
 MATMUL = ops.Dot("mk", "kn", "mn")
 
 
+def forget_bindings():
+    """Have the plugin look for its bindings again."""
+    for package in (gingham_metal.pyobjc, gingham_metal.metalcompute):
+        if vars(package).pop("api", None):
+            del sys.modules[f"{package.__name__}.api"]
+
+
 @contextlib.contextmanager
-def offered(*gpus):
+def offered(*gpus, family="metal"):
     """Give what the plugin registers on a Mac with these GPUs. It forgets the Mac afterwards."""
     with simulate(*gpus):
         try:
-            gingham_metal.register_devices(register := DeviceRegistrar())
+            PLUGINS[family].register_devices(register := DeviceRegistrar())
             yield register
         finally:
-            del sys.modules["gingham_metal.binding"], gingham_metal.binding
+            forget_bindings()
 
 
-def opened(gpu):
-    with offered(gpu) as register:
+def opened(gpu, family="metal"):
+    with offered(gpu, family=family) as register:
         [device] = register.devices
         device.synchronize()
     return device
 
 
-shared = functools.cache(opened)
-"""For tests that leave a device as they found it."""
+_shared = functools.cache(opened)
+
+
+def shared(gpu, family="metal"):
+    """For tests that leave a device as they found it."""
+    return _shared(gpu, family)
 
 
 def trial_of(build):

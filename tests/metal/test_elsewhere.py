@@ -1,11 +1,12 @@
-"""The plugin where metalcompute is missing, and what the manual says of it."""
+"""The plugin where its bindings are missing, and what the manual says of it."""
 
 import sys
 from pathlib import Path
 
 import pytest
 
-import gingham_metal
+import gingham_metal.metalcompute
+import gingham_metal.pyobjc
 from gingham.devices import DeviceRegistrar
 from gingham.devices.discovery import installed
 
@@ -15,12 +16,14 @@ COMMAND = "gingham check --device metal --json"
 
 @pytest.fixture
 def left_out(monkeypatch):
-    def on(system):
-        monkeypatch.setitem(sys.modules, "metalcompute", None)
-        monkeypatch.delitem(sys.modules, "gingham_metal.binding", raising=False)
-        monkeypatch.delattr(gingham_metal, "binding", raising=False)
+    def on(system, plugin=gingham_metal):
+        for name in ("Metal", "metalcompute"):
+            monkeypatch.setitem(sys.modules, name, None)
+        for package in (gingham_metal.pyobjc, gingham_metal.metalcompute):
+            monkeypatch.delitem(sys.modules, f"{package.__name__}.api", raising=False)
+            monkeypatch.delattr(package, "api", raising=False)
         monkeypatch.setattr(sys, "platform", system)
-        gingham_metal.register_devices(register := DeviceRegistrar())
+        plugin.register_devices(register := DeviceRegistrar())
         assert not register.devices
         return register.left_out
 
@@ -35,11 +38,14 @@ def test_it_is_found_through_its_entry_point():
 def test_other_systems_are_told_that_it_needs_macos(left_out, system):
     [item] = left_out(system)
     assert "needs macOS" in item.reason and STANDING in item.reason and COMMAND in item.fix
+    assert not left_out(system, gingham_metal.metalcompute)
 
 
 def test_a_mac_without_the_binding_is_told_to_install_it(left_out):
     [item] = left_out("darwin")
-    assert "metalcompute does not load" in item.reason and "pip install" in item.fix
+    assert "PyObjC does not load" in item.reason and "pyobjc-framework-Metal" in item.fix
+    [item] = left_out("darwin", gingham_metal.metalcompute)
+    assert item.name == "metalcompute" and item.fix == "pip install metalcompute"
 
 
 def test_the_manual_says_the_same():

@@ -1,4 +1,4 @@
-"""Memory, waiting, launching and limits."""
+"""Memory, waiting, launching and limits, under both bindings."""
 
 import functools
 import operator
@@ -15,8 +15,7 @@ import gingham_metal
 from gingham import ops
 from gingham.errors import DeviceError, OutOfMemoryError
 from gingham.ops import Spec
-from gingham_metal import language
-from metal.macs import AMD, APPLE, MATMUL, bound, offered, opened, shared, trial_of
+from metal.macs import AMD, APPLE, LANGUAGES, MATMUL, bound, offered, opened, shared, trial_of
 from metal.standin import machine
 
 pytestmark = pytest.mark.usefixtures("faults")
@@ -25,12 +24,13 @@ DOUBLING = trial_of(lambda inputs: [inputs.normal(SPEC.shape) * 2])
 
 
 @pytest.fixture
-def device():
-    return shared(APPLE)
+def device(family):
+    return shared(APPLE, family)
 
 
 def unwaited(buffer):
-    return np.frombuffer(buffer.memory.handle, "float32")[: SPEC.shape[0]]
+    handle = buffer.memory.handle
+    return np.frombuffer(getattr(handle, "_memory", handle), "float32")[: SPEC.shape[0]]
 
 
 def launches_in(device, build):
@@ -43,15 +43,15 @@ def launches_in(device, build):
 
 
 @pytest.mark.parametrize("reading", ["download", "copy", "synchronize"])
-def test_a_run_does_not_wait_and_a_read_does(reading):
-    device, expected = opened(APPLE), DOUBLING.arrays[0] * 2
+def test_a_run_does_not_wait_and_a_read_does(reading, family):
+    device, expected = opened(APPLE, family), DOUBLING.arrays[0] * 2
     run, arguments = bound(device, DOUBLING)
     [result] = run(arguments)
     device.upload(expected[:3])
     assert not np.array_equal(unwaited(result), expected)
     found = {
         "download": lambda: device.download(result, SPEC),
-        "copy": lambda: unwaited(device.copy(result, SPEC)).copy(),
+        "copy": lambda: device.download(device.copy(result, SPEC), SPEC),
         "synchronize": lambda: device.synchronize() or unwaited(result),
     }[reading]()
     np.testing.assert_array_equal(found, expected)
@@ -65,8 +65,8 @@ def test_a_write_waits_for_the_kernels_that_read_the_buffer(device):
 
 
 @pytest.mark.parametrize("deferred", [True, False])
-def test_uploads_reuse_memory_but_none_that_a_kernel_has_yet_to_read(deferred):
-    device = opened(replace(APPLE, deferred=deferred))
+def test_uploads_reuse_memory_but_none_that_a_kernel_has_yet_to_read(deferred, family):
+    device = opened(replace(APPLE, deferred=deferred), family)
     run, _ = bound(device, DOUBLING)
     results, serials = [], set()
     for value in range(100):
@@ -84,9 +84,9 @@ def test_uploads_reuse_memory_but_none_that_a_kernel_has_yet_to_read(deferred):
     assert len({step() for _ in range(100)}) < 10
 
 
-def test_transfers_copy_once_and_launch_nothing(device):
+def test_transfers_copy_once(device):
     array = np.arange(2**20, dtype="float32").reshape(1024, 1024).T
-    spec, before = Spec(array.shape, "float32"), machine.launches
+    spec = Spec(array.shape, "float32")
     tracemalloc.start()
     try:
         copy = device.copy(device.upload(array), spec)
@@ -96,7 +96,6 @@ def test_transfers_copy_once_and_launch_nothing(device):
     finally:
         tracemalloc.stop()
     np.testing.assert_array_equal(found, array)
-    assert machine.launches == before
     assert not np.shares_memory(found, unwaited(copy))
 
 
@@ -117,8 +116,11 @@ def test_a_dense_layer_is_one_launch(device):
 
 
 def test_small_kernels_share_launches_of_at_most_31_buffers(device):
-    assert launches_in(device, lambda inputs: [-inputs.normal((n,)) for n in range(2, 16)]) == 1
-    assert launches_in(device, lambda inputs: [-inputs.normal((n,)) for n in range(2, 17)]) == 2
+    def negations(count):
+        return launches_in(device, lambda inputs: [-inputs.normal((2 + n,)) for n in range(count)])
+
+    most = {"metal": 15, "metalcompute": 14}[device.family]
+    assert (negations(most), negations(most + 1)) == (1, 2)
 
 
 def test_fusion_stops_short_of_32_buffers(device):
@@ -138,46 +140,19 @@ def test_fusion_stops_short_of_32_buffers(device):
 
 def test_float64_is_refused_with_advice(device):
     trial = trial_of(lambda inputs: [inputs.normal((3,), "float64") * 2])
-    with pytest.raises(DeviceError, match=r"metal:0 has no float64.*Use float32"):
+    with pytest.raises(DeviceError, match=rf"{device.name} has no float64.*Use float32"):
         trial.check(device)
 
 
 @pytest.mark.parametrize("size", [APPLE.largest_buffer_bytes + 1, APPLE.working_set_bytes + 1])
 def test_too_much_memory_is_refused_and_the_device_goes_on(device, size):
-    with pytest.raises(OutOfMemoryError, match=r"metal:0.*batch_size"):
+    with pytest.raises(OutOfMemoryError, match=rf"{device.name}.*batch_size"):
         device.allocate(size)
     DOUBLING.check(device)
 
 
-def test_a_launch_that_silently_does_not_run_is_an_error_from_then_on():
-    device = opened(APPLE)
-    run, arguments = bound(device, DOUBLING)
-    machine.launches_to_lose = 1
-    for _ in range(2):
-        with pytest.raises(DeviceError, match="did not run 1 of its kernels"):
-            device.download(run(arguments)[0], SPEC)
-
-
-def test_a_rehearsal_that_silently_does_not_run_is_an_error():
-    device = opened(APPLE)
-    machine.launches_to_lose = 1
-    with pytest.raises(DeviceError, match="did not run 1 of its kernels"):
-        bound(device, DOUBLING)
-    DOUBLING.check(device)
-
-
-def test_groups_that_change_after_the_rehearsal_do_no_work_and_are_an_error(monkeypatch):
-    from metal.standin.metalcompute import Function
-
-    device = opened(APPLE)
-    run, arguments = bound(device, DOUBLING)
-    monkeypatch.setattr(Function, "_group_size", property(lambda _: 128), raising=False)
-    with pytest.raises(DeviceError, match="did not run 1 of its kernels"):
-        device.download(run(arguments)[0], SPEC)
-
-
-def test_the_compilers_complaint_is_passed_on(monkeypatch):
-    device = opened(APPLE)
+def test_the_compilers_complaint_is_passed_on(monkeypatch, family):
+    device, language = opened(APPLE, family), LANGUAGES[family]
     monkeypatch.setattr(language, "MSL", replace(language.MSL, preamble="double x;"))
     with pytest.raises(DeviceError, match=r"could not build(?s:.*)'double' is not supported"):
         DOUBLING.check(device)
@@ -200,9 +175,9 @@ def test_a_forked_child_is_told_to_spawn(device, monkeypatch):
         run(arguments)
 
 
-def test_each_gpu_is_a_device():
-    with offered(AMD, APPLE) as register:
-        assert [device.name for device in register.devices] == ["metal:0", "metal:1"]
+def test_each_gpu_is_a_device(family):
+    with offered(AMD, APPLE, family=family) as register:
+        assert [device.name for device in register.devices] == [f"{family}:0", f"{family}:1"]
         for device in register.devices:
             DOUBLING.check(device)
     assert [bool(device.traits.matrix_units) for device in register.devices] == [False, True]
@@ -214,6 +189,30 @@ def test_a_profile_names_each_launch(device):
     assert step.source == "generated" and step.seconds > 0
 
 
-def test_one_module_knows_the_binding():
-    files = Path(gingham_metal.__file__).parent.glob("*.py")
-    assert [f.name for f in files if "import metalcompute" in f.read_text()] == ["binding.py"]
+@pytest.mark.parametrize("gpu", [APPLE, AMD], ids=["shared", "private"])
+def test_bytes_move_between_any_offsets(gpu, family):
+    device, random = shared(gpu, family), np.random.default_rng(0)
+    source, expected = random.integers(0, 256, (2, 3000), "uint8")
+    old, new = device.upload(source), device.upload(expected)
+    for start, to, size in [(0, 0, 0), (16, 32, 2049), (1, 17, 40), (7, 2990, 10), (32, 5, 1)]:
+        device.move((old, start), (new, to), size)
+        device.write(new, to + size // 2, source[:3][: size // 2])
+        expected[to : to + size] = source[start : start + size]
+        expected[to + size // 2 :][: min(3, size // 2)] = source[:3][: size // 2]
+        np.testing.assert_array_equal(device.read(new, 1, Spec((2999,), "uint8")), expected[1:])
+
+
+def test_a_read_that_has_started_does_not_see_later_writes(device):
+    buffer = device.upload(np.array([1, 2], "int32"))
+    read = device.start_reading(buffer, 4, Spec((), "int32"))
+    device.write(buffer, 4, np.array([3], "int32"))
+    assert (read(), device.read(buffer, 4, Spec((), "int32"))) == (2, 3)
+
+
+@pytest.mark.parametrize(
+    ("module", "folder"), [("metalcompute", "metalcompute"), ("Metal", "pyobjc")]
+)
+def test_one_module_knows_each_binding(module, folder):
+    root = Path(gingham_metal.__file__).parent
+    knowing = [path for path in root.rglob("*.py") if f"\nimport {module}\n" in path.read_text()]
+    assert knowing == [root / folder / "api.py"]

@@ -7,10 +7,9 @@ import pytest
 from gingham import ops
 from gingham.testing import DeviceConformance
 from gingham_metal import language
-from gingham_metal.matrices import DEALT_MATRICES, SIMDGROUP_MATRICES
+from gingham_metal.matrices import ON_HALVES
 from metal.macs import AMD, APPLE, UNRULY, cooperative, opened, shared, trial_of
 from metal.standin import Fault, machine
-from opencl.graphs import attention
 
 pytestmark = pytest.mark.usefixtures("faults")
 
@@ -19,8 +18,8 @@ class _OnMac(DeviceConformance):
     gpu = APPLE
 
     @pytest.fixture
-    def device(self):
-        device = shared(self.gpu)
+    def device(self, family):
+        device = shared(self.gpu, family)
         traits = device.traits
         yield device
         assert device.traits == traits, "A kernel made the device fall back."
@@ -28,6 +27,10 @@ class _OnMac(DeviceConformance):
 
 class TestQuickly(_OnMac):
     quick, seeds = True, range(5)
+
+    @pytest.fixture
+    def family(self):
+        return "metal"
 
 
 @pytest.mark.full
@@ -44,36 +47,53 @@ class TestWithoutMatrices(_OnMac):
 class TestWithoutGroups(_OnMac):
     gpu, quick, seeds = UNRULY, True, range(35, 40)
 
+    @pytest.fixture
+    def family(self):
+        return "metalcompute"
 
-@pytest.mark.parametrize("tile", SIMDGROUP_MATRICES.tiles, ids=str)
-def test_every_tile_of_matrices(tile, monkeypatch):
+
+def check_on(unit, build, monkeypatch):
+    """Return the routines that a device writes if it has only this micro-kernel."""
+    device, tried = shared(APPLE), []
+    monkeypatch.setattr(device, "traits", replace(device.traits, matrix_units=(unit,)))
+    monkeypatch.setattr(device, "build", lambda d, build=device.build: tried.extend(d) or build(d))
+    trial_of(build).check(device)
+    return [text for each in tried for text in each.kernel.routines]
+
+
+def each_of(kind):
+    """Give every tile of some kind, as a micro-kernel that has no other."""
+    return [
+        pytest.param(replace(unit, **{kind: (tile,)}), id=f"{unit.takes[0]}-{tile}")
+        for unit in ON_HALVES
+        for tile in getattr(unit, kind)
+    ]
+
+
+@pytest.mark.parametrize("unit", each_of("tiles"))
+def test_every_tile_of_matrices(unit, monkeypatch):
+    [tile], dtype = unit.tiles, unit.takes[0]
+
     def products(inputs):
         m, n, k = tile.rows + 3, tile.columns + 4, 2 * tile.depth + 1
         return [
-            ops.Dot("mk", "kn", "mn")(inputs.whole((m, k)), inputs.whole((k, n))),
-            ops.Dot("km", "nk", "mn")(inputs.whole((k, m)), inputs.whole((n, k))),
+            ops.Dot("mk", "kn", "mn")(inputs.whole((m, k), dtype), inputs.whole((k, n), dtype)),
+            ops.Dot("km", "nk", "mn")(inputs.whole((k, m), dtype), inputs.whole((n, k), dtype)),
         ]
 
-    device, tried = shared(APPLE), []
-    monkeypatch.setattr(
-        device,
-        "traits",
-        replace(device.traits, matrix_units=(replace(SIMDGROUP_MATRICES, tiles=(tile,)),)),
-    )
-    monkeypatch.setattr(device, "build", lambda d, build=device.build: tried.extend(d) or build(d))
-    trial_of(products).check(device)
-    assert any("simdgroup_load" in text for each in tried for text in each.kernel.routines)
+    texts = "".join(check_on(unit, products, monkeypatch))
+    assert "simdgroup_load" in texts and ("simdgroup_half8x8" in texts) == (dtype == "float16")
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("tile", DEALT_MATRICES.attention_tiles, ids=str)
-def test_every_block_of_attention_on_matrices(tile, monkeypatch):
-    device, tried = shared(APPLE), []
-    units = (replace(DEALT_MATRICES, attention_tiles=(tile,)),)
-    monkeypatch.setattr(device, "traits", replace(device.traits, matrix_units=units))
-    monkeypatch.setattr(device, "build", lambda d, build=device.build: tried.extend(d) or build(d))
-    trial_of(attention).check(device)
-    texts = [text for each in tried for text in each.kernel.routines]
+@pytest.mark.parametrize("unit", each_of("attention_tiles"))
+def test_every_block_of_attention_on_matrices(unit, monkeypatch):
+    def attention(inputs):
+        operands = [inputs.normal((1, length, 1, 8), unit.takes[0]) for length in (9, 35, 35)]
+        attend = ops.Attention(0.3, causal=True, has_offset=True)
+        return inputs.with_gradients(attend(*operands, inputs.of(26, "int32")).results()[0])
+
+    texts = check_on(unit, attention, monkeypatch)
     assert sum("simdgroup_load" in text for text in texts) == 3
 
 

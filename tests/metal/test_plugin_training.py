@@ -1,5 +1,7 @@
 """Keras models train to the same losses as on the CPU."""
 
+import itertools
+
 import keras
 import numpy as np
 import pytest
@@ -47,18 +49,16 @@ def train(network, device):
 
 
 @pytest.mark.parametrize(
-    ("network", "gpu"),
+    ("network", "gpu", "family"),
     [
-        (convolutional, APPLE),
-        (lstm, APPLE),
-        (attention, APPLE),
-        (convolutional, AMD),
-        (lstm, UNRULY),
+        *itertools.product([convolutional, lstm, attention], [APPLE], ["metal", "metalcompute"]),
+        (convolutional, AMD, "metal"),
+        (lstm, UNRULY, "metalcompute"),
     ],
     ids=lambda each: getattr(each, "name", None),
 )
-def test_the_losses_are_the_cpus(network, gpu):
-    device = shared(gpu)
+def test_the_losses_are_the_cpus(network, gpu, family):
+    device = shared(gpu, family)
     expected_losses, expected = train(network, "llvm_cpu")
     before = machine.launches
     losses, predictions = train(network, device)

@@ -1,83 +1,113 @@
-"""The only module that knows metalcompute. Another binding of Metal would replace just this."""
+"""The seam between the device and a binding of Metal."""
 
 from __future__ import annotations
 
-import threading
-from collections import deque
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from typing import Any
+import contextlib
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
 
-import metalcompute
 import numpy as np
 
-Handle = Any
-"""A buffer in memory that the host and the GPU share."""
-Function = Any
+from gingham.plugin import DeviceError, Spec, dtypes
+from gingham.plugin.gpu import Bound, Buffer, CRenderer, Dispatch, GpuSession, GpuTraits, Launcher
 
-Error = metalcompute.error
-BUFFER_SLOTS = 31  # Metal's limit, which the binding does not check.
-_IN_FLIGHT = 64  # A queue has this many command buffers, so older launches have ended anyway.
+BUFFER_SLOTS = 31  # Metal's limit for one kernel.
 
 
 @dataclass(frozen=True)
 class Gpu:
-    index: int
     name: str
     memory_bytes: int
+    buffer_bytes: int  # Of the largest.
+    shares_memory: bool
+    is_apple_silicon: bool  # M1 or later, whose SIMD groups have 32 lanes and hold matrices.
+    handle: Any = field(repr=False)  # The binding's own.
 
 
-def gpus() -> list[Gpu]:
-    return [
-        Gpu(index, found.deviceName, found.recommendedWorkingSetSize)
-        for index, found in enumerate(metalcompute.get_devices())
-    ]
+class MetalSession(GpuSession):
+    """A GPU that one binding has opened."""
+
+    automatic: ClassVar[bool]
+    """Whether its devices may be chosen without being asked for."""
+    own_buffers: ClassVar[int]
+    """How many of a kernel's slots it keeps for itself."""
+    error: ClassVar[type[Exception]]
+    """What the binding raises."""
+
+    def __init__(self, name: str, gpu: Gpu) -> None:
+        super().__init__(name, gpu.memory_bytes, gpu.buffer_bytes)
+
+    @staticmethod
+    @abstractmethod
+    def language(group_size: int) -> CRenderer:
+        """Return the renderer for kernels whose groups have at most so many threads."""
+
+    @abstractmethod
+    def build(self, dispatches: Sequence[Dispatch], opened: Callable[[], MetalSession]) -> Launcher:
+        """The launcher calls `opened` before each run, which raises in a forked process."""
+
+    def narrowed(self, traits: GpuTraits, launcher: Launcher) -> GpuTraits:
+        """Return the device's traits, given what building a program has shown."""
+        return traits
+
+    def start_reading(self, buffer: Buffer, offset: int, spec: Spec) -> Callable[[], np.ndarray]:
+        """Return what waits for an array as it is now."""
+        array = self.read(buffer, offset, spec)
+        return lambda: array
+
+    @abstractmethod
+    def read(self, buffer: Buffer, offset: int, spec: Spec) -> np.ndarray: ...
+
+    @abstractmethod
+    def write(self, buffer: Buffer, offset: int, array: np.ndarray) -> None: ...
+
+    @abstractmethod
+    def move(self, source: tuple[Buffer, int], target: tuple[Buffer, int], size: int) -> None: ...
+
+    @contextlib.contextmanager
+    def explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except self.error as error:
+            raise DeviceError(
+                f"Metal failed on {self.name}: {error}. Close other programs that use the GPU, "
+                "update macOS, or choose another device with `gingham setup`."
+            ) from error
+
+    def stopped(self, what: str) -> DeviceError:
+        """Return the error for work that Metal did not finish."""
+        return DeviceError(
+            f"{self.name} {what}, so its results cannot be trusted. "
+            "macOS stops GPU work that takes too long or too much memory. Start the program again "
+            "with a smaller batch_size, or choose another device with `gingham setup`."
+        )
 
 
-def contents(handle: Handle) -> np.ndarray:
-    """Return a buffer's own bytes, whether or not a launch is still using them."""
-    return np.frombuffer(handle, np.uint8)
+class MetalLauncher(Launcher):
+    def __init__(self, opened: Callable[[], MetalSession], dispatches: Sequence[Dispatch]) -> None:
+        self.opened, self.dispatches = opened, dispatches
+        self._buffers: Mapping[int, Buffer] = {}
+
+    @contextlib.contextmanager
+    def running(self, buffers: Mapping[int, Buffer], bound: Bound) -> Iterator[None]:
+        with self.opened().working():
+            self._buffers = {**bound.buffers, **buffers}
+            try:
+                yield
+            finally:
+                self._buffers = {}
+
+    def operands(self, dispatch: Dispatch) -> list[Any]:
+        """Return the binding's handles for a dispatch's buffers in this run."""
+        return [self._buffers[each].memory.handle for each in dispatch.buffers]
 
 
-class Queue:
-    """Launches in order, in groups of whatever size each kernel's pipeline allows.
+def array_in(memory: Any, offset: int, spec: Spec) -> np.ndarray:
+    """Return a view of part of a buffer's bytes."""
+    return np.ndarray(spec.shape, dtypes.numpy_dtype(spec.dtype), memory, offset)
 
-    The binding waits for a launch when the object that it returned is destroyed, and in no other
-    way. So those objects live in `_runs` alone, and are never given a name that could keep them.
-    """
 
-    def __init__(self, gpu: Gpu) -> None:
-        self._device = metalcompute.Device(gpu.index)
-        self._runs: deque[object] = deque()
-        self._lock = threading.RLock()
-        self.started = 0
-        self.ended = 0
-        """How many of the launches that were started are known to have ended."""
-
-    def buffer(self, size: int) -> Handle:
-        """Return at least one byte, since Metal has no empty buffers."""
-        return self._device.buffer(max(int(size), 1))  # A NumPy integer would be taken as data.
-
-    def constant(self, data: bytes) -> Handle:
-        return self._device.buffer(data)
-
-    def compile(self, text: str, names: Iterable[str]) -> dict[str, Function]:
-        library = self._device.kernel(text)
-        return {name: library.function(name) for name in names}
-
-    def run(self, function: Function, threads: int, buffers: Sequence[Handle]) -> None:
-        """Launch and wait, without counting."""
-        function(threads, *buffers)
-
-    def start(self, function: Function, threads: int, buffers: Sequence[Handle]) -> None:
-        with self._lock:
-            self.wait(self.started - _IN_FLIGHT + 1)
-            self._runs.append(function(threads, *buffers))
-            self.started += 1  # If Ctrl-C loses this count, `wait` errs on the long side.
-
-    def wait(self, count: int) -> None:
-        """Wait for the first `count` launches."""
-        with self._lock:
-            while len(self._runs) > self.started - count:
-                self._runs.popleft()
-            self.ended = max(self.ended, count)
+def spec_of(array: np.ndarray) -> Spec:
+    return Spec(array.shape, dtypes.name_of(array.dtype))

@@ -1,14 +1,14 @@
-"""A Mac's GPU, as gingham sees it."""
+"""A Mac's GPU, as gingham sees it through either binding."""
 
 from __future__ import annotations
 
-import logging
+import platform
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from gingham.plugin import Executable, Graph, Roles, Spec, dtypes
+from gingham.plugin import DeviceRegistrar, Spec, dtypes
 from gingham.plugin.gpu import (
     Buffer,
     Dispatch,
@@ -18,22 +18,44 @@ from gingham.plugin.gpu import (
     OnFirstUse,
     Renderer,
 )
-from gingham_metal import language
-from gingham_metal.binding import Gpu
-from gingham_metal.launcher import MOST_BUFFERS, Builder, MetalLauncher
-from gingham_metal.session import Session
+from gingham_metal.binding import BUFFER_SLOTS, Gpu, MetalSession
+from gingham_metal.words import STANDING, check_command
 
-# The binding tells nothing of a GPU but its name and its memory.
-TRAITS = GpuTraits(
-    kind="gpu",
-    dtypes=tuple([dtype for dtype in dtypes.ALL if dtype != "float64"]),
-    gflops=0,  # Never measured.
-    automatic=False,
-    units=10,  # The cores of the commonest chips.
-    local_bytes=32768,
-    most_buffers=MOST_BUFFERS,
-    parameter_bytes=4096,
-)
+# Metal does not say how large a GPU is. Until `gingham setup` has measured it, it counts as a small
+# one of its kind, by the last of these that its name has. Too few units only cut launches shorter.
+_UNITS = {"Apple": 8, "Pro": 14, "Max": 24, "Ultra": 48, "Radeon": 8, "Intel": 2}
+_GFLOPS_PER_UNIT = 300  # 128 multiply-adds at about 1.2 GHz.
+
+
+def offer(
+    register: DeviceRegistrar, family: str, gpus: Sequence[Gpu], binding: type[MetalSession]
+) -> None:
+    if not gpus:
+        register.unavailable(family, "macOS shows this process no GPU with Metal")
+    system = f"macOS {platform.mac_ver()[0]}".strip()
+    for index, gpu in enumerate(gpus):
+        name, traits = f"{family}:{index}", _traits(gpu, binding)
+        description = f"{gpu.name} ({system}): {STANDING}. Check it with: {check_command(name)}"
+        renderer = binding.language(traits.group_size)
+        register(
+            MetalDevice(name, description, traits, renderer=renderer, gpu=gpu, binding=binding)
+        )
+
+
+def _traits(gpu: Gpu, binding: type[MetalSession]) -> GpuTraits:
+    units = [4, *[count for word, count in _UNITS.items() if word in gpu.name]][-1]
+    return GpuTraits(
+        kind="gpu",
+        dtypes=tuple([dtype for dtype in dtypes.ALL if dtype != "float64"]),
+        gflops=units * _GFLOPS_PER_UNIT,
+        automatic=binding.automatic,
+        units=units,
+        local_bytes=32768,  # Every Mac's GPU has at least this.
+        most_buffers=BUFFER_SLOTS - binding.own_buffers,
+        parameter_bytes=4096,
+        allocation_bytes=gpu.buffer_bytes,
+        arenas=-(-gpu.memory_bytes // gpu.buffer_bytes) + 2,
+    )
 
 
 @dataclass(eq=False)
@@ -41,55 +63,50 @@ class MetalDevice(GpuDevice):
     """It opens on first use, and its traits are then those that the probes have shown to hold."""
 
     gpu: Gpu = field(kw_only=True)
+    binding: type[MetalSession] = field(kw_only=True)
 
     def __post_init__(self) -> None:
-        self._opened: Callable[[], tuple[Session, Builder]] = OnFirstUse(self.name, self._open)
+        self._opened: Callable[[], MetalSession] = OnFirstUse(self.name, self._open)
 
-    def _open(self) -> tuple[Session, Builder]:
+    def _open(self) -> MetalSession:
         from gingham_metal import probes  # Deferred: it brings in the conformance kit.
 
-        session = Session(self.name, self.gpu)
-        opened = session, Builder(session)
-        on_trial = replace(self, kernels={})
-        on_trial._opened = lambda: opened
+        session, on_trial = self.binding(self.name, self.gpu), replace(self, kernels={})
+        on_trial._opened = lambda: session
         probes.examine(on_trial, self.gpu)
         self.traits = on_trial.traits
-        return opened
+        return session
 
-    def session(self) -> Session:
-        return self._opened()[0]
+    def session(self) -> MetalSession:
+        return self._opened()
 
     def read(self, buffer: Buffer, offset: int, spec: Spec) -> np.ndarray:
-        with self.session().settled(buffer, offset, spec) as shared:
-            return shared.copy()
+        return self.session().read(buffer, offset, spec)
+
+    def start_reading(self, buffer: Buffer, offset: int, spec: Spec) -> Callable[[], np.ndarray]:
+        return self.session().start_reading(buffer, offset, spec)
 
     def write(self, buffer: Buffer, offset: int, array: np.ndarray) -> None:
-        spec = Spec(array.shape, dtypes.name_of(array.dtype))
-        with self.session().settled(buffer, offset, spec) as shared:
-            np.copyto(shared, array)
+        self.session().write(buffer, offset, array)
 
     def move(self, source: tuple[Buffer, int], target: tuple[Buffer, int], size: int) -> None:
-        """The binding has no blits, but the host shares the GPU's memory."""
-        session, spec = self.session(), Spec((size,), "uint8")
-        with session.settled(*source, spec) as old, session.settled(*target, spec) as new:
-            np.copyto(new, old)
+        self.session().move(source, target, size)
 
-    def compile(self, graph: Graph, roles: Roles) -> Executable:
-        self._opened()
-        return super().compile(graph, roles)
+    def effective_traits(self) -> GpuTraits:
+        self.session()
+        return super().effective_traits()
 
     def renderer_for(self, traits: GpuTraits) -> Renderer:
-        return language.for_groups_of(traits.group_size)
+        return self.binding.language(traits.group_size)
 
     def build(self, dispatches: Sequence[Dispatch]) -> Launcher:
-        session, builder = self._opened()
+        session = self.session()
         with session.explaining():
-            launcher = MetalLauncher(self.session, builder, dispatches)
-        if launcher.group_limit == 1:
-            logging.getLogger("gingham").warning(
-                "%s does not give kernels the groups of threads that they ask for, so gingham "
-                "uses kernels without groups, which are much slower.",
-                self.name,
-            )
-            self.traits = replace(self.traits, group_size=1, matrix_units=())
+            launcher = session.build(dispatches, self.session)
+        self.traits = session.narrowed(self.traits, launcher)
         return launcher
+
+    def caveats(self) -> list[str]:
+        self.session()
+        matrices = "on" if self.traits.matrix_units else "without"
+        return [f"It has no float64, and multiplies {matrices} SIMD-group matrices"]

@@ -1,20 +1,23 @@
 """The Metal Shading Language, version 2.3.
 
-Every kernel's first buffer is a status word, and its second holds longs: the number of groups, and
-then the arguments. The binding picks the size of the groups and never says whether a launch ran, so
-kernels report both in `sign_in`.
+A kernel's first buffer holds longs: the number of its groups, and then its arguments.
 """
 
-from dataclasses import replace
+from __future__ import annotations
 
-from gingham.plugin.gpu import C_TYPES, CRenderer
-from gingham.plugin.kernel import Kernel
+import struct
 
-OWN_BUFFERS = 2
+from gingham.plugin.gpu import C_TYPES, CRenderer, Dispatch, Turns
+from gingham.plugin.kernel import Kernel, Matrix
+from gingham.plugin.kernel import statements as ir
 
-_INLINE = "static inline __attribute__((always_inline))"
+WIDEST_SIMD_GROUP = 64  # AMD's.
+INLINE = "static inline __attribute__((always_inline))"
+IN_GROUPS = (
+    "uint own_group [[threadgroup_position_in_grid]], uint own [[thread_position_in_threadgroup]]"
+)
 
-# The binding turns fast math on. The pragmas undo that for operators, and `precise::` for calls.
+_ELEMENTS = {"float16": "half", "float32": "float"}
 _PRECISE = "atan2 cos exp fabs floor fma fmod log pow rint sin sqrt tanh"
 
 # Fitted to within 2 units of the last place, with the lowest power first.
@@ -34,30 +37,19 @@ def _polynomial(variable: str, coefficients: tuple[float, ...]) -> str:
 
 
 _PREAMBLE = f"""\
-#pragma METAL fp math_mode(safe)
 #pragma METAL fp contract(off)
 #include <metal_stdlib>
 using namespace metal;
 
-// Returns whether this group is to work. A rehearsal, of no groups, only reports their size.
-// Otherwise the last group counts the launch, unless the groups are not as the kernel was written.
-{_INLINE}
-bool sign_in(device uint* status, long groups, uint group, uint lane, uint size, uint wanted) {{
-  if (groups == 0 && group == 0 && lane == 0) *status = size;
-  if (group >= groups || size != wanted) return false;
-  if (group == groups - 1 && lane == 0) *status += 1;
-  return true;
-}}
-
-{_INLINE} float unpack_float16(ushort bits) {{
+{INLINE} float unpack_float16(ushort bits) {{
   return float(as_type<half>(bits));
 }}
 
-{_INLINE} ushort pack_float16(float value) {{
+{INLINE} ushort pack_float16(float value) {{
   return as_type<ushort>(half(value));
 }}
 
-{_INLINE} float error_function(float x) {{
+{INLINE} float error_function(float x) {{
   float size = precise::fabs(x), square = x * x;
   if (size < 1.0f) return x * {_polynomial("square", _ERF_OVER_X)};
   float beyond = size > 4.0f ? 3.0f : size - 1.0f;
@@ -67,48 +59,72 @@ bool sign_in(device uint* status, long groups, uint group, uint lane, uint size,
 """
 
 
-def _signature(kernel: Kernel, name: str, positions: str) -> str:
-    """Buffers without an attribute take the slots in order, which is how the binding fills them."""
-    buffers = ", ".join(f"device uchar* b{number}" for number in range(len(kernel.written)))
-    own = "device uint* status, constant long* parameters"
-    return f"kernel void {name}({own}, {buffers},\n    {positions}) {{\n"
+def packed_parameters(dispatch: Dispatch, turns: Turns = ()) -> bytes:
+    values = [argument.value for argument in dispatch.arguments]
+    values[: len(turns)] = turns
+    return struct.pack(f"={1 + len(values)}q", dispatch.groups, *values)
 
 
-def _arguments(kernel: Kernel) -> str:
-    return "".join(
+def head(kernel: Kernel, name: str, positions: str, start: str, own_buffers: str = "") -> str:
+    """Buffers without an attribute take the slots in order."""
+    buffers = "".join(f"device uchar* b{number}, " for number in range(len(kernel.written)))
+    arguments = "".join(
         f"\n  {C_TYPES[each.name.dtype]} {each.name.operands[0]} = parameters[{number}];"
         for number, each in enumerate(kernel.arguments, 1)
     )
+    return (
+        f"kernel void {name}({own_buffers}constant long* parameters, {buffers}\n"
+        f"    {positions}) {{\n  {start}{arguments}"
+    )
+
+
+def group_limit(threads: int) -> str:
+    """This has the compiler leave registers for so many threads, and plan for no more."""
+    return f"[[max_total_threads_per_threadgroup({threads})]]\n"
 
 
 def _head(kernel: Kernel, name: str) -> str:
-    positions = (
-        "uint own_group [[threadgroup_position_in_grid]],\n"
-        "    uint own [[thread_position_in_threadgroup]], uint size [[threads_per_threadgroup]]"
-    )
-    return (  # The binding launches the largest groups that a kernel allows.
-        f"[[max_total_threads_per_threadgroup({kernel.threads})]]\n"
-        + _signature(kernel, name, positions)
-        + f"  if (!sign_in(status, parameters[0], own_group, own, size, {kernel.threads}))\n"
-        + "    return;\n"
-        + "  int group = own_group, thread_number = own;"
-        + _arguments(kernel)
+    start = "int group = own_group, thread_number = own;"
+    # A pipeline's limit may be rounded down to whole SIMD groups.
+    return group_limit(max(kernel.threads, WIDEST_SIMD_GROUP)) + head(
+        kernel, name, IN_GROUPS, start
     )
 
 
-def _head_without_groups(kernel: Kernel, name: str) -> str:
-    return (
-        _signature(kernel, name, "uint own_group [[thread_position_in_grid]]")
-        + f"  if (!sign_in(status, parameters[0], own_group, 0, 1, {kernel.threads})) return;\n"
-        + "  int group = own_group, thread_number = 0;"
-        + _arguments(kernel)
-    )
+class MslRenderer(CRenderer):
+    """The IR's matrices are SIMD-group matrices. MSL does not say which lane has which element."""
+
+    def simple(self, statement: ir.Statement) -> str:
+        match statement:
+            case ir.MakeMatrix(matrix, (value,)):
+                element = _ELEMENTS[matrix.fragment.dtype]
+                fill = f"make_filled_simdgroup_matrix<{element}, 8, 8>"
+                return f"{self._matrix(matrix)} = {fill}({element}({self.value(value)}));"
+            case ir.LoadMatrix(matrix, source, stride, is_transposed):
+                place = self._place(matrix, source, stride)
+                layout = f"{place}, ulong2(0, 0), {str(is_transposed).lower()}"
+                return f"{self._matrix(matrix)}; simdgroup_load({layout});"
+            case ir.StoreMatrix(matrix, target, stride):
+                return f"simdgroup_store({self._place(matrix, target, stride)});"
+            case ir.MultiplyMatrices():
+                total, left, right = map(self.value, statement)
+                return f"simdgroup_multiply_accumulate({total}, {left}, {right}, {total});"
+            case ir.Meet():
+                return "simdgroup_barrier(mem_flags::mem_threadgroup);"
+        return super().simple(statement)
+
+    def _matrix(self, matrix: Matrix) -> str:
+        return f"simdgroup_{_ELEMENTS[matrix.fragment.dtype]}8x8 {self.value(matrix)}"
+
+    def _place(self, matrix: Matrix, address: ir.Address, stride: int) -> str:
+        pointer = f"(threadgroup {_ELEMENTS[matrix.fragment.dtype]}*){self.address(address)}"
+        return f"{self.value(matrix)}, {pointer}, {stride}"
 
 
-MSL = CRenderer(
+MSL = MslRenderer(
     preamble=_PREAMBLE,
     head=_head,
-    inline=_INLINE,
+    inline=INLINE,
     global_space="device",
     local_space="threadgroup",
     restrict="",
@@ -118,16 +134,8 @@ MSL = CRenderer(
     bitcast="as_type<{type}>({value})",
     unroll="#pragma unroll {count}",
     repeat="#pragma unroll 1\ndo",
-    # It has no `is_nan`, since the pragmas may not reach into the library's.
+    shuffle="simd_shuffle_xor({value}, ushort({flip}))",
+    # It has no `is_nan`, since a pragma that turns fast math off may not reach into the library's.
     functions={name: f"precise::{name}" for name in _PRECISE.split()}
     | {"erf": "error_function", "fast_exp2": "precise::exp2"},
 )
-
-# Each thread is a group of its own, so this is right whatever groups Metal forms.
-MSL_WITHOUT_GROUPS = replace(
-    MSL, head=_head_without_groups, local_space="thread", local_barrier="", full_barrier=""
-)
-
-
-def for_groups_of(threads: int) -> CRenderer:
-    return MSL_WITHOUT_GROUPS if threads == 1 else MSL

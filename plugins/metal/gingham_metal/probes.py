@@ -1,4 +1,4 @@
-"""What nothing promises of Metal through this binding, and so is tried when a device opens.
+"""What nothing promises of Metal, and so is tried when a device opens.
 
 The probes are cases for the conformance kit, so they run the very code that models will.
 """
@@ -6,20 +6,16 @@ The probes are cases for the conformance kit, so they run the very code that mod
 from __future__ import annotations
 
 import logging
-import re
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
-from gingham.plugin import DeviceError, Node, ops
+from gingham.plugin import DeviceError, DType, Node, ops
 from gingham.plugin.gpu import GpuDevice
 from gingham.plugin.testing import Case, Inputs, Mismatch
 from gingham_metal.binding import Gpu
-from gingham_metal.matrices import DEALT_MATRICES, SIMDGROUP_MATRICES
-
-# Other GPUs are not even tried: the binding leaves an encoder open when it cannot make a pipeline,
-# and Metal may answer that by ending the process.
-_APPLE_SILICON = re.compile(r"Apple [AM]\d")
+from gingham_metal.matrices import ON_HALVES, ON_SINGLES, UNIT
 
 
 def _nan_handling(inputs: Inputs) -> list[Node]:
@@ -36,13 +32,23 @@ def _precise_functions(inputs: Inputs) -> list[Node]:
     return [*[op(x) for op in unary], ops.Power()(x, exponents), x / exponents]
 
 
-def _products(inputs: Inputs) -> list[Node]:
+def _products(inputs: Inputs, dtype: DType = "float32") -> list[Node]:
     """Odd sizes, and each operand both ways round."""
     rows, depth, columns = 35, 37, 41
-    return [
-        ops.Dot("mk", "kn", "mn")(inputs.normal((rows, depth)), inputs.normal((depth, columns))),
-        ops.Dot("km", "nk", "mn")(inputs.normal((depth, rows)), inputs.normal((columns, depth))),
-    ]
+    left, right = (inputs.normal(shape, dtype) for shape in [(rows, depth), (depth, columns)])
+    across, down = (inputs.normal(shape, dtype) for shape in [(depth, rows), (columns, depth)])
+    return [ops.Dot("mk", "kn", "mn")(left, right), ops.Dot("km", "nk", "mn")(across, down)]
+
+
+def _half_products(inputs: Inputs) -> list[Node]:
+    """The last has terms that overflow float16, and cancel."""
+    large = inputs.of(np.resize([300, -300], (32, 32)), "float16")
+    alike = inputs.of(np.full((32, 32), 512), "float16")
+    return [*_products(inputs, "float16"), ops.Dot("mk", "kn", "mn")(large, alike)]
+
+
+def _row_sums(inputs: Inputs) -> list[Node]:
+    return [ops.Reduce("sum", (1,))(inputs.normal((5, 300)))]
 
 
 _ESSENTIAL = {
@@ -54,10 +60,7 @@ _ESSENTIAL = {
 
 
 def examine(device: GpuDevice, gpu: Gpu) -> None:
-    """Leave `device` with traits that are seen to work, or raise the reason why none do.
-
-    The size of groups needs no case: it is measured for every kernel, so first for these.
-    """
+    """Leave `device` with traits that are seen to work, or raise the reason why none do."""
     for case, fault in _ESSENTIAL.items():
         try:
             case.check(device)
@@ -67,17 +70,29 @@ def examine(device: GpuDevice, gpu: Gpu) -> None:
                 "later, or choose another device with `gingham setup`. The probe of "
                 f"{case.name} found: {_first_line(error)}"
             ) from error
-    if device.traits.group_size > 1 and _APPLE_SILICON.match(gpu.name):
-        device.traits = replace(device.traits, matrix_units=(SIMDGROUP_MATRICES, DEALT_MATRICES))
-        try:
-            Case("SIMD-group matrices", _products).check(device)
-        except (Mismatch, DeviceError) as error:
-            device.traits = replace(device.traits, matrix_units=())
-            logging.getLogger("gingham").warning(
-                "gingham multiplies without SIMD-group matrices on %s, where their probe found: %s",
-                device.name,
-                _first_line(error),
-            )
+    if device.traits.group_size == 1 or not gpu.is_apple_silicon:
+        return
+    _try(device, Case("SIMD-group shuffles", _row_sums), subgroup_size=UNIT.lanes)
+    if _try(device, Case("SIMD-group matrices", _products), matrix_units=ON_SINGLES):
+        halves = Case("SIMD-group matrices of halves", _half_products)
+        _try(device, halves, matrix_units=ON_HALVES)
+
+
+def _try(device: GpuDevice, case: Case, **traits: Any) -> bool:
+    """Give the device some traits, if it passes a case with them."""
+    before, device.traits = device.traits, replace(device.traits, **traits)
+    try:
+        case.check(device)
+    except (Mismatch, DeviceError) as error:
+        device.traits = before
+        logging.getLogger("gingham").warning(
+            "gingham does without %s on %s, where their probe found: %s",
+            case.name,
+            device.name,
+            _first_line(error),
+        )
+        return False
+    return True
 
 
 def _first_line(error: Exception) -> str:

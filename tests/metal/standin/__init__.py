@@ -1,4 +1,4 @@
-"""A stand-in for ``metalcompute`` that runs Metal kernels, unedited, on an x86-64 Linux processor.
+"""A stand-in for both bindings of Metal that runs kernels, unedited, on an x86-64 Linux processor.
 
 It checks the logic of kernels and of their launching. It says nothing about Apple's compiler,
 rounding or speed.
@@ -18,23 +18,24 @@ if (platform.system(), platform.machine()) != ("Linux", "x86_64"):
 
     pytest.skip("The stand-in for Metal needs Linux on x86-64.", allow_module_level=True)
 
-from . import metalcompute
+from . import Metal, metalcompute, objc
 from .hardware import Fault, Gpu, machine
 
-__all__ = ["Fault", "Gpu", "machine", "simulate"]
+__all__ = ["MODULES", "Fault", "Gpu", "machine", "simulate"]
+
+MODULES = {"Metal": Metal, "objc": objc, "metalcompute": metalcompute}
 
 
 @contextlib.contextmanager
 def simulate(*gpus: Gpu) -> Iterator[ModuleType]:
-    """Make ``import metalcompute`` find these GPUs, and raise any fault still unseen at the end."""
-    outer_gpus, outer_module = machine.gpus, sys.modules.get("metalcompute")
-    machine.gpus, sys.modules["metalcompute"] = gpus or (Gpu(),), metalcompute
+    """Make the bindings find these GPUs, and raise any fault still unseen at the end."""
+    outer_gpus, machine.gpus = machine.gpus, gpus or (Gpu(),)
+    added = MODULES.keys() - sys.modules.keys()
+    sys.modules.update(MODULES)
     try:
         yield metalcompute
     finally:
         machine.gpus = outer_gpus
-        if outer_module is None:
-            del sys.modules["metalcompute"]
-        else:
-            sys.modules["metalcompute"] = outer_module
+        for name in added:
+            del sys.modules[name]
         machine.raise_fault()

@@ -41,6 +41,9 @@ class Gpu:
     deferred: bool = True
     """Run each launch as late as possible. Otherwise, run it as early as possible."""
     detects_races: bool = True
+    has_timers: bool = True
+    watchdog_seconds: float = 2.0
+    """A command buffer that would take longer fails. Only PyObjC's binding can see that."""
 
     def __post_init__(self) -> None:
         if self.simd_width not in (8, 16, 32, 64):
@@ -49,7 +52,7 @@ class Gpu:
             raise ValueError("Only GPUs with SIMD groups of 32 have SIMD-group matrices.")
 
     def group_size(self, text: str, limit: int, threadgroup_bytes: int) -> int:
-        """The group size that the binding launches for a kernel, whose limit is 0 if unset."""
+        """The group size that a pipeline allows a kernel, whose limit is 0 if unset."""
         if not (limit and self.honours_group_limit):
             limit = self.group_sizes[zlib.crc32(text.encode()) % len(self.group_sizes)]
         cap = self.heavy_group_size if threadgroup_bytes > HEAVY_BYTES else MOST_THREADS
@@ -60,9 +63,15 @@ class Gpu:
 class Machine:
     gpus: tuple[Gpu, ...] = ()
     launches: int = 0
-    """How many command buffers the real binding would have leaked."""
+    command_buffers: int = 0
+    pipelines: int = 0
+    launch_seconds: float = 1e-5
+    """What each launch takes, by the GPU's timers and its watchdog."""
+    failures: list[str] = field(default_factory=list)
+    """The errors with which PyObjC's next command buffers end, without running."""
+    never_released: list[object] = field(default_factory=list)
     launches_to_lose: int = 0
-    """How many of the next launches end without running, as after a timeout, and as silently."""
+    """How many of metalcompute's next launches end without running, and silently."""
     faults: list[str] = field(default_factory=list)
 
     def raise_fault(self) -> None:

@@ -1,17 +1,15 @@
 """The object interface of metalcompute 0.2.9, with its messages and its quirks."""
 
+import collections
 import contextlib
-import ctypes
-import mmap
+import threading
 from typing import Any, NamedTuple
 
 from . import native, toolchain
-from .hardware import BUFFER_SLOTS, MOST_THREADS, THREADGROUP_BYTES, Fault, machine
-from .source import CompileError, Signature, Source
+from .hardware import BUFFER_SLOTS, Fault, machine
+from .source import CompileError, Source
 
 __all__ = ["Device", "error", "get_devices"]
-
-GAP_BYTES = 1 << 16  # Unmapped after each buffer, so that an overrun does not land in the next.
 
 
 class error(Exception):
@@ -31,12 +29,35 @@ def get_devices() -> tuple[DeviceInfo, ...]:
     )
 
 
+class Queue:
+    """Commands run in order, and only when something forces them to."""
+
+    def __init__(self) -> None:
+        self._pending: collections.deque[native.Command] = collections.deque()
+        self._lock = threading.RLock()
+
+    def commit(self, command: native.Command) -> None:
+        with self._lock:
+            if len(self._pending) >= native.IN_FLIGHT:
+                self.wait(self._pending[0])
+            self._pending.append(command)
+
+    def wait(self, command: native.Command) -> None:
+        # The garbage collector may call this again at any point, so a command leaves only once run.
+        with self._lock:
+            while not command.launch.done:
+                oldest = self._pending[0]
+                oldest.run()
+                if self._pending and self._pending[0] is oldest:
+                    self._pending.popleft()
+
+
 class Device:
     def __init__(self, index: int = -1, /, **ignored: object) -> None:
         if not machine.gpus or index >= len(machine.gpus):
             raise error("Cannot create device")
         self._gpu = machine.gpus[max(index, 0)]
-        self._queue = native.Queue()
+        self._queue = Queue()
 
     def __str__(self) -> str:
         return f"metalcompute.Device({self._gpu.name})"
@@ -48,11 +69,8 @@ class Device:
         length, data = length_and_data(length_or_data)
         if not 0 < length <= self._gpu.largest_buffer_bytes:
             raise error("Could not make buffer")
-        buffer = Buffer(-1, length + GAP_BYTES, flags=mmap.MAP_PRIVATE)
-        mmap.mmap.resize(buffer, length)
-        memoryview(buffer)[: len(data)] = data
+        buffer = Buffer.of(length, data)
         buffer._device = self
-        buffer._span = native.Span(ctypes.addressof(ctypes.c_char.from_buffer(buffer)), length)
         return buffer
 
 
@@ -67,11 +85,10 @@ def length_and_data(argument: Any) -> tuple[int, bytes]:
         raise error("Unsupported input format") from None
 
 
-class Buffer(mmap.mmap):
+class Buffer(native.Memory):
     """Memory with the buffer protocol and nothing else, which before Python 3.12 takes a base."""
 
     _device: Device
-    _span: native.Span
     __len__ = __getitem__ = __setitem__ = None  # type: ignore[assignment]
 
     def __getattribute__(self, name: str) -> Any:
@@ -88,36 +105,23 @@ class Buffer(mmap.mmap):
 
 class Kernel:
     def __init__(self, device: Device, text: str) -> None:
-        self._device = device
-        self._source = Source(text)
+        self._device, source = device, Source(text)
         try:
-            library = toolchain.kernel_library(self._source, device._gpu)
+            library = toolchain.kernel_library(source, device._gpu, fast_math=True)
         except CompileError as failure:
             raise error(str(failure)) from None
-        self._library = ctypes.CDLL(str(library))
-        self._signatures = {each.name: each for each in self._source.signatures()}
+        self._kernels = native.kernels_in(source, library)
 
     def function(self, name: str, /) -> "Function":
-        if name not in self._signatures:
+        if name not in self._kernels:
             raise error("Function not found")
-        return Function(self, self._signatures[name])
+        return Function(self._device, self._kernels[name])
 
 
 class Function:
-    def __init__(self, kernel: Kernel, signature: Signature) -> None:
-        self._device, self._signature = kernel._device, signature
-        self._program = program = native.Program.in_dll(
-            kernel._library, f"standin_program_{signature.name}"
-        )
-        gpu, limit = self._device._gpu, program.group_limit()
-        shared = sum(span.size for span in program.variables[: program.variable_count])
-        self._group_size = gpu.group_size(signature.name + kernel._source.text, limit, shared)
-        self._has_pipeline = (
-            limit <= MOST_THREADS
-            and shared <= THREADGROUP_BYTES
-            and (gpu.simd_reductions or not program.reduces)
-            and (gpu.simdgroup_matrices or not program.uses_matrices)
-        )
+    def __init__(self, device: Device, kernel: native.Kernel) -> None:
+        self._device, self._kernel, self._signature = device, kernel, kernel.signature
+        self._group_size = kernel.group_size_on(device._gpu)
 
     def __call__(self, *arguments: Any, **ignored: object) -> "Run":
         machine.raise_fault()
@@ -129,24 +133,16 @@ class Function:
         buffers = tuple(
             each if isinstance(each, Buffer) else device.buffer(each) for each in arguments[1:]
         )
-        if not self._has_pipeline:
+        if not self._kernel.runs_on(gpu):
             raise error("Cannot create command encoder")  # The binding misnumbers this failure.
         if any(buffer._device is not device for buffer in buffers):
             raise error("Buffer not found")
         self._check_unchecked(count, len(buffers))
-        launch = native.Launch(
-            ctypes.pointer(self._program),
-            tuple(buffer._span for buffer in buffers),
-            groups=-(-count // self._group_size),
-            group_size=self._group_size,
-            simd_width=gpu.simd_width,
-            flushes_denormals=gpu.flushes_denormals,
-            detects_races=gpu.detects_races,
-        )
-        command = native.Command(self._signature.name, launch, buffers)
+        groups = -(-count // self._group_size)
+        command = self._kernel.command(gpu, groups, self._group_size, buffers)
         if machine.launches_to_lose:
             machine.launches_to_lose -= 1
-            launch.done = True
+            command.launch.done = True
         else:
             device._queue.commit(command)
         machine.launches += 1
@@ -170,7 +166,7 @@ class Function:
 class Run:
     """Has no methods: the only way to wait is to drop the last reference."""
 
-    def __init__(self, queue: native.Queue, command: native.Command) -> None:
+    def __init__(self, queue: Queue, command: native.Command) -> None:
         self._queue, self._command = queue, command
 
     def __del__(self) -> None:

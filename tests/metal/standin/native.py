@@ -1,16 +1,19 @@
-"""The structures of runtime/launch.h, and the queue that hands launches to the runtime."""
+"""What both bindings stand on: the structures of runtime/launch.h, memory and kernels."""
 
-import collections
 import ctypes
 import functools
-import threading
-from collections.abc import Callable
+import mmap
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
 
 from . import toolchain
-from .hardware import BUFFER_SLOTS, machine
+from .hardware import BUFFER_SLOTS, MOST_THREADS, THREADGROUP_BYTES, Gpu, machine
+from .source import Signature, Source
 
 IN_FLIGHT = 64  # Metal's default number of command buffers for a queue.
+GAP_BYTES = 1 << 16  # Unmapped after each buffer, so that an overrun does not land in the next.
 
 
 class Span(ctypes.Structure):
@@ -45,42 +48,68 @@ class Launch(ctypes.Structure):
     )
 
 
-@dataclass(frozen=True)
-class Command:
-    kernel_name: str
-    launch: Launch
-    buffers: tuple[object, ...]
-    """Kept alive until the launch has run."""
+class Memory(mmap.mmap):
+    _span: Span
+
+    @classmethod
+    def of(cls, length: int, data: bytes = b"") -> Self:
+        memory = cls(-1, length + GAP_BYTES, flags=mmap.MAP_PRIVATE)
+        mmap.mmap.resize(memory, length)
+        memoryview(memory)[: len(data)] = data
+        memory._span = Span(ctypes.addressof(ctypes.c_char.from_buffer(memory)), length)
+        return memory
 
 
 @functools.cache
 def runner() -> Callable[[object], None]:
-    # PyDLL keeps the GIL, as the real binding does.
+    # PyDLL keeps the GIL, so that only one launch runs at a time.
     return ctypes.PyDLL(str(toolchain.runtime_library())).standin_run
 
 
-class Queue:
-    """Commands run in order, and only when something forces them to."""
+@dataclass(frozen=True)
+class Command:
+    kernel_name: str
+    launch: Launch
+    buffers: Sequence[Memory]
+    """Kept alive until the launch has run."""
 
-    def __init__(self) -> None:
-        self._pending: collections.deque[Command] = collections.deque()
-        self._lock = threading.RLock()
+    def run(self) -> None:
+        runner()(ctypes.byref(self.launch))
+        if self.launch.fault:
+            machine.faults.append(f"In {self.kernel_name}, {self.launch.fault.decode()}.")
 
-    def commit(self, command: Command) -> None:
-        with self._lock:
-            if len(self._pending) >= IN_FLIGHT:
-                self.wait(self._pending[0])
-            self._pending.append(command)
 
-    def wait(self, command: Command) -> None:
-        # The garbage collector may call this again at any point, so a command leaves only once run.
-        with self._lock:
-            while not command.launch.done:
-                oldest = self._pending[0]
-                runner()(ctypes.byref(oldest.launch))
-                if oldest.launch.fault:
-                    machine.faults.append(
-                        f"In {oldest.kernel_name}, {oldest.launch.fault.decode()}."
-                    )
-                if self._pending and self._pending[0] is oldest:
-                    self._pending.popleft()
+class Kernel:
+    def __init__(self, library: ctypes.CDLL, source: Source, signature: Signature) -> None:
+        self.signature, self._text = signature, signature.name + source.text
+        self._program = program = Program.in_dll(library, f"standin_program_{signature.name}")
+        self._limit = program.group_limit()
+        self._shared = sum(span.size for span in program.variables[: program.variable_count])
+
+    def group_size_on(self, gpu: Gpu) -> int:
+        return gpu.group_size(self._text, self._limit, self._shared)
+
+    def runs_on(self, gpu: Gpu) -> bool:
+        return (
+            self._limit <= MOST_THREADS
+            and self._shared <= THREADGROUP_BYTES
+            and (gpu.simd_reductions or not self._program.reduces)
+            and (gpu.simdgroup_matrices or not self._program.uses_matrices)
+        )
+
+    def command(self, gpu: Gpu, groups: int, threads: int, buffers: Sequence[Memory]) -> Command:
+        launch = Launch(
+            ctypes.pointer(self._program),
+            tuple(buffer._span for buffer in buffers),
+            groups=groups,
+            group_size=threads,
+            simd_width=gpu.simd_width,
+            flushes_denormals=gpu.flushes_denormals,
+            detects_races=gpu.detects_races,
+        )
+        return Command(self.signature.name, launch, buffers)
+
+
+def kernels_in(source: Source, path: Path) -> dict[str, Kernel]:
+    library = ctypes.CDLL(str(path))
+    return {each.name: Kernel(library, source, each) for each in source.signatures()}

@@ -49,8 +49,8 @@ def runtime_library() -> Path:
     return cached("runtime", build)
 
 
-def kernel_library(source: Source, gpu: Gpu) -> Path:
-    safe = gpu.honours_safe_math and source.opens_with("math_mode(safe)")
+def kernel_library(source: Source, gpu: Gpu, fast_math: bool) -> Path:
+    safe = not fast_math or (gpu.honours_safe_math and source.opens_with("math_mode(safe)"))
     contraction = "off" if source.opens_with("contract(off)") else "on"
     math = f"-ffp-contract={contraction}" if safe else f"{FAST_MATH} -ffp-contract=fast"
     flags = f"{LANGUAGE} {math} {OPTIMISE}"
@@ -103,7 +103,8 @@ def cached(key: str, build: Callable[[Path], None]) -> Path:
 @functools.cache
 def fingerprint() -> bytes:
     """Everything but the source that a library depends on; it names the runtime by its path."""
-    files = sorted([*HERE.glob("*.py"), *HERE.glob("include/*"), *HERE.glob("runtime/*")])
+    scripts = [HERE / f"{name}.py" for name in ("lowering", "source", "toolchain")]
+    files = sorted([*scripts, *HERE.glob("include/*"), *HERE.glob("runtime/*")])
     setting = f"{importlib.metadata.version('ziglang')} {CACHE}".encode()
     return hashlib.sha256(b"".join([setting, *map(Path.read_bytes, files)])).digest()
 

@@ -62,10 +62,18 @@ inline void require_together(uint waiting, uint other, const char* what) {
         all[waiting].line);
 }
 
+// A group's last SIMD group may be short.
+inline uint end_of_lanes() {
+  const uint end = first_lane + launch->simd_width;
+  return end < launch->group_size ? end : launch->group_size;
+}
+
+inline uint last_simd_group() { return (launch->group_size - 1) & -launch->simd_width; }
+
 // Lanes that have ended or wait for the whole group are inactive, which only plain SIMD functions
 // allow.
 inline bool release_simd_group() {
-  const uint end = first_lane + launch->simd_width;
+  const uint end = end_of_lanes();
   uint leader = first_lane;
   while (leader < end && all[leader].state <= at_group_barrier) ++leader;
   if (leader == end) return false;
@@ -98,7 +106,7 @@ inline bool release_group() {
 
 // Moves `thread` to the next one that can run; false when the group has ended.
 inline bool advance() {
-  for (;; cursor = first_lane + launch->simd_width) {
+  for (;; cursor = end_of_lanes()) {
     while (cursor > first_lane) {
       if (all[--cursor].state != ready) continue;
       thread = cursor;
@@ -107,7 +115,7 @@ inline bool advance() {
     }
     if (release_simd_group()) continue;
     if (first_lane == 0 && !release_group()) return false;
-    first_lane = (first_lane ? first_lane : launch->group_size) - launch->simd_width;
+    first_lane = first_lane ? first_lane - launch->simd_width : last_simd_group();
   }
 }
 
@@ -134,7 +142,7 @@ inline void run_group() {
     all[i] = {top - 8, ready};
   }
   cursor = launch->group_size;
-  first_lane = cursor - launch->simd_width;
+  first_lane = last_simd_group();
   advance();
   switch_stacks(&caller, all[thread].stack);
 }
