@@ -15,11 +15,11 @@ pytestmark = pytest.mark.usefixtures("faults")
 
 
 class _OnMac(DeviceConformance):
-    gpu = APPLE
+    gpu, family = APPLE, "metal"
 
     @pytest.fixture
-    def device(self, family):
-        device = shared(self.gpu, family)
+    def device(self):
+        device = shared(self.gpu, self.family)
         traits = device.traits
         yield device
         assert device.traits == traits, "A kernel made the device fall back."
@@ -28,10 +28,6 @@ class _OnMac(DeviceConformance):
 class TestQuickly(_OnMac):
     quick, seeds = True, range(5)
 
-    @pytest.fixture
-    def family(self):
-        return "metal"
-
 
 @pytest.mark.full
 class TestWithMatrices(_OnMac):
@@ -39,17 +35,18 @@ class TestWithMatrices(_OnMac):
 
 
 @pytest.mark.full
-class TestWithoutMatrices(_OnMac):
+class TestOnADiscreteCard(_OnMac):
     gpu, quick, seeds = AMD, True, range(30, 35)
 
 
 @pytest.mark.full
-class TestWithoutGroups(_OnMac):
-    gpu, quick, seeds = UNRULY, True, range(35, 40)
+class TestThroughMetalcompute(_OnMac):
+    family, seeds = "metalcompute", range(40, 45)
 
-    @pytest.fixture
-    def family(self):
-        return "metalcompute"
+
+@pytest.mark.full
+class TestWithoutGroups(_OnMac):
+    gpu, family, quick, seeds = UNRULY, "metalcompute", True, range(35, 40)
 
 
 def check_on(unit, build, monkeypatch):
