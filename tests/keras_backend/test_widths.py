@@ -1,9 +1,11 @@
 """What is declared as 64-bit stays so, with no setting, and nothing else becomes so."""
 
+import copy
 import functools
 import os
 import subprocess
 import sys
+from dataclasses import replace
 
 import keras
 import numpy as np
@@ -11,7 +13,7 @@ import pytest
 from keras import layers, ops
 
 import gingham
-from gingham.devices import using
+from gingham.devices import find_device, using
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
@@ -88,6 +90,14 @@ def test_declared_inputs_keep_their_data(device):
             ):
                 np.testing.assert_array_equal(found[0], whole * 100_000 % 1_000_003, strict=True)
                 np.testing.assert_array_equal(found[1], x[1] - 1.7e9, strict=True)
+
+
+@pytest.mark.parametrize("dtype", ["float64", "int64"])
+def test_a_device_that_lacks_the_dtype_says_so(dtype):
+    device, x = copy.copy(find_device("opencl")), keras.Input((1,), dtype=dtype)
+    device.traits = replace(device.traits, dtypes=("bool", "int32", "uint32", "float32"))
+    with using(device), pytest.raises(gingham.DeviceError, match=f"has no {dtype}"):
+        keras.Model(x, ops.cast(x, "float32")).predict(STAMPS[:, None], verbose=0)
 
 
 def dense():

@@ -91,12 +91,14 @@ class _Lowering:
 
     def _require_dtype(self, node: Node) -> None:
         device = self._target.device
-        if node.dtype and node.dtype not in device.traits.dtypes:
-            raise DeviceError(
-                f"The device {device.name} has no {node.dtype}, which "
-                f"{node.origin or 'the op ' + node.op.name} needs. Use float32, or another device, "
-                "as with GINGHAM_DEVICE=llvm_cpu."
-            )
+        for dtype in (node.dtype, *[each.dtype for each in node.inputs]):  # Some are arguments.
+            if dtype and dtype not in device.traits.dtypes:
+                raise DeviceError(
+                    f"The device {device.name} has no {dtype}, which "
+                    f"{node.origin or 'the op ' + node.op.name} needs. Use "
+                    f"{dtypes.NARROWER.get(dtype, 'float32')}, or another device, as with "
+                    "GINGHAM_DEVICE=llvm_cpu."
+                )
 
     def _lower(self, node: Node) -> Node | list[Node] | None:
         op, inputs = node.op, node.inputs
