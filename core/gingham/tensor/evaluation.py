@@ -12,6 +12,7 @@ from gingham.ops.graph import ancestors
 from gingham.ops.node import Parameter
 from gingham.ops.pruning import prune
 from gingham.tensor import timing
+from gingham.tensor.context import context
 from gingham.tensor.nans import debugging_nans, watched
 from gingham.tensor.storage import Storage, Stored
 
@@ -42,7 +43,7 @@ def _compile(device: Device, graph: Graph) -> Executable:
 
 def evaluate(nodes: Sequence[Node]) -> list[Storage]:
     graph, stored = close_over([], nodes)
-    if graph.work <= SMALL_GRAPH and not compile_all():
+    if context.is_exporting or (graph.work <= SMALL_GRAPH and not compile_all()):
         arrays = prune(graph).evaluate([storage.array() for storage in stored])
         return [Storage.of_array(array) for array in arrays]
     device = current_device()

@@ -242,11 +242,27 @@ def as_tensor(value: Any, dtype: DType | None = None) -> Tensor:
     if hasattr(value, "__gingham_tensor__"):
         tensor = value.__gingham_tensor__()
         return tensor if dtype is None or dtype == tensor.dtype else tensor.astype(dtype)
+    if context.is_exporting and (sizes := _of_open_sizes(value, dtype)) is not None:
+        return sizes
     return Tensor(Storage.of_array(np.array(to_array(value, dtype), order="C")))
+
+
+def _of_open_sizes(value: Any, dtype: DType | None) -> Tensor | None:
+    """Return numbers as a tensor if some are an export's open sizes, which have no one value."""
+    cells = np.array(value if getattr(value, "dtype", np.dtype(object)) == "O" else (), object)
+    if not any(hasattr(cell, "as_node") for cell in cells.flat):
+        return None
+    dtype = dtype or dtypes.promote(*[cell.__class__ for cell in cells.flat])
+    if not cells.ndim:
+        return scalar(cells[()], dtype)
+    parts = [scalar(cell, dtype).reshape(1) for cell in cells.flat]
+    return apply(ops.Concatenate(0), *parts).reshape(cells.shape)
 
 
 def scalar(value: float, dtype: DType) -> Tensor:
     """Return a number as a tensor, cast as `astype` would cast it."""
+    if hasattr(value, "as_node"):  # An export's open size.
+        return Tensor(value.as_node(dtype))
     return Tensor(Storage(Spec((), dtype), dtypes.convert(np.asarray(value), dtype)))
 
 
