@@ -58,7 +58,11 @@ class Checked:
             return self.array.first_gap(rows)
         if not self.array.ndim:
             return None if rows.start or np.isfinite(self.array) else ()
-        index = values.find(self.array[rows.start : rows.stop], lambda block: ~np.isfinite(block))
+        part = self.array[rows.start : rows.stop]
+        # A sum is the quickest pass, and einsum's holds no lock and needs no temporary.
+        if part.dtype.char in "fd" and np.isfinite(np.einsum(part, range(part.ndim), [])):
+            return None
+        index = values.find(part, lambda block: ~np.isfinite(block))
         return index and (rows.start + index[0], *index[1:])
 
 
