@@ -188,25 +188,41 @@ class _NestWriter:
         body, code = self.body, self.nest.code
         known = dict(body.constants)
         for phase in self.nest.phases:
-            folds = [index for index in phase if code[index].function == "fold"]
-            totals = {
-                fold: self.function.variable(self._widened(fold, self._identity(fold, body.lanes)))
-                for fold in folds
-            }
-
-            def accumulate(values: Known, columns: Columns, totals: dict = totals) -> None:
-                for fold, total in totals.items():
-                    value = values[code[fold].arguments[0]]
-                    first = self.function.constant([1, *[0] * (body.lanes - 1)], "bool", body.lanes)
-                    if mask := first if columns.lanes == 1 else columns.mask:
-                        value = self.function.select(mask, value, self._identity(fold, body.lanes))
-                    total.set(self._combine(fold, total.get(), self._widened(fold, value)))
-
-            self._walk(phase, known, row, accumulate)
-            for fold, variable in totals.items():
-                total = variable.get().folded(partial(self._combine, fold))
-                known[fold] = self._narrowed(fold, total)
+            known |= self._folds_along_row(phase, known, row)
         body.write(needed_by(code, self.last_stores, known), known, self._results_row(row))
+
+    def _folds_along_row(self, phase: list[int], known: Known, row: Row) -> Known:
+        """Long sums are moved on to totals in float64 after every few vectors."""
+        function, code, lanes = self.function, self.nest.code, self.body.lanes
+        folds = [index for index in phase if code[index].function == "fold"]
+        running = {fold: function.variable(self._identity(fold, lanes)) for fold in folds}
+        zero, terms = function.constant(0, "float64", lanes), function.variable(0)
+        totals = {fold: function.variable(zero) for fold in folds if fold in self.long_sums}
+
+        def move_on() -> None:
+            for fold, total in totals.items():
+                total.set(total.get() + self._widened(fold, running[fold].get()))
+                running[fold].set(0)
+            terms.set(0)
+
+        def accumulate(values: Known, columns: Columns) -> None:
+            for fold, so_far in running.items():
+                value = values[code[fold].arguments[0]]
+                first = function.constant([1, *[0] * (lanes - 1)], "bool", lanes)
+                if mask := first if columns.lanes == 1 else columns.mask:
+                    value = function.select(mask, value, self._identity(fold, lanes))
+                so_far.set(self._combine(fold, so_far.get(), value))
+            if totals:
+                terms.set(terms.get() + 1)
+                with function.when(terms.get().equals(LONGEST_CHAIN)):
+                    move_on()
+
+        self._walk(phase, known, row, accumulate)
+        move_on()
+        return {
+            fold: self._narrowed(fold, vector.get().folded(partial(self._combine, fold)))
+            for fold, vector in (running | totals).items()
+        }
 
     def _in_registers(self, row: Row, place: Callable[[int, Value], Value]) -> Value:
         """Fold a few vectors at a time through all rows. Return the first column left over."""
