@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import itertools
 import os
 import platform
 import struct
@@ -69,11 +70,16 @@ class Machine:
 _TRIED_CORES = ("apple-", "cortex-", "neoverse-")
 # Kernels are written for NEON, and some virtual machines list SVE2 that they cannot run.
 _SCALABLE_VECTORS = ("sve", "sme", "ssve")
+# What Linux calls those that LLVM does not look for.
+_ARM_FEATURES = {"asimddp": "dotprod", "bf16": "bf16", "i8mm": "i8mm"}
 
 
 def host_machine() -> Machine:
-    host = llvm.get_process_triple(), llvm.get_host_cpu_name(), llvm.get_host_cpu_features()
-    return machine_for(*host)
+    listed = _described("Features").split()
+    features = llvm.get_host_cpu_features() | {
+        name: True for word, name in _ARM_FEATURES.items() if word in listed
+    }
+    return machine_for(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
 
 
 def machine_for(triple: str, cpu: str, features: Mapping[str, bool]) -> Machine:
@@ -129,11 +135,16 @@ def amx_is_granted() -> bool:
 
 
 def processor_name() -> str:
+    return _described("model name") or f"{platform.machine()} {llvm.get_host_cpu_name()}"
+
+
+def _described(field: str) -> str:
+    """Return what Linux says of the first processor."""
     with contextlib.suppress(OSError), Path("/proc/cpuinfo").open() as lines:
-        for line in lines:
-            if line.startswith("model name"):
+        for line in itertools.takewhile(str.strip, lines):
+            if line.startswith(field):
                 return line.partition(":")[2].strip()
-    return f"{platform.machine()} {llvm.get_host_cpu_name()}"
+    return ""
 
 
 def thread_count() -> int:
