@@ -71,7 +71,9 @@ def guarded(seed=0):
     def workspace(size):
         arena = _mapped(size, guards_by_size[size])
         yield SimpleNamespace(
-            arena=SimpleNamespace(address=memory.address_of(arena)), scratch=scratch
+            arena=SimpleNamespace(address=memory.address_of(arena)),
+            scratch=scratch,
+            fill=lambda size, byte: None,  # It is full of NaN already, between its guards.
         )
 
     with (

@@ -13,7 +13,7 @@ from gingham.plugin.compiler import Call, Launch, Plan, Program, profiles
 from gingham.plugin.nodes import run_reference
 from gingham_llvm_cpu.commands import Commands
 from gingham_llvm_cpu.kernels import KernelMaker
-from gingham_llvm_cpu.memory import SCRATCH_BYTES, address_of, empty, workspace
+from gingham_llvm_cpu.memory import address_of, empty, workspace
 from gingham_llvm_cpu.pool import Pool
 
 _BREATH_SECONDS = 0.05  # Ctrl-C then feels instant.
@@ -63,8 +63,7 @@ class _Runner:
                 pool.taken(commands.is_parallel) as threads,
             ):
                 if (rubbish := self._device.rubbish) is not None:
-                    ctypes.memset(memory.arena.address, rubbish, program.arena_bytes)
-                    ctypes.memset(memory.scratch.address, rubbish, SCRATCH_BYTES)
+                    memory.fill(program.arena_bytes, rubbish)
                     for output in outputs:
                         ctypes.memset(address_of(output), rubbish, output.nbytes)
                 frame[arena], frame[breath], position = memory.arena.address, self._turns, 0

@@ -55,6 +55,9 @@ class Workspace:
             self.arena = Memory(0)
             self.arena = Memory(size)
 
+    def fill(self, arena_bytes: int, byte: int) -> None:
+        self.arena.array[:arena_bytes] = self.scratch.array[:] = byte
+
 
 _idle: list[Workspace] = []
 
