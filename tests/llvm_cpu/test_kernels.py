@@ -227,14 +227,15 @@ def test_sines_are_exactly_one_at_their_peaks_and_accurate_between(name, first_p
     np.testing.assert_array_max_ulp(found, exact, 2)
 
 
-@pytest.mark.parametrize(("side", "filters"), [(14, 250), (28, 120)])
-def test_winograd_has_work_for_many_threads(side, filters):
+@pytest.mark.parametrize(("side", "filters", "fixed"), [(14, 500, True), (28, 250, False)])
+def test_winograd_has_work_for_many_threads(side, filters, fixed):
     inputs, device = Inputs(0), cpu(16)
     x, kernel = inputs.normal((1, side, side, 128)), inputs.normal((3, 3, 128, filters))
+    inputs.arrays[x][0, :5, :, 64:], inputs.arrays[x][0, 9, 9, 70] = 0, np.inf  # For the guard.
     conv = ops.Conv((1, 1), ((1, 1), (1, 1)), (1, 1), (1, 1))
-    trial = inputs.trial([conv(x, inputs.fix(kernel))])
-    (step,) = walk(device.compile(trial.graph, trial.roles).plan.main.steps)
-    assert isinstance(step.kernel.op, WinogradConv)
+    trial = inputs.trial([conv(x, inputs.fix(kernel) if fixed else kernel)])
+    step, _ = walk(device.compile(trial.graph, trial.roles).plan.main.steps)
+    assert step.kernel.op.parts == 2
     assert device.maker.invocation(step.kernel).tasks >= 16
     with guarded():
         trial.check(device)

@@ -93,7 +93,6 @@ class Costs(CostModel):
     winograd_channel: int = 280  # Moving one channel of a tile into its space, or out.
     winograd_filter: int = 220  # Moving one 3x3 filter.
     winograd_fewest_tiles: int = 13  # With fewer, the time goes to fetching the moved filters.
-    winograd_fewest_filters: int = 32  # For a task. With fewer, a tile has too few sums.
     winograd_margin: float = 0.85  # It must save this much to be worth its lesser accuracy.
     winograd_narrow_margin: float = 0.7  # Beside a unit for half floats, it moves more bytes too.
     winograd_kept_bytes: int = 40 * 2**20  # Of a layer's moved filters: those of 512 channels fit.

@@ -67,26 +67,21 @@ def winograd_numbers(
 
 
 def _divide_conv(op: WinogradConv, width: int, height: int, costs: Costs) -> tuple[list[int], int]:
-    channels, filters, threads = op.image[-1], op.result[-1], costs.threads
+    channels, filters = op.image[-1] // op.parts, op.result[-1]
+    threads = ceil_divide(costs.threads, op.parts)
     most = MOST_TILES_TOGETHER if op.tiles <= MOST_TILES_TOGETHER else costs.winograd_cached_tiles
     blocks = ceil_divide(op.tiles, min(most, _MOVED_ELEMENTS // channels))
     # Threads share out the filters first, since each block of tiles fetches them all again.
-    is_narrow = op.is_moved and blocks * ceil_divide(filters, width) < threads
-    grain = min(width, costs.winograd_fewest_filters) if is_narrow else width
-    splits = max(1, threads // ceil_divide(filters, grain))
+    splits = max(1, threads // ceil_divide(filters, width))
     blocks = ceil_divide(blocks, threads) * threads if blocks > 1 else splits
     tiles = ceil_divide(op.tiles, blocks)
     tiles = ceil_divide(tiles, height) * height if blocks > 16 * threads else tiles
     blocks = ceil_divide(op.tiles, tiles)
-    span = _even(filters, ceil_divide(filters, ceil_divide(threads, blocks)), grain)
-    span = span if span == grain else ceil_divide(span, width) * width
-    wide, tasks = (
-        min(span, _even(span, costs.winograd_block, width)),
-        blocks * ceil_divide(filters, span),
-    )
+    span = _even(filters, ceil_divide(filters, ceil_divide(threads, blocks)), width)
+    wide, tasks = _even(span, costs.winograd_block, width), blocks * ceil_divide(filters, span)
     deep = channels if op.is_moved else _even(channels, costs.winograd_moved_channels)
     strides = [4 * stride for stride in op.layout.strides]
-    return [tiles, deep, wide, span, 1, 2 + op.is_moved, *strides], tasks
+    return [tiles, deep, wide, span, op.parts, 2 + op.is_moved, *strides], op.parts * tasks
 
 
 def _divide_gradient(

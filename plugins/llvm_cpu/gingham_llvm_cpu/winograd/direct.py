@@ -22,9 +22,9 @@ _MOST_STRIPS = 16
 class DirectConv:
     """A vector of filters is copied to a strip, which is kept for the task's other tiles."""
 
-    def __init__(self, task: TaskWriter, pixels: Value) -> None:
+    def __init__(self, task: TaskWriter, pixels: Value, filters: Value, channels: Value) -> None:
         self._function, self._given, self._lanes = task.function, task.given, task.tiles.lanes
-        self._filters, self._pixels = task.pointers.pointer(1), pixels
+        self._filters, self._pixels, self._channels = filters, pixels, channels
         self._strips, self._held = task.take(4 * TAPS**2 * _STRIP_FLOATS), task.table(_MOST_STRIPS)
         self._held.store(task.function.constant(-1, "int64", _MOST_STRIPS))
 
@@ -41,7 +41,7 @@ class DirectConv:
         with function.loop(0, TAPS**2) as tap:
             inputs, weights = self._inputs(tap, row, column), self._weights(tap, filter)
             counter = function.variable(0)
-            with function.repeat(lambda: (counter.get() < given.channels) & (lacking.get() > 0)):
+            with function.repeat(lambda: (counter.get() < self._channels) & (lacking.get() > 0)):
                 counter.set((channel := counter.get()) + 1)
                 weight = weights.at(channel * given.channel_stride).load(FLOAT)
                 lacking.set(
@@ -50,7 +50,7 @@ class DirectConv:
 
     def write(self, results: Results, first: Value, filter: Value) -> None:
         """Write the vector of results at `first`, which is that of the filters from `filter` on."""
-        function, channels, lanes = self._function, self._given.channels, self._lanes
+        function, channels, lanes = self._function, self._channels, self._lanes
         strip, places = self._strip(filter), list(itertools.product(range(_ROWS), range(OUTPUT)))
         with function.loop(0, results.rows, _ROWS) as top:
             sums = [function.variable(function.constant(0, FLOAT, lanes)) for _ in places]
@@ -66,16 +66,16 @@ class DirectConv:
 
     def _strip(self, filter: Value) -> Value:
         function, given, lanes = self._function, self._given, self._lanes
-        room = function.constant(_STRIP_FLOATS // lanes) // given.channels
+        room = function.constant(_STRIP_FLOATS // lanes) // self._channels
         slot = filter // lanes % function.least(room, _MOST_STRIPS)
-        strip = self._strips.at(slot * given.channels * (TAPS**2 * lanes), FLOAT)
+        strip = self._strips.at(slot * self._channels * (TAPS**2 * lanes), FLOAT)
         last = given.filters - 1 - filter
         is_vector = given.filter_stride.equals(4) & (last >= lanes - 1)
         with function.when(self._held[slot].differs(filter)), function.loop(0, TAPS**2) as tap:
             self._held[slot], weights = filter, self._weights(tap, filter)
-            with function.loop(0, given.channels) as channel:
+            with function.loop(0, self._channels) as channel:
                 source = weights.at(channel * given.channel_stride)
-                target = strip.at((tap * given.channels + channel) * lanes, FLOAT)
+                target = strip.at((tap * self._channels + channel) * lanes, FLOAT)
                 with function.when(is_vector):
                     target.store(source.load(FLOAT, lanes))
                 with function.when(~is_vector), function.loop(0, lanes) as lane:

@@ -52,7 +52,7 @@ class _Winograd(TaskWriter):
         super().__init__(tiles, Numbers)
         function, given = self.function, self.given
         tiles.borrow(given.multiply, given.pack_right)
-        self.transforms = Transforms(tiles)
+        self.transforms, self.image = Transforms(tiles), self.pointers.pointer(0)
         self.guard = Guard(tiles, limits, self.take(4 * given.block_filters))
         self._inputs_in = self.transforms.pixels_in("inputs_in", transforms.FROM_INPUT)
         self.pixels, self._zeros = self.table(8 * SPAN), self.take(4 * MOST_CHANNELS)
@@ -83,7 +83,7 @@ class _Winograd(TaskWriter):
     def locate_input(self, tile: Value) -> None:
         given = self.given
         shape = given.height, given.width, given.channels
-        image = Image(self.pointers.pointer(0), *shape, given.top, given.left)
+        image = Image(self.image, *shape, given.top, given.left)
         self.locate(image, tile, SPAN, self.pixels)
 
     def move_input(self, tile: Value, channel: Value | int, count: Value, into: _Space) -> None:
@@ -110,29 +110,37 @@ class _Conv(_Winograd):
 
     def __init__(self, tiles: Tiles) -> None:
         super().__init__(tiles, guard.OUTPUTS)
-        given, self._direct = self.given, DirectConv(self, self.pixels)
+        given = self.given
+        self._part, self._channels = self.task % given.parts, given.channels // given.parts
+        self._first_channel = self._part * self._channels
+        self.image = self.image.at(self._first_channel, FLOAT)
+        self._source = self.pointers.pointer(1).at(self._first_channel * given.channel_stride)
+        self._direct = DirectConv(self, self.pixels, self._source, self._channels)
         self._line_length = given.block_tiles * OUTPUT * given.block_filters + _SLACK
         self._outputs = self.take(self._line_length * OUTPUT * 4)
 
     def write(self) -> None:
         function, given = self.function, self.given
         across = ceil_divide(given.filters, given.task_span)
-        first_tile = self.task // across * given.block_tiles
-        first_filter = self.task % across * given.task_span
+        number, channels = self.task // given.parts, self._channels
+        first_tile = number // across * given.block_tiles
+        first_filter = number % across * given.task_span
         count = function.least(given.tiles - first_tile, given.block_tiles)
         last_filter = function.least(first_filter + given.task_span, given.filters)
-        row_length = given.channels + _SLACK
+        row_length = channels + _SLACK
         lines, depths = self.steps(count, row_length * 4), self.steps(given.block_channels, 4)
         inputs = self.space(given.block_tiles * row_length)
         products = self.space(given.block_tiles * given.block_filters)
-        panel_stride = given.block_channels * self.tiles.width * 4
+        is_moved = given.inputs.equals(3)
+        panel_depth = function.select(is_moved, given.channels, given.block_channels)
+        panel_stride = panel_depth * self.tiles.width * 4
 
         with function.loop(0, count) as tile:
-            self.move_input(first_tile + tile, 0, given.channels, inputs.at(tile * row_length))
+            self.move_input(first_tile + tile, 0, channels, inputs.at(tile * row_length))
         with function.loop(first_filter, last_filter, given.block_filters) as left:
             wide = function.least(last_filter - left, given.block_filters)
-            with function.loop(0, given.channels, given.block_channels) as channel:
-                deep = function.least(given.channels - channel, given.block_channels)
+            with function.loop(0, channels, given.block_channels) as channel:
+                deep = function.least(channels - channel, given.block_channels)
                 filters = self._filters(left, wide, channel, deep, panel_stride)
                 self.multiply(
                     Operand(inputs.at(channel).start, lines, count, depths, deep),
@@ -146,7 +154,7 @@ class _Conv(_Winograd):
         self, left: Value, wide: Value, channel: Value, deep: Value, panel_stride: Value
     ) -> _Space:
         """Return a block of the filters in Winograd's space: moved now, or beforehand."""
-        function, given, source = self.function, self.given, self.pointers.pointer(1)
+        function, given, source = self.function, self.given, self._source
         size, moves = given.block_channels * given.block_filters, given.inputs.equals(2)
         moved = self.space(function.select(moves, size, 0))
         taps = _Space(self.take(moved.stride * TAPS * TAPS), moved.stride)
@@ -164,7 +172,7 @@ class _Conv(_Winograd):
         width = self.tiles.width
         ready = (
             self.pointers.pointer(given.inputs - 1).at(
-                left // width * panel_stride + left % width * 4
+                left // width * panel_stride + self._first_channel * width * 4
             ),
             ceil_divide(given.filters, width) * panel_stride,
         )
@@ -177,7 +185,7 @@ class _Conv(_Winograd):
         function, given, stride = self.function, self.given, self.given.block_filters
         outputs, line_length, done = self._outputs, self._line_length, function.variable(0)
         with function.repeat(lambda: done.get() < count):
-            sample, down, across = self.tile_at(first_tile + done.get())
+            sample, down, across = self.tile_at(self._part * given.tiles + first_tile + done.get())
             run = function.least(count - done.get(), given.tiles_across - across)
             with function.loop(0, run) as index:
                 tile, place = done.get() + index, outputs.at(index * OUTPUT * stride, FLOAT)

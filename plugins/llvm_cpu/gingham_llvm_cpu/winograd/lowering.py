@@ -35,12 +35,25 @@ class Winograd(Anchor):
     def tiles(self) -> int:
         return self.image[0] * self.tile_grid[0] * self.tile_grid[1]
 
+    def filter_blocks(self, costs: Costs) -> int:
+        """Return among how many threads the filters can be shared out."""
+        side = costs.winograd_block
+        return ceil_divide(self.result[-1], side) * max(1, self.image[-1] // side)
+
+    def channel_parts(self, costs: Costs) -> int:
+        """A small image has too few tiles for many threads, so they each sum some channels."""
+        if self.tiles > MOST_TILES_TOGETHER:
+            return 1
+        side, channels = costs.winograd_block, self.image[-1]
+        most = min(costs.threads // ceil_divide(self.result[-1], side), channels // side)
+        return max([1, *[parts for parts in range(2, most + 1) if not channels % parts]])
+
     def pays(self, moves_filters: bool, costs: Costs) -> bool:
         batch, height, width, filters = self.result
         channels = self.image[-1]
         if not FEWEST_CHANNELS <= min(channels, filters) <= max(channels, filters) <= MOST_CHANNELS:
             return False
-        splits = max(1, costs.threads // ceil_divide(filters, costs.winograd_fewest_filters))
+        splits = max(1, costs.threads // self.filter_blocks(costs))
         fewest = costs.winograd_fewest_tiles * splits  # Threads that share filters each fetch them.
         each_pair = max(self.tiles, fewest) * POINTS * costs.winograd_product
         each_pair += costs.winograd_filter if moves_filters else 0
@@ -54,13 +67,15 @@ class WinogradConv(Winograd):
     """The filters are a view with this `layout`.
 
     If it `is_moved`, a third input has them in Winograd's space: `(36, panel, channel, column)`.
+    Each of the `parts` of the result is summed from an equal share of the channels.
     """
 
     layout: Affine
     is_moved: bool
+    parts: int
 
     def infer(self, image: Node, *filters: Node) -> Spec:
-        return Spec(self.result, FLOAT)
+        return Spec((self.parts, *self.result), FLOAT)
 
 
 @dataclass(frozen=True)
@@ -95,8 +110,9 @@ def lower(node: Node, is_invariant: Callable[[Node], bool], costs: Costs) -> Nod
             return None
         filters, layout = source_and_layout(operands[1])
         moved = [_moved(operands[1], costs.instructions)] if beforehand else []
-        op = WinogradConv(**vars(geometry), layout=layout, is_moved=bool(moved))
-        return cast(op(operands[0], filters, *moved), node.dtype)
+        parts = geometry.channel_parts(costs)
+        op = WinogradConv(**vars(geometry), layout=layout, is_moved=bool(moved), parts=parts)
+        return cast(ops.Reduce("sum", (0,))(op(operands[0], filters, *moved)), node.dtype)
     if not geometry.pays(True, costs):
         return None
     few = kernel.shape[-2] * kernel.shape[-1] <= costs.threads * costs.winograd_block**2
