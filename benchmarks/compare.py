@@ -2,6 +2,7 @@
 
 gingham runs twice: with an empty kernel cache, then with the cache that the first run left. A
 speed-up is over the fastest peer, and counts only where the numbers agree with the first peer's.
+The peer `pytorch` is `peer_torch.py`. That is not Keras, and has other weights: only times compare.
 """
 
 import argparse
@@ -29,15 +30,19 @@ GROUPS = {
 }
 DEFAULT_GROUPS = ["training", "inference"]
 INFERENCE_ONLY = ("openvino",)
+PLAIN_PYTORCH = "pytorch"
 CELL_LIMIT_SECONDS = 300
 
 Figures = dict[str, Any]
 
 
 def measure(backend: str, arguments: list[str], cache: str) -> Figures | None:
+    script, backend = (
+        ("peer_torch.py", "torch") if backend == PLAIN_PYTORCH else ("measure.py", backend)
+    )
     settings = {"KERAS_BACKEND": backend, "KERAS_ALLOW_UNOFFICIAL_BACKEND": "1"}
     environment = os.environ | settings | {"GINGHAM_CACHE_DIR": cache}
-    command = [sys.executable, str(Path(__file__).with_name("measure.py")), *arguments]
+    command = [sys.executable, str(Path(__file__).with_name(script)), *arguments]
     try:
         done = subprocess.run(
             command, env=environment, capture_output=True, text=True, timeout=CELL_LIMIT_SECONDS
@@ -49,6 +54,12 @@ def measure(backend: str, arguments: list[str], cache: str) -> Figures | None:
         print(f"{arguments[0]} failed on {backend}: {done.stderr[-400:]}", file=sys.stderr)
         return None
     return json.loads(done.stdout.splitlines()[-1])
+
+
+def difference(ours: Figures, theirs: Figures) -> float | None:
+    if (expected := theirs.get("values")) is None:
+        return None
+    return float(np.linalg.norm(np.subtract(ours["values"], expected)) / np.linalg.norm(expected))
 
 
 def blas_gflops() -> float:
@@ -75,15 +86,16 @@ def compare(group: str, names: list[str], options: argparse.Namespace) -> bool:
             ours, *theirs = (measure(each, [name, *extra], cache) for each in ["gingham", *peers])
         if not (cold and ours and theirs[0]):
             continue
-        expected = theirs[0]["values"]
-        error = np.linalg.norm(np.subtract(ours["values"], expected)) / np.linalg.norm(expected)
-        if not error <= options.tolerance:
+        error = difference(ours, theirs[0])
+        if error is not None and not error <= options.tolerance:
             print(f"{name} differs from {peers[0]} by {error:.0e}", file=sys.stderr)
             continue
         speedups.append(min(run["step_ms"] for run in theirs if run) / ours["step_ms"])
         times = [f"{run['step_ms']:.2f}" if run else "-" for run in [ours, *theirs]]
         work = f"{ours['flops'] / 1e9:.2f}", f"{ours['flops'] / ours['step_ms'] / 1e6 / limit:.0%}"
-        steps.append([name, *times, f"{speedups[-1]:.2f}x", f"{error:.0e}", *work])
+        steps.append(
+            [name, *times, f"{speedups[-1]:.2f}x", "-" if error is None else f"{error:.0e}", *work]
+        )
         seconds = [f"{run['start_s']:.1f}" for run in (cold, ours, theirs[0])]
         leanest = min(run["peak_mb"] for run in theirs if run)
         starts.append(
