@@ -3,6 +3,7 @@
 import itertools
 from collections import defaultdict
 
+import keras
 import numpy as np
 import pytest
 from keras import ops
@@ -214,3 +215,10 @@ def test_ctc_decoders():
         ranked = sorted(spellings(logits[row, :length]).items(), key=lambda item: -item[1])[:3]
         assert paths[:, row].tolist() == [[*path, *[-1] * (5 - len(path))] for path, _ in ranked]
         assert_close(scores[row], np.log([chance for _, chance in ranked]))
+
+
+def test_the_metrics_of_a_float64_output_subtract_before_they_round():
+    x, times = keras.Input((1,), dtype="float64"), 1.7e9 + np.arange(8.0)[:, None]
+    model = keras.Model(x, x + 1)
+    model.compile("sgd", "mse", metrics=[keras.metrics.RootMeanSquaredError(), "mae"])
+    np.testing.assert_allclose(model.evaluate(times, times, verbose=0), [1, 1, 1])

@@ -130,6 +130,10 @@ LOSS_CALL = Patch(
         "keras.src.trainers.compile_utils:CompileLoss.__call__",
     ),
 )
+METRIC_UPDATE = Patch(
+    "It rounds float64 outputs to float32 before it subtracts the targets.",
+    ("keras.src.metrics.regression_metrics:RootMeanSquaredError.update_state",),
+)
 LOSS_DTYPE = Patch("The other half of LOSS_CALL.", ("keras.src.losses.loss:Loss.dtype",))
 IS_TRACING = Patch(
     "AugMix asks before it reads a value, and Keras knows only JAX's tracers.",

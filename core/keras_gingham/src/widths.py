@@ -36,6 +36,7 @@ def _mode(original: Function) -> str:
 def patch_ops_and_losses() -> None:
     patches.SYMBOLIC_CALL.wrap(_symbolic_call)
     patches.CONVERT_INPUT.wrap(_convert_input)
+    patches.METRIC_UPDATE.wrap(_update_metric)
     patches.LOSS_CALL.wrap(_call_loss)
     patches.LOSS_DTYPE.replace(lambda _: property(_loss_dtype))
 
@@ -74,11 +75,23 @@ def _convert_input(original: Function, policy: Any, x: Any, autocast: bool, dtyp
         return original(policy, x, autocast, dtype)
 
 
+def _has_float64(*values: Any) -> bool:
+    return any(is_wide(x) and x.dtype == "float64" for x in tree.flatten(values))
+
+
+def _update_metric(
+    original: Function, metric: Any, y_true: Any, y_pred: Any, *args: Any, **kw: Any
+) -> Any:
+    if metric._dtype == "float32" and _has_float64(y_true, y_pred) and not dtypes.narrows():
+        metric._dtype = "float64"
+    return original(metric, y_true, y_pred, *args, **kw)
+
+
 def _call_loss(
     original: Function, loss: Any, y_true: Any, y_pred: Any, *args: Any, **kw: Any
 ) -> Any:
-    is_given = any(is_wide(x) and x.dtype == "float64" for x in tree.flatten((y_true, y_pred)))
-    with dtypes.computing_in("float64" if is_given and not loss._initial_dtype else loss._dtype):
+    is_widened = not loss._initial_dtype and _has_float64(y_true, y_pred)
+    with dtypes.computing_in("float64" if is_widened else loss._dtype):
         return original(loss, y_true, y_pred, *args, **kw)
 
 
