@@ -12,7 +12,8 @@ from gingham.ops.composites.attention import Attention, Operands
 from gingham.ops.composites.filled import FilledAttention, per_head, times_zero
 from gingham.ops.composites.masks import Placed, causal_offset, conditions, is_mark
 from gingham.ops.composites.rows import along, widened
-from gingham.ops.elementwise import cast, select
+from gingham.ops.elementwise import Cast, cast, select
+from gingham.ops.indexing import DynamicUpdate
 from gingham.ops.node import Node, constant
 
 _AXES = (0, 1, 2, 3)  # Of the scores: batch, heads, queries and keys.
@@ -47,10 +48,12 @@ def attend(
     op = replace(op, causal=bool(offsets), has_offset=bool(offset), masked=bool(of_keys))
     op = replace(op, biased=given.bias is not None)
     if op.causal or op.masked or fill is not None:
-        op = FilledAttention(**asdict(op), fill=fill, zeroes_hidden=zeroes_hidden)
+        op = FilledAttention(
+            **asdict(op), fill=fill, zeroes_hidden=zeroes_hidden, cached=_is_cache(given.value)
+        )
     output = op(*given.present()).results()[0]
 
-    if not zeroes_hidden and (of_keys or offset < 0):
+    if fill is None and (of_keys or offset < 0):
         if op.causal:
             last = views.reshape(views.Iota(output.shape[1])() + offset, (1, 1, output.shape[1], 1))
             of_keys.append(views.Iota(given.key.shape[1])() <= last)
@@ -66,6 +69,13 @@ def attend(
         return output + select(sees_any, 0, constant(math.nan, output.dtype))
     mean = along("sum", widened(given.value) / max(given.key.shape[1], 1), (1,))
     return select(sees_any, output, per_head(cast(mean, output.dtype), output.shape[2]))
+
+
+def _is_cache(x: Node) -> bool:
+    """Whether a few rows have just been written into an array."""
+    while isinstance(x.op, views.View | Cast):
+        x = x.inputs[0]
+    return isinstance(x.op, DynamicUpdate) and x.inputs[1].shape != x.shape
 
 
 def _unrepeated(x: Node, axis: int) -> tuple[Node, int]:

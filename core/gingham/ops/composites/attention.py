@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from gingham.dtypes import FLOATS
 from gingham.errors import ShapeError
@@ -81,6 +81,9 @@ class Attention(Composite):
     has_offset: bool = False
     dropout: float = 0.0
     soft_cap: float = 0.0
+
+    HEADROOM: ClassVar[float] = 2.0**-16
+    """The largest weight in a kernel that divides by their sum last, so that no sum overflows."""
 
     @property
     def threshold(self) -> int:

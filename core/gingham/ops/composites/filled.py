@@ -30,10 +30,14 @@ class FilledAttention(Attention):
     With `zeroes_hidden`, the hidden keys' weights are set to 0 after the softmax. A query whose
     scores are all minus infinity gives NaN, or if `fill` is None, zeros. Either way, a hidden value
     that is not finite gives NaN, as it does times a weight of 0.
+
+    The exception is values that are `cached`. The hidden ones are then room that is yet to be
+    filled, or is stale, so they are not searched for NaN: each token would read all of the cache.
     """
 
     fill: float | None = None
     zeroes_hidden: bool = False
+    cached: bool = False
 
     @property
     def weighs_hidden(self) -> bool:
@@ -57,10 +61,10 @@ class FilledAttention(Attention):
         given, total, added = self.named(inputs), widened(output), None
         if self.weighs_hidden:
             seen_share, hidden_weight = self._shares(given, StopGradient()(peak), inverse_sum)
-            total *= seen_share
+            total = select(inverse_sum.equals(0), 0, total) * seen_share
             if not self.zeroes_hidden:
                 added = hidden_weight * given.key.shape[1] * self._hidden_part_of_mean(given)
-        if added is None and (self.masked or self.causal):
+        if added is None and (self.masked or self.causal) and not self.cached:
             added = times_zero(given.value, output.shape[2])
         if added is not None:
             total += select(_is_finite(total), added, 0)
