@@ -40,7 +40,7 @@ def _as_dtype(operand: Any, dtype: DType) -> Tensor:
     if dtypes.is_integer(dtype) and not dtypes.lowest(dtype) <= operand <= dtypes.highest(dtype):
         wider = "a float dtype" if dtypes.itemsize(dtype) == 8 else "a wider dtype, such as int64"
         raise DTypeError(f"{operand} does not fit in {dtype}. Cast the tensor to {wider}.")
-    return scalar(float(operand) if dtypes.is_float(dtype) else operand, dtype)
+    return scalar(operand * 1.0 if dtypes.is_float(dtype) else operand, dtype)
 
 
 def _whole_part(integers: Any, number: Any) -> int | None:
@@ -202,7 +202,10 @@ def normalize_axes(axis: Any, rank: int) -> tuple[int, ...]:
 
 def reshape(x: Tensor, shape: Any) -> Tensor:
     extents = [operator.index(n) for n in (shape if hasattr(shape, "__iter__") else [shape])]
-    if extents.count(-1) == 1 and (known := -math.prod(extents)) > 0 and x.size % known == 0:
+    if extents.count(-1) == 1:
+        known = -math.prod(extents)
+        if known <= 0 or x.size % known:
+            raise ShapeError(f"A tensor of shape {x.shape} cannot be reshaped to {tuple(extents)}.")
         extents[extents.index(-1)] = x.size // known
     return x if x.shape == tuple(extents) else apply(ops.Reshape(tuple(extents)), x)
 
