@@ -177,6 +177,18 @@ LOAD_LAYER = Patch(
     "Only the weights' file knows of LoRA, and of what a description leaves out.",
     ("keras.src.layers.layer:Layer._load_serialized_variables",),
 )
+FIND_POLICY = Patch(
+    "Each look at a norm's dtype tries every quantized layer's path as a regular expression.",
+    ("keras.src.dtype_policies.dtype_policy_map:DTypePolicyMap.__getitem__",),
+)
+SKIPPED_ATTRIBUTES = Patch(
+    "It reads its cache under another key than it writes, so it makes a layer for each one loaded.",
+    ("keras.src.saving.saving_lib:get_attr_skipset",),
+)
+HUB_LOAD_TASK = Patch(
+    "Python's collector takes a sixth of a load, and finds nothing.",
+    ("keras_hub.src.utils.preset_utils:KerasPresetLoader.load_task",),
+)
 HUB_ENABLE_LORA = Patch(
     "A model that was loaded with LoRA's factors goes on training them.",
     ("keras_hub.src.models.backbone:Backbone.enable_lora",),
