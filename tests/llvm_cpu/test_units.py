@@ -184,3 +184,13 @@ def test_the_kit_and_the_fuzzer_on_the_model(device):
             trial.check(device)
     for seed in range(300, 340):
         check_seed(device, seed)
+
+
+def test_packed_filters_are_summed_in_the_order_of_the_image():
+    inputs = Inputs(6)
+    x, w = whole(inputs, (1, 6, 6, 32), "uint8"), inputs.fix(whole(inputs, (40, 32, 3, 3), "int8"))
+    conv = ops.Conv((1, 1), ((0, 0), (0, 0)), (1, 1), (1, 1))
+    trial = inputs.trial([conv(wide(x), wide(views.transpose(w, (2, 3, 1, 0))))])
+    trial.check(with_units("host"))
+    _, (gemm,) = run(with_units("host"), trial)
+    assert gemm.depth[-1].left == 1 or not gemm.is_packed

@@ -20,6 +20,8 @@ def lower(node: Node, instructions: InstructionSet, is_weight: bool, has_room: b
     # The compiler keeps no result of arithmetic on bytes, so those would be converted in each run.
     converts_bytes = right.dtype in BYTES and right.dtype != unit.factors[RIGHT]
     may_be_packed = is_weight and not repeats and not converts_bytes
+    if may_be_packed:  # Only the left operand's layout then matters.
+        product = replace(product, depth=tuple(sorted(product.depth, key=lambda a: -abs(a.left))))
     gemm = Gemm(**vars(product), unit=unit, may_be_packed=may_be_packed)
     if may_be_packed and has_room:
         axes = (*product.batch, *product.depth, *product.columns)
