@@ -16,14 +16,15 @@ from gingham.compiler.program import walk
 from gingham.devices import DeviceRegistrar, using
 from gingham.errors import DeviceError
 from gingham.testing import DeviceConformance, Inputs
-from gingham_llvm_cpu import system
+from gingham_llvm_cpu import codegen, system
 from gingham_llvm_cpu.accelerate import device as accelerated
-from gingham_llvm_cpu.accelerate import trial
+from gingham_llvm_cpu.accelerate import kernel, trial
 from gingham_llvm_cpu.accelerate.device import AcceleratedDevice
 from gingham_llvm_cpu.accelerate.kernel import BlasContract
 from gingham_llvm_cpu.accelerate.trial import Findings
 from gingham_llvm_cpu.device import CpuDevice
 from llvm_cpu.guard_pages import guarded
+from llvm_cpu.test_platforms import MACHINES
 
 _INT, _FLOAT, _POINTER = ctypes.c_int, ctypes.c_float, ctypes.c_void_p
 SGEMM = ctypes.CFUNCTYPE(
@@ -215,6 +216,12 @@ def test_only_a_mac_has_it(monkeypatch, platform, setting, kind):
     monkeypatch.setenv("GINGHAM_ACCELERATE", setting)
     gingham_llvm_cpu.register_devices(register := DeviceRegistrar())
     assert [type(device) for device in register.devices] == [kind]
+
+
+@pytest.mark.parametrize("name", ["macos-arm", "macos-intel"])
+def test_the_kernel_compiles_for_macs_and_links_to_nothing(name):
+    machine = MACHINES[name]
+    assert not system.undefined_symbols(codegen.build_object(machine, kernel._source()))
 
 
 def test_a_mistyped_setting_is_refused(monkeypatch):
