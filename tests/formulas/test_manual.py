@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 
-@pytest.mark.parametrize("page", ["functions.md", "plaidml.md"])
+@pytest.mark.parametrize("page", ["functions.md", "inspecting.md", "plaidml.md"])
 def test_the_examples_in_the_manual(page):
     manual = Path(__file__).parents[2] / "docs" / page
     flags = doctest.NORMALIZE_WHITESPACE
