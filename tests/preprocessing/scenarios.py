@@ -14,7 +14,19 @@ import numpy as np
 from keras import layers
 
 WORDS = [
-    *("cat", "Cat", "CAT!", "dog,", "it's", "[UNK]", "...", "a-b", "7", "x" * 70, "y" * 300),
+    *(
+        "cat",
+        "Cat",
+        "CAT!",
+        "dog,",
+        "it's",
+        "[UNK]",
+        "...",
+        "a-b",
+        "7",
+        "x" * 70,
+        "y" * 300,
+    ),
     *("café", "CAFÉ", "cafe\u0301", "Straße", "İstanbul", "Привет", "привет!", "東京", "東京。"),
     *("مرحبا", "नमस्ते", "🙂", "¿qué?", "no\u00a0break", "wide\u3000space", "file\x1csep"),
 ]
@@ -23,7 +35,7 @@ VECTOR_MODES = ("one_hot", "multi_hot", "count", "tf_idf")
 
 
 def words(seed, *shape):
-    pool = np.array([*WORDS, "", " ", "two words"], object)
+    pool = np.array([*WORDS, "", " ", "two words", "nul\0inside"], object)
     return np.random.default_rng(seed).choice(pool, shape)
 
 

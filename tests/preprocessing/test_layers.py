@@ -1,5 +1,6 @@
 """Text, lookups and `adapt` on their own. The values written here are TensorFlow's."""
 
+import collections
 import copy
 import subprocess
 import sys
@@ -185,3 +186,25 @@ def test_a_float64_layer_adapts_in_float64():
 def test_ids_of_64_bits_are_inverted_whole():
     lookup = layers.IntegerLookup(vocabulary=[-(2**63), 5], invert=True)
     assert_array_equal(lookup(np.array([1, 2, 0])), [-(2**63), 5, -1])
+
+
+@pytest.mark.parametrize(("longest", "odd"), [(3, b"b"), (9, b"\0"), (24, b"b"), (150, b"b")])
+def test_many_strings_are_counted_and_found_as_a_dict_would(longest, odd):
+    """Few letters make tokens that share their heads, or differ only in a NUL at the end."""
+    random = np.random.default_rng(longest)
+    letters = np.array([b"a", odd, b"\xff", "é".encode()], object)
+    sizes = random.integers(1, longest, 3000)
+    pool = [b"a" * (size // 2) + b"".join(random.choice(letters, size % 5 + 1)) for size in sizes]
+    pool = np.array([*pool, *[token[::-1] for token in pool], b"a" * 500], object)
+    seen, wanted = random.choice(pool[::2], 40_000), random.choice(pool, 20_000)
+    counts = collections.Counter(seen)
+    ranked = sorted(counts, key=lambda token: (counts[token], token), reverse=True)
+    ids = {token: number for number, token in enumerate(ranked, 2)}
+    expected = [ids.get(token, 1) for token in wanted]
+
+    (lookup := layers.StringLookup(mask_token="")).adapt(seen)
+    assert_array_equal(lookup(wanted), expected)
+    words = layers.TextVectorization(standardize=None)
+    words.adapt(np.array([b" \t".join(row) for row in seen.reshape(-1, 8)], object))
+    texts = np.array([b"\n".join(row) for row in wanted.reshape(-1, 4)], object)
+    assert_array_equal(np.ravel(words(texts)), expected)

@@ -65,20 +65,25 @@ def _output(layer: Any, ids: np.ndarray | Tensor) -> Tensor:
     return inputs.to_tensor(ids)
 
 
-def _bins(source: Source, count: int, mask: Any, salt: Any, value: Any) -> np.ndarray:
+def _bins(source: Source, count: int, mask: Any, salt: Any, dtype: str, value: Any) -> np.ndarray:
+    def find(block: Any) -> np.ndarray:
+        tokens = getattr(block, "tokens", block)
+        if mask is None or count == 1:
+            return buckets(hashes(tokens, salt), count)
+        if isinstance(tokens, np.ndarray):
+            masked = tokens == mask
+        else:
+            spellings = {*inputs.encoded([mask]), *inputs.decoded(inputs.encoded([mask]))}
+            masked = np.fromiter(map(spellings.__contains__, tokens), bool, len(tokens))
+        return np.where(masked, 0, buckets(hashes(tokens, salt), count - 1) + 1)
+
     array, source = inputs.cells_of(value, source)
-    tokens = _tokens(array, source)
-    if mask is None or count == 1:
-        return buckets(hashes(tokens, salt), count).reshape(array.shape)
-    if isinstance(tokens, np.ndarray):
-        masked = array.ravel() == mask
-    else:
-        spellings = {*inputs.encoded([mask]), *inputs.decoded(inputs.encoded([mask]))}
-        masked = np.fromiter(map(spellings.__contains__, tokens), bool, len(tokens))
-    return np.where(masked, 0, buckets(hashes(tokens, salt), count - 1) + 1).reshape(array.shape)
+    if array.dtype == bool:
+        array = np.where(array, "true", "false")
+    return inputs.mapped(find, array, source, _has_text(array), dtype)
 
 
-def _crossed_bins(source: Source, count: int, *features: Any) -> np.ndarray:
+def _crossed_bins(source: Source, count: int, dtype: str, *features: Any) -> np.ndarray:
     read = [inputs.cells_of(feature, source) for feature in features]
     shape, *others = shapes = [array.shape for array, _ in read]
     if shape[1:] not in ((), (1,)) or any(other != shape for other in others):
@@ -93,26 +98,26 @@ def _crossed_bins(source: Source, count: int, *features: Any) -> np.ndarray:
                 "All `HashedCrossing` inputs should have an integer or string dtype, but one has "
                 f"{array.dtype}. Put fractions into bins first, with keras.layers.Discretization."
             )
-        tokens = _tokens(array, place)
-        hashed = tokens.view(np.uint64) if isinstance(tokens, np.ndarray) else hashes(tokens, None)
-        crossed ^= _JOIN ^ (_folded(hashed * _JOIN) * _JOIN)
+        if _has_text(array):
+            bits = inputs.mapped(lambda x: hashes(x.tokens, None), array, place, True, "uint64")
+        else:
+            bits = inputs.integers_in(array, place)
+        crossed ^= _JOIN ^ (_folded(bits.ravel().view(np.uint64) * _JOIN) * _JOIN)
         crossed = _folded(_folded(crossed * _JOIN) * _JOIN)
-    return buckets(crossed, count).reshape(shape)
+    return buckets(crossed, count).astype(dtype).reshape(shape)
 
 
 def _folded(bits: np.ndarray) -> np.ndarray:
     return bits ^ (bits >> np.uint64(47))
 
 
-def _tokens(array: np.ndarray, source: Source) -> inputs.Tokens | np.ndarray:
-    if array.dtype == bool:
-        return np.where(array, "true", "false").ravel().tolist()
-    has_text = array.dtype == object and any(isinstance(cell, str | bytes) for cell in array.flat)
-    if has_text or array.dtype.kind in "UST":
-        return inputs.tokens_in(array, source)
-    return inputs.integers_in(array, source).ravel()
+def _has_text(array: np.ndarray) -> bool:
+    if array.dtype == object:
+        return any(isinstance(cell, str | bytes) for cell in array.flat)
+    return array.dtype.kind in "UST"
 
 
+@functools.cache
 def _fingerprint() -> Callable[[Any], int]:
     try:
         from farmhash import Fingerprint64  # It has no wheels for some Pythons.

@@ -16,6 +16,27 @@ from gingham.tensor.storage import Storage
 
 Tokens = list[str] | list[bytes]
 
+_BLOCK = 2**14  # Strings lie all over memory. So many stay in the cache from one pass to the next.
+
+
+@dataclass(frozen=True)
+class Texts:
+    """Some strings, all `str` or all `bytes`. Joining them is the quickest check that they are."""
+
+    tokens: Tokens
+    joined: bytes  # With a NUL between two.
+
+    @classmethod
+    def of(cls, tokens: list[bytes]) -> "Texts":
+        return cls(tokens, b"\0".join(tokens))
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def picked(self, places: np.ndarray | None = None) -> list[bytes]:
+        tokens: Any = self.tokens
+        return encoded(tokens if places is None else map(tokens.__getitem__, places.tolist()))
+
 
 class Array(np.ndarray):
     """An array where Keras would give a TensorFlow tensor, on which programs call `numpy()`."""
@@ -38,13 +59,23 @@ def cells_of(value: Any, source: Source) -> tuple[np.ndarray, Source]:
     return containers.cells_in(value, source), source
 
 
-def tokens_in(array: np.ndarray, source: Source) -> Tokens:
-    """Return the cells in order, all as `str` or all as `bytes`. Anything else is refused."""
-    flat = array.ravel().tolist()
-    if array.dtype.kind not in "US" and set(map(type, flat)) not in ({str}, {bytes}):
-        cells.require_text(array, source)
-        return encoded(flat)
-    return flat
+def tokens_in(array: np.ndarray, source: Source) -> list[Any]:
+    """Return the cells in order. Any that is not text is refused."""
+    return [token for block in token_blocks(array, source) for token in block.tokens]
+
+
+def token_blocks(array: np.ndarray, source: Source, size: int = _BLOCK) -> Iterator[Texts]:
+    """Yield the cells in order, a block at a time."""
+    flat = array.ravel()
+    for start in range(0, len(flat), size):
+        block = flat[start : start + size].tolist()
+        try:
+            joined = "\0".join(block).encode("utf-8", "surrogateescape")
+        except TypeError:
+            if not all(issubclass(kind, str | bytes) for kind in set(map(type, block))):
+                cells.require_text(array, source)
+            joined = b"\0".join(block := encoded(block))
+        yield Texts(block, joined)
 
 
 def encoded(tokens: Iterable[str | bytes]) -> list[bytes]:
@@ -64,6 +95,20 @@ def integers_in(array: np.ndarray, source: Source) -> np.ndarray:
     if array.dtype.kind == "f":
         array = np.trunc(array)
     return np.asarray(feeds.check(array, source, "int64").array, np.int64)
+
+
+def mapped(
+    find: Callable[[Any], np.ndarray], array: np.ndarray, source: Source, is_text: bool, dtype: str
+) -> np.ndarray:
+    """Return what `find` gives each cell. It gets a block at a time, of `Texts` or of int64."""
+    blocks: Iterable[Any] = token_blocks(array, source)
+    if not is_text:
+        flat = integers_in(array, source).ravel()
+        blocks = np.split(flat, range(2 * _BLOCK, len(flat), 2 * _BLOCK))
+    found, start = np.empty(array.size, dtype), 0
+    for block in blocks:
+        found[start : (start := start + len(block))] = find(block)
+    return found.reshape(array.shape)
 
 
 def is_stream(data: Any) -> bool:
@@ -99,17 +144,17 @@ class LookUp(Op):
         return Spec(first.shape, self.dtype)
 
     def reference(self, *arrays: np.ndarray) -> np.ndarray:
-        return self.find(*arrays).astype(self.dtype)
+        return self.find(self.dtype, *arrays)
 
     def gradient(self, upstream: Node, result: Node, *inputs: Node) -> tuple[None, ...]:
         return (None,) * len(inputs)
 
 
 def looked_up(find: Callable[..., np.ndarray], dtype: str, *inputs: Any) -> np.ndarray | Tensor:
-    """Return `find(*inputs)`, or the tensor that stands for it if they are traced."""
+    """Return `find(dtype, *inputs)`, or the tensor that stands for it if they are traced."""
     if is_traced(*inputs):
         return apply(LookUp(find, dtype), *inputs)
-    return find(*inputs).astype(dtype, copy=False)
+    return find(dtype, *inputs)
 
 
 def to_tensor(result: np.ndarray | Tensor) -> Tensor:

@@ -16,8 +16,9 @@ from gingham.feeds import Source
 from gingham.feeds.faults import index_of, quote
 from keras_gingham.src.preprocessing import hashing, inputs
 from keras_gingham.src.preprocessing.encodings import encode
+from keras_gingham.src.preprocessing.search import UNKNOWN, count_into
 from keras_gingham.src.preprocessing.stand_in import Held, is_tensorflows, needs_tensorflow
-from keras_gingham.src.preprocessing.tables import UNKNOWN, IntegerTable, Table, TextTable
+from keras_gingham.src.preprocessing.tables import IntegerTable, Table, TextTable
 
 
 def index_lookup_call(original: Any, layer: Any, value: Any) -> Any:
@@ -28,7 +29,7 @@ def index_lookup_call(original: Any, layer: Any, value: Any) -> Any:
     if layer.invert:
         find = functools.partial(_tokens_of, table, source)
         if takes_text(layer):
-            return find(value).view(inputs.Array)
+            return find("object", value).view(inputs.Array)
         largest = max(int(table.tokens.max(initial=0)), ~int(table.tokens.min(initial=0)))
         return inputs.to_tensor(inputs.looked_up(find, inputs.id_dtype(largest + 1), value))
     find = functools.partial(_ids_of, layer, table, source)
@@ -66,16 +67,14 @@ def takes_text(layer: Any) -> bool:
 def ids_for(layer: Any, table: Table, tokens: Any) -> np.ndarray:
     """Return the id of each token. It is UNKNOWN only if the layer has no id for such tokens."""
     ids, count = table.find(tokens), layer.num_oov_indices
-    if count and len(unknown := np.flatnonzero(ids == UNKNOWN)):
-        ids[unknown] = layer._oov_start_index()
-        if count > 1:
-            ids[unknown] += _oov_buckets(layer, tokens, unknown)
+    if count > 1 and len(unknown := np.flatnonzero(ids == UNKNOWN)):
+        ids[unknown] = layer._oov_start_index() + _oov_buckets(layer, tokens, unknown)
     return ids
 
 
 def _oov_buckets(layer: Any, tokens: Any, unknown: np.ndarray) -> np.ndarray:
     if takes_text(layer):
-        tokens = list(map(tokens.__getitem__, unknown.tolist()))
+        tokens = tokens.picked(unknown)
     elif layer.oov_method == "farmhash":
         tokens = tokens[unknown]
     else:
@@ -83,25 +82,25 @@ def _oov_buckets(layer: Any, tokens: Any, unknown: np.ndarray) -> np.ndarray:
     return hashing.buckets(hashing.hashes(tokens, layer.salt), layer.num_oov_indices)
 
 
-def _ids_of(layer: Any, table: Table, source: Source, value: Any) -> np.ndarray:
+def _ids_of(layer: Any, table: Table, source: Source, dtype: str, value: Any) -> np.ndarray:
     array, source = inputs.cells_of(value, source)
-    tokens = _flat_tokens(layer, array, source)
-    ids = ids_for(layer, table, tokens)
+    find = functools.partial(ids_for, layer, table)
+    ids = inputs.mapped(find, array, source, takes_text(layer), dtype)
     if not layer.num_oov_indices and len(unknown := np.flatnonzero(ids == UNKNOWN)):
-        index, token = index_of(unknown[0], array.shape), quote(tokens[unknown[0]])
+        index, token = index_of(unknown[0], array.shape), quote(array.flat[unknown[0]])
         fix = "To give unknown tokens an id, make the layer with num_oov_indices=1."
         raise source.fault(index, token, "a token of the vocabulary", fix)
-    return ids.reshape(array.shape)
+    return ids
 
 
-def _tokens_of(table: Table, source: Source, ids: Any) -> np.ndarray:
-    return table.inverse(inputs.integers_in(*inputs.cells_of(ids, source)))
+def _tokens_of(table: Table, source: Source, dtype: str, ids: Any) -> np.ndarray:
+    return table.inverse(inputs.integers_in(*inputs.cells_of(ids, source))).astype(dtype)
 
 
-def _flat_tokens(layer: Any, array: np.ndarray, source: Source) -> Any:
+def _flat_tokens(layer: Any, array: np.ndarray, source: Source) -> list[Any]:
     if takes_text(layer):
-        return inputs.tokens_in(array, source)
-    return inputs.integers_in(array, source).ravel()
+        return inputs.encoded(inputs.tokens_in(array, source))
+    return inputs.integers_in(array, source).ravel().tolist()
 
 
 def index_lookup_set_vocabulary(
@@ -162,14 +161,14 @@ def index_lookup_update_state(original: Any, layer: Any, data: Any) -> None:
         count_rows(layer, rows)
         return
     array, source = inputs.cells_of(data, inputs.source_for(layer))
-    tokens = _flat_tokens(layer, array, source)
     if layer.output_mode == "tf_idf":
+        tokens = _flat_tokens(layer, array, source)
         documents = len(array) if array.ndim > 1 else 1
-        count_rows(layer, rows_of(tokens if takes_text(layer) else tokens.tolist(), documents))
+        count_rows(layer, rows_of(tokens, documents))
     elif takes_text(layer):
-        layer.token_counts.counts.update(tokens)
+        count_into(layer.token_counts.counts, inputs.token_blocks(array, source))
     else:
-        distinct, counts = np.unique(tokens, return_counts=True)
+        distinct, counts = np.unique(inputs.integers_in(array, source), return_counts=True)
         layer.token_counts.counts.update(dict(zip(distinct.tolist(), counts.tolist(), strict=True)))
 
 
@@ -198,7 +197,7 @@ def count_rows(layer: Any, documents: Sequence[Iterable[Any]]) -> None:
 
 def index_lookup_finalize_state(original: Any, layer: Any) -> None:
     if not layer._has_input_vocabulary and layer.token_counts.counts:
-        tokens = _commonest(layer, _by_token(layer, layer.token_counts.counts))
+        tokens = _commonest(layer, _ordinary(layer, layer.token_counts.counts))
         layer.lookup_table = layer._lookup_table_from_tokens(tokens)
         if layer.output_mode == "tf_idf":
             layer.idf_weights = Held(_idf_weights(layer, tokens))
@@ -215,17 +214,12 @@ def index_lookup_reset_state(original: Any, layer: Any) -> None:
             layer.num_documents.assign(0)
 
 
-def _by_token(layer: Any, counts: Counter[Any]) -> dict[Any, int]:
-    """Return the counts without the special tokens, and with text as bytes."""
+def _ordinary(layer: Any, counts: Counter[Any]) -> dict[Any, int]:
+    """Return the counts, with the special tokens taken out."""
     special = [token for token in (layer.mask_token, layer.oov_token) if token is not None]
-    merged = dict(counts)
-    if takes_text(layer):
-        special, merged = inputs.encoded(special), {}
-        for token, count in zip(inputs.encoded(counts), counts.values(), strict=True):
-            merged[token] = merged.get(token, 0) + count
-    for token in special:
-        merged.pop(token, None)
-    return merged
+    for token in inputs.encoded(special) if takes_text(layer) else special:
+        counts.pop(token, None)
+    return counts
 
 
 def _commonest(layer: Any, counts: dict[Any, int]) -> Any:
@@ -238,7 +232,7 @@ def _commonest(layer: Any, counts: dict[Any, int]) -> Any:
 
 
 def _idf_weights(layer: Any, tokens: Sequence[Any]) -> np.ndarray:
-    documents = _by_token(layer, layer.token_document_counts.counts)
+    documents = _ordinary(layer, layer.token_document_counts.counts)
     having = np.array([documents[token] for token in tokens])
     weights = np.log(1 + layer.num_documents.value() / (1 + having))
     unknown = np.full(layer._token_start_index(), weights.mean() if len(weights) else 0)

@@ -100,7 +100,8 @@ def summarize(layer: Any, batches: Iterable[np.ndarray]) -> None:
     layer.reset_state()
     for batch in batches:
         values = np.asarray(batch[...], np.float32).ravel()
-        if len(values := values[~np.isnan(values)]):
+        values = values[~np.isnan(values)] if np.isnan(values.max(initial=0)) else values
+        if len(values):
             layer.update_state(values)
     if not layer.summary.size:
         raise FeedError(f"In the data for {layer.name!r}: there are no values to make bins of.")

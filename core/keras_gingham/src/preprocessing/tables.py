@@ -1,6 +1,5 @@
 """A vocabulary as a table from tokens to ids. A table never changes once it is made."""
 
-import itertools
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
@@ -8,14 +7,10 @@ from typing import Any
 import numpy as np
 
 from keras_gingham.src.preprocessing import inputs
+from keras_gingham.src.preprocessing.search import UNKNOWN, IntegerIndex, TextIndex
 
-UNKNOWN = -1
 DROPPED = -2
 """The id of the mask token, in outputs that have no place for it."""
-
-_SCRAMBLE = np.uint64(0x9E3779B97F4A7C15)  # 2**64 over the golden ratio: it spreads any run evenly.
-_SLOTS_PER_KEY = 4  # So few keys collide that the second probe costs a tenth of the first.
-_BLOCK = 2**15  # Keys that are probed at once. Their temporaries stay in the second cache.
 
 
 class Table:
@@ -25,11 +20,13 @@ class Table:
         self.tokens, self.first = tokens, layer._token_start_index()
         self._mask = [] if layer.mask_token is None else [layer.mask_token]
         self._mask_id = 0 if layer.output_mode == "int" else DROPPED
+        self._unknown_id = self.first - 1 if layer.num_oov_indices == 1 else UNKNOWN
         self._invert, self._default = layer.invert, layer._default_value
 
     def find(self, tokens: Any) -> np.ndarray:
-        """Return the id of each token in a flat sequence, or UNKNOWN."""
-        raise NotImplementedError
+        """Return the id of each token in a flat sequence. It may be UNKNOWN, or DROPPED."""
+        index, ids = self._search
+        return ids.take(index.find(tokens) - UNKNOWN, mode="clip")
 
     def inverse(self, ids: np.ndarray) -> np.ndarray:
         """Return the token of each id."""
@@ -42,6 +39,17 @@ class Table:
 
     def _array(self, tokens: Sequence[Any]) -> np.ndarray:
         raise NotImplementedError
+
+    def _index_of(self, keys: np.ndarray) -> Any:
+        raise NotImplementedError
+
+    @cached_property
+    def _search(self) -> tuple[Any, np.ndarray]:
+        """An index of the tokens and the mask, and their ids after that of any other token."""
+        tokens, mask = self._array(self.tokens), self._array(self._mask)
+        kept = np.flatnonzero(tokens != mask) if len(mask) else np.arange(len(tokens))
+        ids = np.r_[self._unknown_id, kept + self.first, np.full(len(mask), self._mask_id)]
+        return self._index_of(np.concatenate([tokens[kept], mask])), ids
 
     @cached_property
     def _by_id(self) -> np.ndarray:
@@ -66,65 +74,16 @@ class Table:
 class TextTable(Table):
     """Its tokens are bytes."""
 
-    def find(self, tokens: inputs.Tokens) -> np.ndarray:
-        ids = self._of_str if tokens and isinstance(tokens[0], str) else self._of_bytes
-        return np.fromiter(map(ids.get, tokens, itertools.repeat(UNKNOWN)), np.int64, len(tokens))
-
     def _array(self, tokens: Sequence[Any]) -> np.ndarray:
         return np.array(inputs.encoded(tokens), object)
 
-    @cached_property
-    def _of_bytes(self) -> dict[Any, int]:
-        return self._numbered(self.tokens, inputs.encoded(self._mask))
-
-    @cached_property
-    def _of_str(self) -> dict[Any, int]:
-        return self._numbered(*map(inputs.decoded, (self.tokens, inputs.encoded(self._mask))))
-
-    def _numbered(self, tokens: Sequence[Any], mask: Sequence[Any]) -> dict[Any, int]:
-        ids = dict(zip(tokens, itertools.count(self.first)))
-        ids.update(dict.fromkeys(mask, self._mask_id))
-        return ids
+    def _index_of(self, keys: np.ndarray) -> TextIndex:
+        return TextIndex(keys.tolist())
 
 
 class IntegerTable(Table):
-    """A hash table with linear probing, in which all keys take each probe together."""
-
-    def find(self, tokens: np.ndarray) -> np.ndarray:
-        keys, ids = self._slots
-        found = np.empty(len(tokens), np.int64)
-        for start in range(0, len(tokens), _BLOCK):
-            wanted, waiting = tokens[start : start + _BLOCK], np.s_[:]
-            block, slots = found[start : start + _BLOCK], _home_slots(wanted, len(ids))
-            while len(wanted):
-                block[waiting] = met = ids.take(slots)
-                others = np.flatnonzero((keys.take(slots) != wanted) & (met != UNKNOWN))
-                waiting = others if isinstance(waiting, slice) else waiting[others]
-                wanted, slots = wanted[others], (slots[others] + 1) % len(ids)
-        return found
-
     def _array(self, tokens: Sequence[Any]) -> np.ndarray:
         return np.array(tokens, np.int64)
 
-    @cached_property
-    def _slots(self) -> tuple[np.ndarray, np.ndarray]:
-        kept = np.flatnonzero(~np.isin(self.tokens, self._mask))
-        new_keys = np.concatenate([self.tokens[kept], self._array(self._mask)])
-        new_ids = np.concatenate([kept + self.first, np.full(len(self._mask), self._mask_id)])
-        size = 1 << max(10, (_SLOTS_PER_KEY * len(new_keys)).bit_length())
-        keys, ids = np.zeros(size, np.int64), np.full(size, UNKNOWN, np.int32)
-        slots = _home_slots(new_keys, size)
-        while len(slots):
-            free = ids[slots] == UNKNOWN
-            ids[slots[free]] = new_ids[free]  # Of several that want a slot, one gets it.
-            won = ids[slots] == new_ids
-            keys[slots[won]] = new_keys[won]
-            new_keys, new_ids, slots = new_keys[~won], new_ids[~won], (slots[~won] + 1) % size
-        return keys, ids
-
-
-def _home_slots(keys: np.ndarray, size: int) -> np.ndarray:
-    """Return where each key's probes start, in a table whose size is a power of two."""
-    scrambled = keys.view(np.uint64) * _SCRAMBLE
-    scrambled >>= np.uint64(65 - size.bit_length())
-    return scrambled.view(np.int64)
+    def _index_of(self, keys: np.ndarray) -> IntegerIndex:
+        return IntegerIndex(keys, np.arange(len(keys)))

@@ -6,6 +6,7 @@ It works on UTF-8 bytes, as TensorFlow does, so only ASCII has case, punctuation
 import functools
 import itertools
 import math
+import operator
 import string
 import sys
 from collections.abc import Iterator
@@ -15,10 +16,13 @@ import numpy as np
 
 from keras_gingham.src.preprocessing import inputs, lookups
 from keras_gingham.src.preprocessing.encodings import encode, encode_rows
+from keras_gingham.src.preprocessing.search import Packed, count_into
 from keras_gingham.src.preprocessing.stand_in import is_tensorflows, needs_tensorflow
 from keras_gingham.src.preprocessing.tables import DROPPED
 
 Rows = list[list[bytes]]
+Block = tuple[inputs.Texts | Packed, np.ndarray]
+"""The tokens of some rows one after another, and the number in each row."""
 
 _LOWER = bytes.maketrans(string.ascii_uppercase.encode(), string.ascii_lowercase.encode())
 _PUNCTUATION = string.punctuation.encode()
@@ -27,7 +31,7 @@ _TRANSLATIONS = {
     "strip_punctuation": (None, _PUNCTUATION),
     "lower_and_strip_punctuation": (_LOWER, _PUNCTUATION),
 }
-_BLOCK = 256  # Texts that are split at once. Their tokens stay in the cache, and die young.
+_BLOCK = 1024  # Texts that are split at once. Of sentences, the tokens then stay in the cache.
 
 
 def text_vectorization_call(original: Any, layer: Any, texts: Any) -> Any:
@@ -36,12 +40,8 @@ def text_vectorization_call(original: Any, layer: Any, texts: Any) -> Any:
     lookup = layer._lookup_layer
     lookup._ensure_known_vocab_size()
     shape, blocks = _tokenized(layer, texts)
-    found, sizes = [np.zeros(0, np.int64)], []
-    for rows in blocks:
-        tokens = list(itertools.chain.from_iterable(rows))
-        found.append(lookups.ids_for(lookup, lookup.lookup_table, tokens))
-        sizes += map(len, rows)
-    ids, lengths = np.concatenate(found), np.array(sizes, np.int64)
+    found = [(lookups.ids_for(lookup, lookup.lookup_table, tokens), n) for tokens, n in blocks]
+    ids, lengths = map(np.concatenate, zip(*found or [np.zeros((2, 0), int)], strict=True))
     if layer._output_mode == "int":
         padded = _padded(ids, lengths, layer._output_sequence_length, 0)
         is_one_token = layer._split is None and not np.ndim(texts) and padded.size == 1
@@ -73,44 +73,57 @@ def text_vectorization_update_state(original: Any, layer: Any, texts: Any) -> No
     if lookups.uneven_rows(texts) is not None:
         original(layer, texts)
         return
-    for rows in _tokenized(layer, texts)[1]:
-        lookups.count_rows(lookup, rows)
+    blocks = _tokenized(layer, texts)[1]
+    if layer._output_mode != "tf_idf":
+        count_into(lookup.token_counts.counts, (tokens for tokens, _ in blocks))
+        return
+    for tokens, lengths in blocks:
+        each = iter(tokens.picked())
+        lookups.count_rows(lookup, [list(itertools.islice(each, n)) for n in lengths.tolist()])
 
 
-def _tokenized(layer: Any, texts: Any) -> tuple[tuple[int, ...], Iterator[Rows]]:
+def _tokenized(layer: Any, texts: Any) -> tuple[tuple[int, ...], Iterator[Block]]:
     """Return the shape in which the rows of tokens stand, and the rows, a block at a time."""
     array, source = inputs.cells_of(texts, inputs.source_for(layer))
-    cells: Any = inputs.tokens_in(array, source)
     if callable(layer._standardize):
-        result = _called(layer._standardize, cells, array.shape, layer._encoding)
+        given = inputs.tokens_in(array, source)
+        result = _called(layer._standardize, given, array.shape, layer._encoding)
         array, source = inputs.cells_of(result, source)
-        cells = inputs.tokens_in(array, source)
     if layer._split is not None and array.ndim > 1 and array.shape[-1] != 1:
         fix = "Join the columns into one, or give each its own TextVectorization."
         raise source.fault((), f"shape {array.shape}", "one text in each row", fix)
     shape = array.shape[:-1] if layer._split is None or array.ndim > 1 else array.shape
-    blocks: Any
+    blocks: Any = (
+        _standardized(layer, each) for each in inputs.token_blocks(array, source, _BLOCK)
+    )
+    if layer._split == "whitespace" and layer._ngrams is None:
+        return shape, map(Packed.words_of, blocks)
     if layer._split is None:
-        blocks = [lookups.rows_of(_standardized(layer, cells), math.prod(shape))]
+        blocks = [lookups.rows_of([*itertools.chain.from_iterable(blocks)], math.prod(shape))]
     elif callable(layer._split):
-        result = _called(layer._split, _standardized(layer, cells), shape, layer._encoding)
-        blocks = [_rows_in(result, len(shape))]
+        cells = [*itertools.chain.from_iterable(blocks)]
+        blocks = [_rows_in(_called(layer._split, cells, shape, layer._encoding), len(shape))]
     else:
         split = bytes.split if layer._split == "whitespace" else _characters
-        blocks = (
-            list(map(split, _standardized(layer, cells[start : start + _BLOCK])))
-            for start in range(0, len(cells), _BLOCK)
-        )
+        blocks = (list(map(split, block)) for block in blocks)
     if layer._ngrams is not None:
         blocks = ([_ngrams(row, layer._ngrams) for row in rows] for rows in blocks)
-    return shape, iter(blocks)
+    return shape, map(_flattened, blocks)
 
 
-def _standardized(layer: Any, texts: inputs.Tokens) -> list[bytes]:
-    if not isinstance(layer._standardize, str):
-        return inputs.encoded(texts)
-    table, deleted = _TRANSLATIONS[layer._standardize]
-    return [text.translate(table, deleted) for text in inputs.encoded(texts)]
+def _flattened(rows: Rows) -> Block:
+    tokens: list[bytes] = functools.reduce(operator.iadd, rows, [])
+    return inputs.Texts.of(tokens), np.array(list(map(len, rows)), np.int64)
+
+
+def _standardized(layer: Any, texts: inputs.Texts) -> list[bytes]:
+    """Translate all the texts as one, unless one has the character that would part them again."""
+    table, deleted = (
+        _TRANSLATIONS[layer._standardize] if isinstance(layer._standardize, str) else (None, b"")
+    )
+    if len(parts := texts.joined.translate(table, deleted).split(b"\0")) == len(texts):
+        return parts
+    return [text.translate(table, deleted) for text in texts.picked()]
 
 
 def _characters(text: bytes) -> list[bytes]:
@@ -127,8 +140,7 @@ def _ngrams(tokens: list[bytes], widths: tuple[int, ...]) -> list[bytes]:
 
 def _called(function: Any, texts: Any, shape: tuple[int, ...], encoding: str) -> Any:
     """Call a user's function on an array of `str`, or failing that on TensorFlow's own tensor."""
-    if texts and isinstance(texts[0], bytes):
-        texts = inputs.decoded(texts, encoding)
+    texts = [inputs.decoded([x], encoding)[0] if isinstance(x, bytes) else x for x in texts]
     try:
         return function(np.array(texts, str).reshape(shape))
     except (AttributeError, TypeError):
