@@ -65,6 +65,8 @@ class Costs(CostModel):
     """Enough for whole cache lines, which leaves threads to share the depth."""
     registers: int = 2**16
     """Of a unit, which bound the groups that share it."""
+    local_bytes: int = 2**30
+    """And its local memory, where that is the scarcer."""
     busy_threads: int = 1024
     """About how many threads a unit needs to hide the latency of memory."""
     most_cycles: float = 1e8

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from gingham.compiler import plan
 from gingham.devices import Executable, Roles, precision
+from gingham.errors import DeviceError
 from gingham.gpu.passes.looping import is_recurrent
 from gingham.gpu.passes.target import GpuTarget
 from gingham.gpu.runtime.driver import Driver
@@ -47,5 +48,9 @@ class GpuDevice(Driver):
                 target = GpuTarget(self, traits, is_recurrent(graph))
                 return GpuExecutable(self, traits, plan(graph, roles, target), roles.updated)
             except GroupTooLarge as refusal:  # Smaller groups claim less, so no plan is reused.
+                if not 0 < refusal.limit < traits.group_size:
+                    raise DeviceError(
+                        f"{self.name} allows a kernel {refusal.limit} threads, fewer than it needs."
+                    ) from None
                 traits = replace(traits, group_size=power_below(refusal.limit))
                 roles = replace(roles, notes={})

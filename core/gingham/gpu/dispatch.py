@@ -19,7 +19,8 @@ from gingham.gpu.passes.launches import (
     nest_of,
     written_by,
 )
-from gingham.gpu.render.renderer import Renderer
+from gingham.gpu.passes.watchdog import rough_cycles
+from gingham.gpu.render.renderer import BaseRenderer
 from gingham.gpu.templates.composites import write_composite
 from gingham.gpu.templates.gemm import write_gemm
 from gingham.gpu.templates.gemv import write_gemv
@@ -86,7 +87,11 @@ def _tilings(launch: Launch, traits: GpuTraits) -> Sequence[Tiling | None]:
     return choose_tilings(tuple(problems), traits)[1]
 
 
-def to_dispatch(launch: Launch, traits: GpuTraits, renderer: Renderer) -> Dispatch:
+def to_dispatch(launch: Launch, traits: GpuTraits, renderer: BaseRenderer) -> Dispatch:
+    return replace(_written(launch, traits, renderer), cycles=rough_cycles(launch, traits))
+
+
+def _written(launch: Launch, traits: GpuTraits, renderer: BaseRenderer) -> Dispatch:
     members, changing = list(members_of(launch)), set()
     if isinstance(launch, Looped):
         # One unit runs each kernel, and waits for every instruction of it in every turn.

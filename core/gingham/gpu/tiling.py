@@ -167,7 +167,8 @@ class Tiling:
         return Choice(problem.sizes, self.dtype, kind, self.tile, problem.parts)
 
     def fits(self, traits: GpuTraits) -> bool:
-        most_sums = max(traits.accumulators, 2 * VECTOR**2 * (self.dtype == "float64"))
+        most_sums = self.micro_kernel.accumulators or traits.accumulators
+        most_sums = max(most_sums, 2 * VECTOR**2 * (self.dtype == "float64"))
         return (
             self.dtype in self.micro_kernel.takes
             and (self.tile.stages > 1 or not self.micro_kernel.is_asynchronous)
@@ -182,7 +183,8 @@ class Tiling:
         if self.micro_kernel.copier:
             by_memory = traits.local_bytes // self.local_bytes
             return max(1, min(traits.costs.registers // registers, by_memory))
-        return max(1, traits.costs.registers // (registers + self.fetched_bytes // 4))
+        by_registers = traits.costs.registers // (registers + self.fetched_bytes // 4)
+        return max(1, min(by_registers, traits.costs.local_bytes // self.local_bytes))
 
     def group_cycles(self, problem: Problem, together: int) -> tuple[float, float]:
         """Return how long a group works and waits, on a unit that holds `together` of them."""

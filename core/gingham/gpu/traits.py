@@ -47,6 +47,8 @@ class GpuTraits(Traits):
     """Whether a kernel can choose at run time which buffer it hands to a routine."""
     barriers_in_branches: bool = True
     """Whether a barrier may lie in a branch that only some groups take, as in a shared launch."""
+    has_byte_dots: bool = False
+    """Whether `dot_bytes` is one instruction."""
     multiply_add: MicroKernel = MULTIPLY_ADD
     """The micro-kernel that every GPU can run, with this one's tiles and pace."""
     matrix_units: tuple[MicroKernel, ...] = ()

@@ -57,10 +57,8 @@ class Builder:
         return self.let(typed(value, self.index), hint)
 
     def variable(self, dtype: DType, first: Number | None, hint: str = "v") -> Variable:
-        """Declare a variable. For intrinsics, `dtype` may name a type of the plugin's language."""
-        if first is not None:
-            scalar(dtype)
-        variable = Variable("name", dtype, self._name(hint))
+        """Declare a variable. Without `first`, an intrinsic or an assignment sets it."""
+        variable = Variable("name", scalar(dtype), self._name(hint))
         self._block.append(ir.Let(variable, None if first is None else typed(first, dtype)))
         return variable
 

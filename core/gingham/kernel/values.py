@@ -37,6 +37,7 @@ FUNCTIONS: dict[str, tuple[frozenset[DType], DType | None]] = {
     **dict.fromkeys(("min", "max"), (_INTEGERS, None)),
     "is_nan": (_FLOATS, "bool"),
     "popcount": (frozenset({"uint32"}), None),
+    "dot_bytes": (frozenset({"uint32"}), "int32"),  # Of the four int8 in each of two words.
     "fast_exp2": (frozenset({"float32"}), None),  # Good enough for a half float, and 0 at -inf.
     "max_or_nan": (frozenset({"float32"}), None),
     "pack_float16": (frozenset({"float32"}), "uint16"),
@@ -45,7 +46,10 @@ FUNCTIONS: dict[str, tuple[frozenset[DType], DType | None]] = {
 }
 """What each takes, and what it gives if that differs. `fma` may round once or twice."""
 
-_OPERAND_COUNTS = {"fma": 3, **dict.fromkeys(("power", "arctan2", "min", "max", "max_or_nan"), 2)}
+_OPERAND_COUNTS = {
+    "fma": 3,
+    **dict.fromkeys(("power", "arctan2", "min", "max", "max_or_nan", "dot_bytes"), 2),
+}
 
 
 class Value:
@@ -239,7 +243,13 @@ def _round_bfloat16(x: Value) -> Value:
     return select(call("is_nan", x), 0x7FC00000, to_nearest_even).bitcast("float32")
 
 
+def _dot_bytes(x: Value, y: Value) -> Value:
+    left, right = ([(w << 24 - bit).cast("int32") >> 24 for bit in range(0, 32, 8)] for w in (x, y))
+    return sum(map(operator.mul, left, right), constant(0, "int32"))
+
+
 PORTABLE: dict[str, Callable[..., Value]] = {
+    "dot_bytes": _dot_bytes,
     "is_nan": lambda x: x.differs(x),
     "max_or_nan": lambda x, y: select((x > y) | call("is_nan", x), x, y),
     "round_bfloat16": _round_bfloat16,

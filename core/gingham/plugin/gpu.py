@@ -17,11 +17,11 @@ from gingham.gpu.micro_kernels.fragments import DealtFragments, Fragments
 from gingham.gpu.micro_kernels.multiply_add import LIGHT_MULTIPLY_ADD, MULTIPLY_ADD
 from gingham.gpu.passes.own_kernels import GpuKernel
 from gingham.gpu.render.c import C_TYPES, CRenderer
-from gingham.gpu.render.renderer import Function, KernelSource, Renderer, digest
+from gingham.gpu.render.renderer import BaseRenderer, Function, KernelSource, Renderer, digest
 from gingham.gpu.runtime.building import GpuBuilder
 from gingham.gpu.runtime.copying import copy_in_threads
 from gingham.gpu.runtime.driver import Bound, Launcher, Turns
-from gingham.gpu.runtime.session import Buffer, GpuSession, OnFirstUse
+from gingham.gpu.runtime.session import Buffer, GpuSession, Memory, OnFirstUse
 from gingham.gpu.sizes import power_below
 from gingham.gpu.templates.launch import Dispatch
 from gingham.gpu.traits import GpuTraits
@@ -30,6 +30,7 @@ __all__ = [
     "C_TYPES",
     "LIGHT_MULTIPLY_ADD",
     "MULTIPLY_ADD",
+    "BaseRenderer",
     "Bound",
     "Buffer",
     "CRenderer",
@@ -47,6 +48,7 @@ __all__ = [
     "GpuTraits",
     "KernelSource",
     "Launcher",
+    "Memory",
     "MicroKernel",
     "OnFirstUse",
     "Pace",

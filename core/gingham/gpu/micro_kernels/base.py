@@ -150,6 +150,8 @@ class MicroKernel(ABC):
     """Those for a block of attention's scores, the best first. Their depth is ignored."""
     copier: Copier | None = None
     """If it has one, it is only for operands that can be copied in aligned pieces of 16 bytes."""
+    accumulators: int | None = None
+    """The float32 sums that a thread can hold with it, where the device's traits differ."""
 
     lanes_across: ClassVar[int] = 1  # The neighbouring lanes that hold one row between them.
     is_asynchronous: ClassVar[bool] = False

@@ -147,7 +147,7 @@ class DealtFragments(Fragments):
     """For attention, which works on single scores. Its tiles are one worker across.
 
     A matrix is dealt out in blocks of eight columns. Four lanes share a row, with a pair each, and
-    the next four have the next row.
+    the next four have the next row. A lane holds its share row by row.
     """
 
     lies_dealt: bool = field(default=False, kw_only=True)
@@ -187,9 +187,8 @@ class DealtFragments(Fragments):
         count = len(self._row_steps)
         return [
             value
-            for pair in range(first // _ACROSS, (first + width) // _ACROSS, _PAIR)
             for row in grid[band * count : (band + 1) * count]
-            for value in row[pair : pair + _PAIR]
+            for value in row[first // _ACROSS : (first + width) // _ACROSS]
         ]
 
     def _scratch(
@@ -200,7 +199,7 @@ class DealtFragments(Fragments):
         own = code.local(carried_as(fragment.dtype), tile.workers * size) + worker.down * size
         place = worker.lane // _ACROSS * width + worker.lane % _ACROSS * _PAIR
         blocks = range(0, width, _ACROSS * _PAIR)
-        return own, [place + (row * width + block) for block in blocks for row in self._row_steps]
+        return own, [place + (row * width + block) for row in self._row_steps for block in blocks]
 
     def _add(
         self,

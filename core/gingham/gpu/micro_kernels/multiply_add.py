@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from gingham import dtypes
@@ -152,7 +152,13 @@ Two waves share a SIMD of AMD's GCN only if each has at most 128 registers, and 
 memory for each thread. Its GEMMs keep to both.
 """
 
-EVERY_TILE = MULTIPLY_ADD.tiles + _LIGHT_TILES
+EVERY_TILE = MULTIPLY_ADD.tiles + _LIGHT_TILES + (Tile(128, 128, 16, 16, 16),)
+
+
+def staged_like(own: MicroKernel, tiles: Iterable[Tile]) -> tuple[Tile, ...]:
+    """Return some tiles, with as many stages as a device's own have."""
+    return tuple([tile._replace(stages=own.tiles[0].stages) for tile in tiles])
+
 
 NARROW = MultiplyAdd(
     MULTIPLY_ADD.takes,

@@ -1,4 +1,4 @@
-"""Cut a long GEMM into several launches, since a desktop resets a GPU that one keeps busy."""
+"""A desktop resets a GPU that stays busy. So cut long GEMMs, and say how long any launch may be."""
 
 from __future__ import annotations
 
@@ -6,9 +6,13 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from gingham.compiler.kernels import Anchored
+from gingham import ops
+from gingham.compiler.kernels import Anchored, CompositeKernel, Kernel, Nest, Scattering
+from gingham.compiler.lowered import Contract
 from gingham.compiler.program import Branch, Launch, Loop, Step
-from gingham.gpu.passes.launches import Instalment, gemv_of
+from gingham.gpu.costs import slowdown
+from gingham.gpu.passes.launches import Instalment, Looped, gemv_of, members_of
+from gingham.gpu.sizes import ceiling
 from gingham.gpu.tiling import Problem, choose_tilings
 from gingham.gpu.traits import GpuTraits
 
@@ -38,3 +42,35 @@ def _count(launch: Launch, traits: GpuTraits) -> int:
     cycles, (tiling,) = choose_tilings((problem,), traits)
     waves = tiling.groups(problem) // traits.units  # Less than a group a unit would be no shorter.
     return min(math.ceil(cycles / max(1, traits.costs.most_cycles)), waves)
+
+
+def rough_cycles(launch: Launch, traits: GpuTraits) -> float:
+    """Return a high estimate, by which a driver can bound what it submits at once."""
+    work = sum(_work(kernel, traits) for kernel, _ in members_of(launch))
+    if isinstance(launch, Looped):  # Its kernels are one group's part of one turn.
+        work *= launch.count * ceiling(launch.groups, traits.units) * traits.units
+    elif isinstance(launch, Instalment):
+        work /= launch.count
+    return traits.costs.launch_cycles + work / traits.units
+
+
+def _work(kernel: Kernel, traits: GpuTraits) -> float:
+    """Return the cycles that one unit would take, with neither caches nor matrix units."""
+    operations, elements = 0, 0
+    if isinstance(kernel, Nest):
+        operations = kernel.size * len(kernel.code)
+        elements = kernel.size * sum(each.at is not None for each in kernel.code)
+    elif isinstance(kernel, Scattering):
+        elements = 3 * kernel.outer * kernel.count * kernel.inner
+    elif isinstance(kernel, CompositeKernel):
+        sizes = [math.prod(each.shape) for each in (*kernel.inputs, *kernel.results)]
+        if isinstance(kernel.op, ops.Attention | ops.AttentionGradient):
+            operations = 4 * sizes[0] * kernel.inputs[1].shape[1]  # At most four products.
+        elements = sum(sizes)
+    elif gemv := gemv_of(kernel):
+        elements = gemv.weights.depth * gemv.weights.columns
+    elif isinstance(kernel.op, Contract):
+        operations = math.prod(kernel.op.sizes) * slowdown(kernel.input_dtypes[0])
+        elements = kernel.epilogue.size
+    arithmetic = operations / traits.multiply_add.pace.products_per_cycle
+    return arithmetic + 4 * elements / traits.costs.shared_bytes_per_cycle

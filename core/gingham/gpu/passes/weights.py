@@ -8,6 +8,7 @@ from gingham import ops
 from gingham.compiler.kernels import View
 from gingham.compiler.lowered import Axis, Contract, MatrixProduct, source_and_layout
 from gingham.compiler.reuse import decided
+from gingham.dtypes import HALVES, DType
 from gingham.gpu import tiling
 from gingham.gpu.sizes import ceiling, power_below
 from gingham.gpu.templates.gemv import BLOCK, Gemv
@@ -39,14 +40,16 @@ def lower_quantized_dot(node: Node, traits: GpuTraits) -> Node | None:
     if (gemv := _gemv(x.shape[0], weights, traits)) is not None:
         return cast(gemv(x, *sources), node.dtype)
 
-    # Bytes are multiplied as bfloat16, which matrix units take, in runs whose sums are exact.
+    # Bytes are multiplied as half floats, which matrix units take, in runs whose sums are exact.
+    taken = {dtype for unit in traits.matrix_units for dtype in unit.takes}
+    half = "float16" if taken & set(HALVES) == {"float16"} else "bfloat16"
     runs = _exact_runs(weights.depth) if x.dtype == "int8" else 1
     is_in_vectors = not (weights.is_transposed or op.packed_axis == 0 or op.columns % BLOCK)
     if is_in_vectors and weights.depth % runs == 0 and x.shape[0] <= traits.costs.prologue_rows:
-        left = cast(x, "bfloat16") if x.dtype == "int8" else x
+        left = cast(x, half) if x.dtype == "int8" else x
         sums = _gemm(left, weights, runs, traits)(left, *sources)
     elif x.dtype == "int8":
-        sums = _in_runs(x, op.weights(weights.depth, *stored), runs)
+        sums = _in_runs(x, op.weights(weights.depth, *stored), runs, half)
     else:
         return None
     total = ops.Reduce("sum", tuple(range(sums.rank - 2)))(cast(sums, accumulator(node.dtype)))
@@ -108,12 +111,12 @@ def _exact_runs(depth: int) -> int:
     return next((runs for runs in range(fewest, 2 * fewest) if depth % runs == 0), fewest)
 
 
-def _in_runs(x: Node, weights: Node, runs: int) -> Node:
+def _in_runs(x: Node, weights: Node, runs: int, half: DType) -> Node:
     (rows, depth), columns = x.shape, weights.shape[1]
     run = ceiling(depth, runs)
     factors = [
         views.reshape(views.place(x, (0, 0), (rows, runs * run)), (rows, runs, run)),
         views.reshape(views.place(weights, (0, 0), (runs * run, columns)), (runs, run, columns)),
     ]
-    widened = [cast(cast(factor, "bfloat16"), "float32") for factor in factors]
+    widened = [cast(cast(factor, half), "float32") for factor in factors]
     return ops.Dot("mrk", "rkn", "rmn")(*widened)

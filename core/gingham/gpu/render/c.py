@@ -175,7 +175,7 @@ class CRenderer(Renderer):
         return f"({address.array.name} + {self.value(address.at)})"
 
     def _declared(self, name: Value) -> str:
-        return f"{C_TYPES.get(name.dtype, name.dtype)} {name.operands[0]}"
+        return f"{C_TYPES[name.dtype]} {name.operands[0]}"
 
     def _pointer(self, array: ir.Array, type: str = "") -> str:
         space = self.global_space if array.space == "global" else self.local_space

@@ -1,4 +1,4 @@
-"""What the text of every language shares: expressions in brackets, and statements in braces."""
+"""What every renderer gives, and what most languages share: brackets and braces."""
 
 from __future__ import annotations
 
@@ -53,19 +53,33 @@ def digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
-_functions: weakref.WeakKeyDictionary[ir.Routine, tuple[Renderer, Function]]
+_functions: weakref.WeakKeyDictionary[ir.Routine, tuple[BaseRenderer, Function]]
 _functions = weakref.WeakKeyDictionary()
 
 
-class Renderer(ABC):
-    preamble: str
-    """Starts each program."""
+class BaseRenderer(ABC):
+    """All that the templates ask of a language."""
 
     @abstractmethod
     def kernel(self, kernel: ir.Kernel) -> KernelSource: ...
 
     @abstractmethod
     def routine(self, routine: ir.Routine) -> Function: ...
+
+    def function(self, routine: ir.Routine) -> Function:
+        """Return what `routine` gives, writing each only once."""
+        writer, function = _functions.get(routine, (None, None))
+        if writer != self or function is None:
+            function = self.routine(routine)
+            _functions[routine] = self, function
+        return function
+
+
+class Renderer(BaseRenderer):
+    """For a language with C's operators and braces."""
+
+    preamble: str
+    """Starts each program."""
 
     @abstractmethod
     def special(self, value: Value) -> str:
@@ -82,14 +96,6 @@ class Renderer(ABC):
     @abstractmethod
     def address(self, address: ir.Address) -> str:
         """Write an element of an array as an intrinsic takes it."""
-
-    def function(self, routine: ir.Routine) -> Function:
-        """Return what `routine` gives, writing each only once."""
-        writer, function = _functions.get(routine, (None, None))
-        if writer != self or function is None:
-            function = self.routine(routine)
-            _functions[routine] = self, function
-        return function
 
     def program(self, kernels: Iterable[KernelSource]) -> str:
         texts = {text: None for kernel in kernels for text in (*kernel.routines, kernel.text)}

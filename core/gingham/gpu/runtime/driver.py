@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from gingham.devices import Buffer, Device
-from gingham.gpu.render.renderer import Renderer
+from gingham.gpu.render.renderer import BaseRenderer
 from gingham.gpu.runtime.session import GpuSession
 from gingham.gpu.templates.launch import Dispatch
 from gingham.gpu.traits import GpuTraits
@@ -55,7 +55,7 @@ class Driver(Device):
     """Work runs in the order it is started in, so a dropped buffer may be reused at once."""
 
     traits: GpuTraits
-    renderer: Renderer = field(kw_only=True)
+    renderer: BaseRenderer = field(kw_only=True)
 
     @abstractmethod
     def session(self) -> GpuSession:
@@ -81,7 +81,7 @@ class Driver(Device):
     @abstractmethod
     def build(self, dispatches: Sequence[Dispatch]) -> Launcher: ...
 
-    def renderer_for(self, traits: GpuTraits) -> Renderer:
+    def renderer_for(self, traits: GpuTraits) -> BaseRenderer:
         """Return the renderer of a program, whose traits may be narrower than the device's."""
         return self.renderer
 

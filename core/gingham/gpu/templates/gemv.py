@@ -18,7 +18,15 @@ from gingham.gpu.sizes import ceiling, power_below
 from gingham.gpu.templates.compensation import add_compensated, settle
 from gingham.gpu.templates.evaluation import Evaluation, reach_of
 from gingham.gpu.templates.numbers import Numbers, bytes_for
-from gingham.gpu.templates.weights import StoredWeights, fetch, floats, integers, raised, raised_by
+from gingham.gpu.templates.weights import (
+    StoredWeights,
+    fetch,
+    floats,
+    integers,
+    raised,
+    raised_by,
+    transposed,
+)
 from gingham.gpu.traits import GpuTraits
 from gingham.kernel.builder import Builder
 from gingham.kernel.statements import Array, Routine
@@ -55,12 +63,12 @@ def argument_bytes(kernel: Anchored) -> int:
 
 
 def write_gemv(kernel: Anchored, arrays: Sequence[Array], traits: GpuTraits) -> Routine:
-    return _GemvWriter(kernel, arrays, traits.group_size).routine()
+    return _GemvWriter(kernel, arrays, traits).routine()
 
 
 class _GemvWriter:
-    def __init__(self, kernel: Anchored, arrays: Sequence[Array], threads: int) -> None:
-        op = kernel.op
+    def __init__(self, kernel: Anchored, arrays: Sequence[Array], traits: GpuTraits) -> None:
+        op, threads, self._has_dots = kernel.op, traits.group_size, traits.has_byte_dots
         assert isinstance(op, Gemv)
         self._op, self._epilogue, self._threads = op, kernel.epilogue, threads
         self._weights = weights = op.weights
@@ -168,6 +176,11 @@ class _GemvWriter:
 
     def _block(self, totals: _Sums, fetched: list[list[Value]], column: Value) -> None:
         code, (groups, *rest), rows = self._code, fetched, self._op.rows
+        weights_dtype = self._weights.views[0].dtype
+        are_bytes = self._x_dtype == weights_dtype == "int8" and self._weights.packed_axis is None
+        if self._has_dots and are_bytes and all(x.dtype == "uint32" for x in chain(*rest)):
+            self._dot(totals, rest[:rows], rest[rows:])
+            return
         decode = integers if self._sums == "int32" else floats
         xs = [list(map(code.let, decode(code, words, self._x_dtype))) for words in rest[:rows]]
         weights = self._by_depth(rest[rows:])
@@ -194,6 +207,18 @@ class _GemvWriter:
                 pairs = zip(codes, self._scaling(group, column), strict=True)
                 scaled = [code.let((each - zero) * scale) for each, (scale, zero) in pairs]
                 self._multiply(totals, [x[line : line + 1] for x in xs], [scaled])
+
+    def _dot(self, totals: _Sums, xs: list[list[Value]], lines: list[list[Value]]) -> None:
+        """Multiply four depths of bytes at a time."""
+        code, columns = self._code, lines
+        if not self._weights.is_transposed:
+            quads = [zip(*lines[k : k + 4], strict=True) for k in range(0, len(lines), 4)]
+            by_depth = [[w for words in quad for w in transposed(code, words)] for quad in quads]
+            columns = [list(each) for each in zip(*by_depth, strict=True)]
+        for row, x in zip(totals, xs, strict=True):
+            for total, words in zip(row, columns, strict=True):
+                for pair in zip(x, words, strict=True):
+                    code.assign(total, total + call("dot_bytes", *pair))
 
     def _multiply(self, totals: _Sums, xs: list[list[Value]], weights: list[list[Value]]) -> None:
         for line, vector in enumerate(weights):

@@ -9,7 +9,7 @@ from itertools import accumulate, groupby
 from typing import NamedTuple
 
 from gingham.compiler.program import Place
-from gingham.gpu.render.renderer import KernelSource, Renderer
+from gingham.gpu.render.renderer import BaseRenderer, KernelSource
 from gingham.gpu.traits import GpuTraits
 from gingham.kernel import statements as ir
 from gingham.kernel.builder import Builder
@@ -30,6 +30,7 @@ class Dispatch:
     written: tuple[bool, ...]  # For each of them.
     arguments: tuple[ir.Argument, ...]
     loops: int
+    cycles: float = 0  # A rough and high estimate of its time.
 
 
 class Job(NamedTuple):
@@ -39,7 +40,7 @@ class Job(NamedTuple):
 
 class KernelWriter:
     def __init__(
-        self, jobs: Sequence[Job], loops: int, traits: GpuTraits, renderer: Renderer
+        self, jobs: Sequence[Job], loops: int, traits: GpuTraits, renderer: BaseRenderer
     ) -> None:
         self._jobs, self._traits, self._renderer, self._code = jobs, traits, renderer, Builder()
         self._buffers: dict[int, int] = {}

@@ -49,6 +49,17 @@ def integers(code: Builder, words: Sequence[Value], dtype: DType, bits: int = 8)
     ]
 
 
+def transposed(code: Builder, words: Sequence[Value]) -> list[Value]:
+    """Of four words of bytes, return the word of their first bytes, of their second, and so on."""
+
+    def swapped(a: Value, b: Value, bits: int, low: int) -> list[Value]:
+        return [code.let(a & low | (b & low) << bits), code.let(a >> bits & low | b & low << bits)]
+
+    upper, lower = (swapped(words[n], words[n + 1], 8, 0x00FF00FF) for n in (0, 2))
+    even, odd = (swapped(a, b, 16, 0xFFFF) for a, b in zip(upper, lower, strict=True))
+    return [even[0], odd[0], even[1], odd[1]]
+
+
 def _bias(dtype: DType, bits: int) -> int:
     """Return what leaves no code negative."""
     return 2 ** (bits - 1) if dtype == "int8" else 0

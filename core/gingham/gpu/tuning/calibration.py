@@ -17,7 +17,7 @@ from gingham.errors import DeviceError
 from gingham.gpu import tiling
 from gingham.gpu.costs import CLOCK
 from gingham.gpu.micro_kernels.base import Tile
-from gingham.gpu.micro_kernels.multiply_add import EVERY_TILE
+from gingham.gpu.micro_kernels.multiply_add import EVERY_TILE, staged_like
 from gingham.gpu.passes.launches import Looped
 from gingham.gpu.runtime.driver import Driver
 from gingham.gpu.runtime.replay import GpuExecutable
@@ -64,9 +64,10 @@ class _Calibration:
         self._start, self._seconds = time.monotonic(), seconds
         device.synchronize()  # Opening it may change its traits.
         self._bench, self._defaults, self._found = Bench(device), device.traits, Findings()
+        plain = device.traits.multiply_add
         self._traits = replace(
             device.traits,
-            multiply_add=replace(device.traits.multiply_add, tiles=EVERY_TILE),
+            multiply_add=replace(plain, tiles=staged_like(plain, EVERY_TILE)),
             matrix_units=(),
             accumulators=_MOST_SUMS,
             shapes_vary=True,  # So that one kernel serves a tile at every size.

@@ -16,7 +16,7 @@ from gingham.devices.settings import settings_path
 from gingham.errors import SettingsError
 from gingham.files import name_for, replace_text
 from gingham.gpu.micro_kernels.base import Tile
-from gingham.gpu.micro_kernels.multiply_add import EVERY_TILE, MULTIPLY_ADD
+from gingham.gpu.micro_kernels.multiply_add import EVERY_TILE, MULTIPLY_ADD, staged_like
 from gingham.gpu.traits import Choice, GpuTraits
 
 VERSION = 1
@@ -58,7 +58,7 @@ def applied(record: Record, traits: GpuTraits) -> GpuTraits:
         # A GPU that has shown itself to have the registers gets attention's larger blocks too.
         plain = MULTIPLY_ADD if sums >= _ROOMY_SUMS else traits.multiply_add
         pace = plain.pace._replace(**record.pace)  # type: ignore[arg-type]
-        plain = replace(plain, tiles=record.tiles, pace=pace)
+        plain = replace(plain, tiles=staged_like(traits.multiply_add, record.tiles), pace=pace)
         traits = replace(traits, multiply_add=plain, accumulators=max(sums, traits.accumulators))
     return replace(
         traits,

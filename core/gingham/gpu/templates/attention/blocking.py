@@ -93,10 +93,11 @@ class Blocking:
             QueryGradient: 2 * tile.columns + self.depth,
             KeyValueGradient: 2 * tile.columns + self.depth + self.value_depth,
         }[self.kind]
+        accumulators = self.micro_kernel.accumulators or traits.accumulators
         return (
             tile.columns <= self.threads <= traits.group_size
             and local_bytes <= traits.local_bytes
-            and tile.rows * row <= self.threads * traits.accumulators * _SUMS_PER_ACCUMULATOR
+            and tile.rows * row <= self.threads * accumulators * _SUMS_PER_ACCUMULATOR
         )
 
     def padded(self, depth: int) -> int:
