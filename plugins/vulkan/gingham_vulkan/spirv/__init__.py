@@ -1,0 +1,1 @@
+"""From the kernel IR to SPIR-V: `renderer` writes a kernel as text, and `assembler` encodes it."""
