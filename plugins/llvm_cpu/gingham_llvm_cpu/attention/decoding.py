@@ -123,7 +123,7 @@ class _Decoding(AttentionTask):
         before = vector_at(self.peaks, row, 1)
         peak = highest(before, scores.folded(highest))
         factor, weights = (maths.decaying_exp(x - finite_peak(peak)) for x in (before, scores))
-        totals = self.totals.at(row * lanes, FLOAT)
+        weights, totals = weights * self.op.HEADROOM, self.totals.at(row * lanes, FLOAT)
         totals.store(function.fma(totals.load(FLOAT, lanes), factor, weights))
         self.peaks.at(row, FLOAT).store(peak)
         self.weights.store(weights)

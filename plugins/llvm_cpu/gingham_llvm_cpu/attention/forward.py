@@ -63,7 +63,7 @@ class _Forward(BlockTask):
         base, total = finite_peak(peak.get()), function.variable(function.constant(0, FLOAT, lanes))
         with function.loop(0, panel.keys) as key:
             place = self.place(self.scores, span, key)
-            weight = maths.decaying_exp(place.load(FLOAT, lanes) - base)
+            weight = maths.decaying_exp(place.load(FLOAT, lanes) - base) * self.op.HEADROOM
             total.set(total.get() + weight)
             if self.op.dropout:
                 weight = function.select(self.is_kept(span, key), weight * self.kept_scale, 0)
@@ -88,6 +88,8 @@ class _Forward(BlockTask):
             is_spoiled = total.differs(total) & (peak < math.inf)
             peak = function.select(is_spoiled, math.nan, finite_peak(peak))
             self.factors.at(row, FLOAT).store(inverse)
-            for result, statistic in zip(self.results[1:], (peak, inverse), strict=True):
+            for result, statistic in zip(
+                self.results[1:], (peak, inverse * self.op.HEADROOM), strict=True
+            ):
                 result.at(self.statistic_index(row), FLOAT).store(statistic)
         self.write_rows(self.sums, self.given.value_depth, self.factors, self.unit.stored[LEFT])

@@ -113,7 +113,7 @@ def _decoded(op: ops.Attention, given: Operands, costs: Costs) -> list[Node]:
     peak = select(sees_none, 0, highest)
     factors = ops.Exp()(peaks - peak)
     inverse_sum = select(sees_none, 0, 1 / ops.Reduce("sum", (0,))(totals * factors))
-    statistics = [nodes.reshape(x, x.shape[:3]) for x in (peak, inverse_sum)]
+    statistics = [nodes.reshape(x, x.shape[:3]) for x in (peak, inverse_sum * op.HEADROOM)]
     output = ops.Reduce("sum", (0,))(sums * factors) * inverse_sum
     return [output, *[nodes.transpose(x, (0, 2, 1)) for x in statistics]]
 
