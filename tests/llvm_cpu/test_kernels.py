@@ -182,6 +182,7 @@ def test_power_is_within_one_unit_over_the_whole_range():
     base = np.concatenate([wide, near_one]).astype("float32")
     base = base[base != 1]
     exponent = (rng.uniform(-87, 88, base.size) / np.log(base)).astype("float32")
+    base[::3], exponent[::3] = -base[::3], np.trunc(exponent[::3])
     with using(cpu(2)):
         found = gingham.jit(keras.ops.power)(base, exponent).numpy()
     wanted = base.astype("float64") ** exponent

@@ -55,13 +55,20 @@ def _is_large_angle(x: Value) -> Value:
     return _abs(x) > maths.LARGEST_ANGLE
 
 
+def _is_whole(x: Value) -> Value:
+    return x.function.intrinsic("rint", x).equals(x)
+
+
 def _power(base: Value, exponent: Value) -> Value:
-    return base.function.select(base.equals(0), 0, maths.power(base, exponent))
+    select = base.function.select
+    size = select(base.equals(0), 0, maths.power(_abs(base), exponent))
+    return select((base < 0) & ~_is_whole(exponent * 0.5), -size, size)
 
 
 def _is_rare_power(base: Value, exponent: Value) -> Value:
-    is_positive = (base >= 2.0**-126) & (base < math.inf) & (_abs(exponent) < math.inf)
-    return ~(is_positive | (base.bits_as("int32").equals(0) & (exponent > 0)))
+    is_normal = (_abs(base) >= 2.0**-126) & (_abs(base) < math.inf) & (_abs(exponent) < math.inf)
+    is_real = (base > 0) | _is_whole(exponent)
+    return ~((is_normal & is_real) | (base.bits_as("int32").equals(0) & (exponent > 0)))
 
 
 def _keeping_nan(left: Value, chosen: Value) -> Value:
