@@ -300,10 +300,11 @@ class Blocks:
                     is_hidden = (column >= end) & is_ragged | is_future
                     code.assign(score, select(is_hidden, -math.inf, score))
 
-    def exp(self, x: Value) -> Value:
+    def exp(self, x: Value, factor: float = 1) -> Value:
         if self.blocking.dtype == "float32":
-            return self.code.let(call("exp", x))
-        return self.code.let(call("fast_exp2", x * math.log2(math.e)))
+            return self.code.let(call("exp", x) * factor)
+        power = x * math.log2(math.e)
+        return self.code.let(call("fast_exp2", power if factor == 1 else power + math.log2(factor)))
 
     def dropout(self, head: Value, first: Value) -> Callable[[Grid], Grid]:
         """Return the function that drops some of a block's weights, and scales the others."""

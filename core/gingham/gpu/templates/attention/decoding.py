@@ -177,7 +177,7 @@ class _DecodingWriter:
         for variable in (total, *sums):
             code.assign(variable, variable * fading)
         for score, vector in zip(scores, values, strict=True):
-            weight = code.let(call("exp", score - base))
+            weight = code.let(call("exp", score - base) * self._op.HEADROOM)
             code.assign(total, total + weight)
             with code.when(score.differs(-math.inf)):
                 for variable, value in zip(sums, vector, strict=True):
@@ -219,4 +219,4 @@ class _DecodingWriter:
                 _, queries, heads, _ = self._views.query.shape
                 row = (self._batch * heads + self._head) * queries + self._query
                 code.store(self._results[1], row, peak)
-                code.store(self._results[2], row, inverse_sum)
+                code.store(self._results[2], row, inverse_sum * self._op.HEADROOM)

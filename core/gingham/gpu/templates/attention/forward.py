@@ -25,6 +25,7 @@ def write_attention(kernel: CompositeKernel, arrays: Sequence[Array], traits: Gp
     blocks = Blocks(kernel, arrays, traits)
     code, head, blocking = blocks.code, blocks.head, blocks.blocking
     (queries,) = blocks.keep(Matrix(blocks.given.query, head, blocks.queries))
+    headroom = 1 if blocking.dtype == "float16" else blocks.op.HEADROOM  # float16 has room enough.
     output = blocks.zeros(blocking.value_depth)
     peaks = [code.variable("float32", -math.inf, "peak") for _ in output]
     totals = [code.variable("float32", 0, "total") for _ in output]  # Of this thread's columns.
@@ -39,7 +40,7 @@ def write_attention(kernel: CompositeKernel, arrays: Sequence[Array], traits: Gp
             peak = code.let(_higher(highest, peaks[row]))
             base = code.let(_finite(peak))
             shrink = blocks.exp(peaks[row] - base)
-            weights.append([blocks.exp(score - base) for score in scores[row]])
+            weights.append([blocks.exp(score - base, headroom) for score in scores[row]])
             code.assign(peaks[row], peak)
             code.assign(totals[row], sum(weights[row], totals[row] * shrink))
             for total in output[row]:
@@ -56,5 +57,7 @@ def write_attention(kernel: CompositeKernel, arrays: Sequence[Array], traits: Gp
     for query, peak, inverse in zip(blocks.rows, peaks, inverses, strict=True):
         with code.when((query < blocks.queries) & (code.thread % blocking.sharers).equals(0)):
             code.store(to_peak.array, to_peak.at(blocks.batch, head, query), _finite(peak))
-            code.store(to_inverse.array, to_inverse.at(blocks.batch, head, query), inverse)
+            code.store(
+                to_inverse.array, to_inverse.at(blocks.batch, head, query), inverse * headroom
+            )
     return blocks.finish("attention")
