@@ -173,16 +173,22 @@ class _DecodingWriter:
         code = self._code
         highest = code.let(functools.reduce(_greater, [peak, *scores]))
         base = self._base(highest)
-        fading = code.let(call("exp", peak - base))
+        fading = code.let(self._exp(peak - base))
         for variable in (total, *sums):
             code.assign(variable, variable * fading)
         for score, vector in zip(scores, values, strict=True):
-            weight = code.let(call("exp", score - base) * self._op.HEADROOM)
+            weight = code.let(self._exp(score - base) * self._op.HEADROOM)
             code.assign(total, total + weight)
             with code.when(score.differs(-math.inf)):
                 for variable, value in zip(sums, vector, strict=True):
                     code.assign(variable, call("fma", weight, value, variable))
         code.assign(peak, highest)
+
+    def _exp(self, x: Value) -> Value:
+        """The kernel runs once, and waits for each of its instructions to arrive."""
+        if self._views.query.dtype in HALVES:
+            return call("fast_exp2", x * math.log2(math.e))
+        return call("exp", x)
 
     def _base(self, peak: Value) -> Value:
         return self._code.let(select(peak.equals(-math.inf), 0.0, peak))
@@ -190,8 +196,8 @@ class _DecodingWriter:
     def _down_lines(self, array: Array, first: Value | int, step: int, combine: _Combine) -> Value:
         """Return the combination of one element of local memory from each line."""
         code = self._code
-        total = code.variable("float32", code.load(array, first), "total")
-        with code.loop(1, self._down, unroll=_IN_FLIGHT) as line:
+        total = code.variable("float32", 0 if combine is operator.add else -math.inf, "total")
+        with code.loop(0, self._down, unroll=_IN_FLIGHT) as line:
             code.assign(total, combine(total, code.load(array, first + line * step)))
         return total
 
@@ -203,7 +209,7 @@ class _DecodingWriter:
         code.barrier()
         highest = self._down_lines(self._peaks, 0, 1, _greater)
         peak = self._base(highest)
-        factor = code.let(call("exp", own_peak - peak))
+        factor = code.let(self._exp(own_peak - peak))
         code.store_vector(self._shared, code.thread * _VECTOR, [x * factor for x in own_sums])
         with code.when(is_first):
             code.store(self._totals, self._line, own_total * factor)
