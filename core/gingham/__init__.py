@@ -3,7 +3,7 @@
 import importlib
 from types import ModuleType
 
-from gingham.devices import hookimpl, use
+from gingham.devices import use
 from gingham.errors import DeviceError, FormulaError, GinghamError, OutOfMemoryError, TracingError
 from gingham.feeds import FeedError
 from gingham.formulas import formula
@@ -24,7 +24,6 @@ __all__ = [
     "callback",
     "formula",
     "grad",
-    "hookimpl",
     "install_backend",
     "jacobian",
     "jit",

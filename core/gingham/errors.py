@@ -1,5 +1,6 @@
 """The errors that gingham raises on purpose, and its warnings."""
 
+import logging
 import sys
 import warnings
 
@@ -87,6 +88,11 @@ class OutOfMemoryError(GinghamError, MemoryError):
             f"Out of memory on {device}: could not allocate {size / 2**20:,.0f} MB. "
             "Try a smaller batch_size, smaller inputs, or a mixed-precision dtype policy."
         )
+
+
+def give_up(what: str, cause: BaseException) -> None:
+    """Log why a fast path is not taken. The slower one gives the same results, or the error."""
+    logging.getLogger("gingham").info("Gave up on %s: %s", what, cause, exc_info=cause)
 
 
 def warn(message: str, category: type[Warning] = UserWarning) -> None:

@@ -10,7 +10,7 @@ from keras import layers
 import gingham
 from gingham.compiler import planning
 from gingham.compiler.reuse.symbols import Recording
-from gingham.devices import Roles, find_device
+from gingham.devices import Notes, Roles, find_device
 from gingham.tensor import signatures
 
 
@@ -47,14 +47,14 @@ def test_a_reused_plan_gives_the_results_of_a_full_compile(name, full_compiles):
             lambda: (model(x, training=True) ** 2).mean(), model.trainable_weights
         )()
 
-    step, device, notes = gingham.jit(gradients), find_device("llvm_cpu", "the test"), {}
+    step, device, notes = gingham.jit(gradients), find_device("llvm_cpu", "the test"), Notes()
     reused = 0
     for length in (37, 43, 41, 39, 45, 47):
         x = np.random.default_rng(length).integers(0, 50, (3, length), "int32")
         traced = step.compiled_for(x).traced
         fixed = [each.array() for each in traced.constants] + [s.numpy() for s in traced.reads]
         roles, results = traced.roles, []
-        for shared in ({}, notes):
+        for shared in (Notes(), notes):
             before = len(full_compiles)
             executable = device.compile(traced.graph, Roles(roles.fixed, roles.updated, shared))
             updated = [state.numpy() for state in traced.writes]

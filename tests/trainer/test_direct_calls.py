@@ -115,3 +115,12 @@ def test_a_users_op_in_a_nested_model_and_run_eagerly(layer_calls):
     for _ in range(3):
         debugged(X)
     assert layer_calls.count("dense") == 3
+
+
+def test_why_layers_are_not_compiled_is_logged(caplog):
+    model = keras.Sequential([keras.Input((3,)), layers.Activation("relu", name="first")])
+    model(X)
+    model.layers[0].activation = lambda x: x * float(x.max() > 0)
+    with caplog.at_level("INFO", "gingham"):
+        np.testing.assert_array_equal(model(X), X)
+    assert "layers from 'first' on: A layer has been given code of the user's" in caplog.text

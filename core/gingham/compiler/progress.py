@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 import time
 from collections.abc import Iterator, Sequence
 from typing import TypeVar
@@ -13,14 +12,16 @@ _PATIENCE_SECONDS = 1.5
 
 
 def compiling(items: Sequence[Item]) -> Iterator[Item]:
-    """Yield the items, with a count that appears once they take long and is wiped afterwards."""
-    start, line = time.monotonic(), ""
-    try:
-        for number, item in enumerate(items):
-            if time.monotonic() - start > _PATIENCE_SECONDS and sys.stderr and sys.stderr.isatty():
-                line = f"gingham: compiling kernels, {number} of {len(items)}"
-                print("\r" + line, end="", file=sys.stderr, flush=True)
-            yield item
-    finally:
-        if line:
-            print("\r" + " " * len(line), end="\r", file=sys.stderr, flush=True)
+    """Yield the items, with a bar that appears once they take long and is wiped afterwards."""
+    start, done = time.monotonic(), 0
+    while done < len(items) and time.monotonic() - start < _PATIENCE_SECONDS:
+        yield items[done]
+        done += 1
+    if done < len(items):
+        from rich import console, progress  # Only now, since it takes 30 ms.
+
+        stderr = console.Console(stderr=True)
+        title, is_hidden = "gingham: compiling kernels", not stderr.is_terminal
+        yield from progress.track(
+            items[done:], title, console=stderr, transient=True, disable=is_hidden
+        )

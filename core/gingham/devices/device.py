@@ -35,6 +35,17 @@ class Traits:
     automatic: bool = True  # Whether the device may be chosen without being asked for.
 
 
+class Notes:
+    """What the graphs of one function share, so that the next one compiles sooner."""
+
+    def __init__(self) -> None:
+        self._kept: dict[type, Any] = {}
+
+    def of(self, kind: type[Item]) -> Item:
+        """Return the one object of this class, which is made on first use."""
+        return self._kept[kind] if kind in self._kept else self._kept.setdefault(kind, kind())
+
+
 @dataclass(frozen=True)
 class Roles:
     """How a graph's inputs are used: first the arguments, then the fixed, then the updated.
@@ -45,8 +56,7 @@ class Roles:
 
     fixed: int = 0
     updated: int = 0
-    notes: dict[Any, Any] = field(default_factory=dict, compare=False, repr=False)
-    """Shared by one function's graphs. A device may keep here what helps it with the next."""
+    notes: Notes = field(default_factory=Notes, compare=False, repr=False)
 
     def split(self, inputs: Sequence[Item]) -> tuple[list[Item], list[Item], list[Item]]:
         last = len(inputs) - self.updated

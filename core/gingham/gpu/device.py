@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import dataclass, replace
 
 from gingham.compiler import plan
-from gingham.devices import Executable, Roles, precision
+from gingham.devices import Executable, Notes, Roles, precision
 from gingham.errors import DeviceError
 from gingham.gpu.passes.looping import is_recurrent
 from gingham.gpu.passes.target import GpuTarget
@@ -19,6 +20,10 @@ from gingham.ops import Graph
 
 # A full and a short batch, or a few sizes, repay kernels of their own. More shapes will not.
 _MOST_OWN_BUILDS = 4
+
+
+class _Builds(Counter[Driver]):
+    """How many of one function's graphs each device has compiled."""
 
 
 @dataclass(eq=False)
@@ -40,8 +45,9 @@ class GpuDevice(Driver):
 
     def compile(self, graph: Graph, roles: Roles) -> Executable:
         traits = self.effective_traits()
-        graphs = roles.notes[self] = roles.notes.get(self, 0) + 1
-        if graphs > _MOST_OWN_BUILDS:
+        builds = roles.notes.of(_Builds)
+        builds[self] += 1
+        if builds[self] > _MOST_OWN_BUILDS:
             traits = replace(traits, shapes_vary=True)
         while True:
             try:
@@ -53,4 +59,4 @@ class GpuDevice(Driver):
                         f"{self.name} allows a kernel {refusal.limit} threads, fewer than it needs."
                     ) from None
                 traits = replace(traits, group_size=power_below(refusal.limit))
-                roles = replace(roles, notes={})
+                roles = replace(roles, notes=Notes())

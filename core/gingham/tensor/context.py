@@ -8,6 +8,8 @@ import weakref
 from collections.abc import Iterator, MutableMapping
 from typing import Any, Protocol
 
+from gingham.devices import Notes
+
 
 class Scope(Protocol):
     """Stands between the code and its variables. It gives and takes tensors."""
@@ -23,7 +25,7 @@ class Tracer(Protocol):
     root: Any
     depth: int
     active: bool
-    notes: Any
+    notes: Notes | None
     created: set[Any]
 
     def any_is_read(self, nodes: Any) -> bool: ...

@@ -200,6 +200,10 @@ def cond(condition: Any, if_true: Callable[[], Any], if_false: Callable[[], Any]
     return switch(_truth(condition), [if_false, if_true])
 
 
+class _Procedures(dict[Hashable, tuple[_Body, ops.Remat]]):
+    """What `traced_once` has traced for one compiled function."""
+
+
 def traced_once(key: Hashable, procedure: Callable[..., Any], *tensors: Tensor) -> None:
     """Call a procedure that assigns variables, or reuse what an earlier trace made of it.
 
@@ -212,7 +216,8 @@ def traced_once(key: Hashable, procedure: Callable[..., Any], *tensors: Tensor) 
         procedure(*tensors)
         return
     specs = [tensor.spec for tensor in tensors]
-    if (known := trace.notes.get((key, *specs))) is None:
+    procedures = trace.notes.of(_Procedures)
+    if (known := procedures.get((key, *specs))) is None:
         body = _Body.trace(lambda *given: procedure(*given) or (), specs)
         inputs = [*body.parameters, *body.reads.values(), *body.captured]
         # As one node, which the compiler opens, it costs a later trace almost nothing.
@@ -220,7 +225,7 @@ def traced_once(key: Hashable, procedure: Callable[..., Any], *tensors: Tensor) 
         is_checked = not body.writes.keys().isdisjoint(context.alarm.states)
         is_closed = all(isinstance(node.op, Stored) for node in body.captured)
         if is_closed and not is_checked and not trace.created:
-            trace.notes[key, *specs] = known
+            procedures[key, *specs] = known
     body, op = known
     operands = [*[tensor.node for tensor in tensors], *_values(body.reads), *body.captured]
     _finish(op(*operands).results(), body.writes, 0)

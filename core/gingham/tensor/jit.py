@@ -12,7 +12,16 @@ import numpy as np
 
 from gingham import dtypes
 from gingham.collector import collector_paused
-from gingham.devices import Buffer, Device, Executable, Roles, Run, compile_on, current_device
+from gingham.devices import (
+    Buffer,
+    Device,
+    Executable,
+    Notes,
+    Roles,
+    Run,
+    compile_on,
+    current_device,
+)
 from gingham.errors import ImpureError, TracingError, warn
 from gingham.feeds import to_array
 from gingham.ops import Graph, Spec
@@ -32,8 +41,6 @@ from gingham.tensor.static import Static, StaticArguments
 from gingham.tensor.storage import Storage
 from gingham.tensor.tensor import Tensor, as_tensor, flush
 from gingham.tensor.tracing import Trace
-
-Notes = dict[Any, Any]
 
 # Bounds, from measurements, on what any signature holds and on a node's share of its plan.
 _SIGNATURE_BYTES, _NODE_BYTES = 2**16, 600
@@ -79,7 +86,7 @@ class Compiled:
         self._updated: list[Buffer] = []
         self._run: Run | None = None
         self._changes_seen = -1
-        self._shared: Shared = notes.setdefault(Shared, Shared())
+        self._shared = notes.of(Shared)
         constants = self._shared.new_bytes(traced.constants)
         self.held_bytes = _SIGNATURE_BYTES + _NODE_BYTES * len(traced.graph.nodes) + constants
         self._saved_bytes = 0
@@ -195,7 +202,7 @@ class Version:
     def __init__(self, name: str, readings: Readings) -> None:
         self.readings = readings
         self.compiled: Signatures[Compiled] = Signatures(name)
-        self.notes: Notes = {}
+        self.notes = Notes()
         self.impure: dict[Hashable, str] = {}
         """Why some signatures cannot be compiled."""
 

@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from gingham.devices import Notes
 from gingham.errors import LimitError
 from gingham.ops import Node, Spec
 from gingham.ops.node import next_serial, parameter
@@ -19,7 +20,7 @@ MOST_OPS = 500_000  # Thousands of layers, and a refusal within seconds.
 class Trace:
     """One recording: of a compiled function, or of the body of a loop or a branch within one."""
 
-    def __init__(self, notes: dict[Any, Any] | None = None) -> None:
+    def __init__(self, notes: Notes | None = None) -> None:
         self.notes = notes
         """Shared by all the traces of one compiled function."""
         outer = context.trace

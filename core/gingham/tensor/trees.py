@@ -1,4 +1,8 @@
-"""Nests of lists, tuples and dicts. None is an empty nest, and anything else is a leaf."""
+"""Nests of lists, tuples and dicts. None is an empty nest, and anything else is a leaf.
+
+optree takes subclasses, such as the lists and dicts that Keras's layers hold, for leaves. It
+flattens a call's arguments in 2 us, as this does, so converting those first would double the cost.
+"""
 
 from __future__ import annotations
 

@@ -8,6 +8,8 @@ from typing import Any, TypeVar
 from gingham.compiler.reuse.filling import Filler
 from gingham.compiler.reuse.outlines import outline, with_numbers
 from gingham.compiler.reuse.symbols import Recording
+from gingham.devices import Notes
+from gingham.errors import give_up
 from gingham.ops import Graph, Shape
 
 Result = TypeVar("Result")
@@ -19,13 +21,15 @@ _FREE_TRIES = (
 )
 
 
-def reusing(
-    notes: dict[Any, Any], key: Hashable, graph: Graph, make: Callable[[Graph], Result]
-) -> Result:
+class _Families(dict[Hashable, "_Family"]):
+    """Those of one function, by their key and outline."""
+
+
+def reusing(notes: Notes, key: Hashable, graph: Graph, make: Callable[[Graph], Result]) -> Result:
     """Return `make(graph)`, from what `notes` hold of earlier graphs with this `key` if it can."""
     numbers: list[Any] = []
     key = (key, outline(graph, numbers))
-    families = notes.setdefault(_Family, {})
+    families = notes.of(_Families)
     if (family := families.get(key)) is None:
         if len(families) >= _MOST_OUTLINES:
             families.clear()
@@ -63,7 +67,8 @@ class _Family:
         recording = Recording()
         try:
             filler = Filler(make(with_numbers(graph, iter(recording.inputs(numbers, others)))))
-        except Exception:  # Code that takes no symbol. A fault of the graph's is raised again.
+        except Exception as error:  # Code that takes no symbol. The graph's own is raised again.
+            give_up("one plan for many shapes", error)
             return make(graph)
         self._general = [(recording, filler), *self._general][:_MOST_KEPT]
         return filler.filled({symbol.name: symbol.value for symbol in filler.symbols})

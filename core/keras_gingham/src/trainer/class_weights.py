@@ -8,7 +8,7 @@ from keras.src import losses, tree
 
 import gingham
 from gingham import dtypes, feeds
-from gingham.errors import warn
+from gingham.errors import give_up, warn
 from gingham.feeds import FeedError, FeedWarning
 from keras_gingham.src.trainer import building
 
@@ -65,7 +65,8 @@ class ClassWeights:
         loss = gingham.jit(getattr(self._loss, "call", self._loss))
         try:
             (found,) = loss.compiled_for(y.astype(outputs.dtype), outputs).traced.results
-        except Exception:  # It wants other inputs than these. The step will say if they are wrong.
+        except Exception as error:  # It wants other inputs. The step will say if they are wrong.
+            give_up("checking the loss's shape for class_weight", error)
             return
         if found.shape not in (labels.shape, (*labels.shape, 1)):
             raise FeedError(

@@ -1,6 +1,5 @@
 """The ids and labels that a model can take, found by tracing it."""
 
-import contextlib
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -9,6 +8,7 @@ from typing import Any
 from keras.src import backend, layers, tree
 
 from gingham import Tensor
+from gingham.errors import give_up
 from gingham.feeds import IdRange
 from gingham.feeds.gathers import id_ranges, noting_lookups
 from gingham.ops import Node
@@ -51,9 +51,11 @@ def limits_by_rehearsal(model: Any, step: Callable[[Any], Any], batch: Any) -> L
     def rehearse(traced: Any) -> None:
         found.append(traced_with_limits(model, step, traced)[1])
 
-    # A fault in the model is better reported by the real run, which has values to show.
-    with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
-        backend.compute_output_spec(rehearse, specs_of(batch))
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            backend.compute_output_spec(rehearse, specs_of(batch))
+    except Exception as error:  # The real run reports a fault better, with values to show.
+        give_up("locating bad ids before the model runs", error)
     return found[-1]
 
 

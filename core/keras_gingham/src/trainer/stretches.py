@@ -18,6 +18,8 @@ from keras.src.backend.common.stateless_scope import in_stateless_scope
 from keras.src.backend.common.symbolic_scope import in_symbolic_scope
 
 import gingham
+from gingham.errors import give_up
+from gingham.ops import Spec
 from gingham.tensor import Tensor
 from gingham.tensor.context import context
 from gingham.tensor.evaluation import SMALL_OP
@@ -95,6 +97,10 @@ def _module_of(code: Any) -> str:
     return getattr(code, "__globals__", {}).get("__name__") or str(getattr(code, "__module__", ""))
 
 
+class _Calls(Counter[tuple[Spec, ...]]):
+    """How often a stretch has been given each kind of input, since it last changed."""
+
+
 class _Stretch:
     """Consecutive nodes of a graph. They are compiled while they are stock."""
 
@@ -120,7 +126,7 @@ class _Stretch:
         is_large = self._weights + sum(x.size for x in inputs) > SMALL_OP
         if is_large and compiled.versions.changes < _EAGER_VERSIONS:
             return True
-        calls = compiled.versions.current().notes.setdefault(_Stretch, Counter())
+        calls = compiled.versions.current().notes.of(_Calls)
         calls[specs := tuple([x.spec for x in inputs])] += 1
         return calls[specs] > _PATIENCE << max(compiled.versions.changes - _EAGER_VERSIONS, 0)
 
@@ -136,6 +142,7 @@ class _Stretch:
                 inputs, list(map(get_keras_mask, inputs)), training, autocast and autocast.dtype
             )
         except Exception as error:  # Layer by layer, it works or else fails with values to show.
+            give_up(f"compiling the layers from {self._nodes[0].operation.name!r} on", error)
             if isinstance(error, gingham.TracingError):
                 self._compiled = None
             return False
