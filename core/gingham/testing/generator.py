@@ -34,7 +34,7 @@ def with_hostile_data(trial: Trial, seed: int) -> Trial:
     """Return the same graph on data with exact zeros, huge outliers, and NaN or infinities."""
     random = np.random.default_rng(seed)
 
-    def sprinkled(trial: Trial, values: Sequence[float], most: float) -> Trial:
+    def sprinkled(trial: Trial, values: Sequence[float], most: int) -> Trial:
         arrays = [array.copy() for array in trial.arrays]
         for array in arrays:
             if (

@@ -95,6 +95,14 @@ def _extreme_attention(inputs: Inputs) -> list[Node]:
     return inputs.with_gradients(output.results()[0])
 
 
+def _no_data_attention(inputs: Inputs) -> list[Node]:
+    """The weighted mean of values near the largest float is finite, and their sum is not."""
+    values = inputs.random.normal(size=(1, 80, 1, 16))
+    values[:, ::2, :, 3] = -3e38
+    key, value = inputs.normal(values.shape), inputs.of(values)
+    return [_PLAIN(inputs.normal((1, n, 1, 16)), key, value).results()[0] for n in (1, 40)]
+
+
 def _attention_in_a_loop(inputs: Inputs) -> list[Node]:
     def step(x: Node, memory: Node) -> list[Node]:
         return [_CAUSAL(x, memory, memory).results()[0]]
@@ -161,6 +169,7 @@ def cases() -> Iterator[Case]:
             yield Case(f"composite/attention/{name}/{dtype}", build, dtype, quick)
     yield Case("composite/attention/strided", _strided_attention)
     yield Case("composite/attention/extreme", _extreme_attention)
+    yield Case("composite/attention/no_data", _no_data_attention)
     yield Case("composite/attention/in_a_loop", _attention_in_a_loop)
     for dtype in dtypes.FLOATS:
         yield Case(f"composite/rows/{dtype}", partial(_rows, dtype), dtype)
