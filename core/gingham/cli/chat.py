@@ -17,12 +17,15 @@ import typer
 
 from gingham.cli import output
 from gingham.cli.models import ModelError, chosen_device, import_keras
-from gingham.collector import collector_paused
+from gingham.collector import collections_skipped, collector_paused
 from gingham.devices.discovery import describe
 from gingham.errors import LimitError, MissingExtraError, PromptError
 
 # Keras and KerasHub import each of these if it is installed, which takes seconds and up to 550 MB.
-_UNUSED = ("tensorflow", "tensorflow_text", "jax", "grain", "sklearn", "pandas", "matplotlib")
+_UNUSED = (
+    *("tensorflow", "tensorflow_text", "jax", "grain", "sklearn", "pandas", "matplotlib"),
+    "scipy.signal",
+)
 
 Messages = list[dict[str, str]]
 
@@ -56,11 +59,12 @@ def chat(
     with output.working(f"Loading {preset}"), _hidden(_UNUSED), collector_paused():
         chosen_device(device)
         model = _loaded(preset, quantize, temperature)
-    if save is not None:
-        model.save_to_preset(str(save))
-    conversation = _Conversation(model, system, max_new_tokens)
-    for line in _lines():
-        conversation.answer(line)
+    with collections_skipped():  # What is loaded stays, and is a million objects to look through.
+        if save is not None:
+            model.save_to_preset(str(save))
+        conversation = _Conversation(model, system, max_new_tokens)
+        for line in _lines():
+            conversation.answer(line)
 
 
 @contextlib.contextmanager

@@ -113,7 +113,10 @@ def save_assets(original: Callable[..., None], tokenizer: Any, dir_path: str) ->
 
 
 def load_assets(original: Callable[..., None], tokenizer: Any, dir_path: str) -> None:
-    original(tokenizer, dir_path)
+    from keras.src.utils.tracking import DotNotTrackScope
+
+    with DotNotTrackScope():  # Or Keras looks for layers among all the words, several times.
+        original(tokenizer, dir_path)
     if (path := Path(dir_path, FILE_NAME)).exists():
         record = json.loads(path.read_bytes())
         template = record.pop("chat_template")
