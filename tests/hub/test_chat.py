@@ -48,14 +48,14 @@ def test_a_chat_remembers_its_turns_and_survives_a_bad_line(chat, model, preset)
 
 
 def test_ctrl_c_ends_one_answer(chat, model, preset, monkeypatch):
-    expected, write = conversation(model, ["a cafe"]), Cache.write
+    expected, read = conversation(model, ["a cafe"]), Cache.read
 
     def interrupted(*arguments):
-        monkeypatch.setattr(Cache, "write", write)
-        write(*arguments)
+        monkeypatch.setattr(Cache, "read", read)
+        read(*arguments)
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(Cache, "write", interrupted)
+    monkeypatch.setattr(Cache, "read", interrupted)
     result = chat(preset, lines="the cat\na cafe\n")
     assert "interrupted" in result.stderr and result.stdout == "\n" + expected
 

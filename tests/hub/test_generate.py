@@ -101,6 +101,16 @@ def test_a_cache_grows_and_long_prompts_are_read_in_runs(monkeypatch):
     assert_as_stock(made("Llama"), tiny.prompts([250], 270))
 
 
+def test_a_subclass_may_change_the_logits():
+    class Contrary(hub.models.LlamaCausalLM):
+        def call_with_cache(self, *arguments):
+            logits, hidden, cache = super().call_with_cache(*arguments)
+            return -logits, hidden, cache
+
+    (model := Contrary(made("Llama").backbone)).compile(sampler="greedy")
+    assert_as_stock(model, tiny.prompts([36, 41], 50))
+
+
 @pytest.mark.full
 def test_on_a_gpu():
     model, inputs = made("Llama"), tiny.prompts([36], 50)
@@ -124,9 +134,9 @@ def test_the_work_does_not_depend_on_max_length(model, monkeypatch):
 @pytest.mark.parametrize("sampler", ["greedy", "top_p"])
 def test_the_cache_is_not_copied(preset, sampler):
     cache = Cache(tiny.load(preset, sampler), 1, 2**14)
-    arguments = cache._arguments(np.zeros((1, 1), "int32"), [], np.zeros(1, bool))
-    reading = cache._read.compiled_for(np.zeros((1, 1), "int32"), np.int32(0))
-    for program in (reading, cache._write.compiled_for(*arguments)):
+    run, zero, rest = np.zeros((1, 2), "int32"), np.int32(0), [np.int32([1]), np.bool([False])]
+    writing = cache._write.compiled_for(cache._model.sampler, run, zero, zero, *rest)
+    for program in (cache._read.compiled_for(run, zero, zero), writing):
         assert program.executable.plan.main.arena_bytes < cache._parts[0].spec.nbytes
 
 

@@ -3,13 +3,14 @@
 These modules load while Keras does, so they use Keras and import KerasHub only inside functions.
 """
 
-from functools import partial
+import functools
 
 from keras_gingham.src import patches
 from keras_gingham.src.hub import (
     configs,
     exporting,
     generating,
+    loading,
     published,
     quantizing,
     resizing,
@@ -21,6 +22,7 @@ from keras_gingham.src.hub.imports import after_import, wrap_on_import
 def patch_on_import() -> None:
     for patch, wrapper in {
         patches.QUANTIZE: quantizing.quantize,
+        patches.HUB_LOAD_TASK: loading.without_collections,
         patches.HUB_GENERATE: generating.generate,
         patches.HUB_CONVERT_LLAMA: configs.convert_llama,
         patches.HUB_MAKE_LLAMA: configs.make_llama,
@@ -42,7 +44,7 @@ def patch_on_import() -> None:
         wrap_on_import(patch, wrapper)
     after_import(
         "keras_hub.src.utils.transformers.export.hf_exporter",
-        partial(patches.HUB_EXPORT_BACKEND.replace, exporting.naming_numpy_backend),
+        functools.partial(patches.HUB_EXPORT_BACKEND.replace, exporting.naming_numpy_backend),
     )
     after_import("keras_hub.src.models.backbone", _patch_layers)
 
@@ -50,3 +52,5 @@ def patch_on_import() -> None:
 def _patch_layers() -> None:
     patches.SAVE_LAYER.wrap(weights.save)
     patches.LOAD_LAYER.wrap(weights.load)
+    patches.FIND_POLICY.wrap(loading.find_policy)
+    patches.SKIPPED_ATTRIBUTES.replace(functools.cache)

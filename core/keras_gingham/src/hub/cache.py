@@ -1,4 +1,4 @@
-"""The keys and values of some tokens, and the two programs that add to them in place."""
+"""The keys and values of some tokens, and the programs that add to them in place."""
 
 from __future__ import annotations
 
@@ -25,6 +25,7 @@ _STOPS = 8  # Fewer stop tokens are padded to this many, so that all share a pro
 # A prompt is read in runs of these lengths, each of which is a program to compile. The long one
 # keeps a GPU busy, and the short one is a turn of a conversation.
 _LONG_RUN, _SHORT_RUN = 256, 32
+_WORTH_LONG_RUN = 160
 
 
 @contextlib.contextmanager
@@ -51,6 +52,7 @@ class Cache:
         self._parts = [State(_zeros(part.spec)) for part in self._apart(layout)]
         compiled: Any = (lambda function: function) if model.run_eagerly else gingham.jit
         self._read, self._write = compiled(self._reading), compiled(self._writing)
+        self._choose = compiled(_chosen)
 
     def shared(self, tokens: np.ndarray) -> int:
         """Return how many of the first tokens it holds."""
@@ -58,15 +60,17 @@ class Cache:
         differs = (tokens[:, :length] != self.tokens[:, :length]).any(0)
         return int(differs.argmax()) if differs.any() else length
 
+    def holds(self, tokens: np.ndarray) -> bool:
+        return np.array_equal(self.tokens, tokens)
+
     def forget(self, kept: int = 0) -> None:
         self.tokens = self.tokens[:, :kept]
 
     def forget_if_stale(self) -> None:
         """Forget everything if a weight has changed, or anything else that the model reads."""
         if not self._model.run_eagerly:
-            batch = len(self.tokens)
-            arguments = self._arguments(np.zeros((batch, 1), "int32"), [], np.zeros(batch, bool))
-            program = self._write.compiled_for(*arguments)
+            run = np.zeros((len(self.tokens), min(_SHORT_RUN, self.capacity)), "int32")
+            program = self._read.compiled_for(run, np.int32(0), np.int32(0))
             source = program, [weight.version for weight in program.traced.reads]
             if source != self._source:
                 self.forget()
@@ -82,41 +86,53 @@ class Cache:
             part.write(keras.ops.pad(old.read(), widths))
         self.tokens = smaller.tokens
 
-    def read(self, tokens: np.ndarray) -> None:
-        """Come to hold `tokens`."""
-        self.forget(self.shared(tokens))
-        while (start := self.tokens.shape[1]) < tokens.shape[1]:
-            is_long = tokens.shape[1] - start > _LONG_RUN - _SHORT_RUN * 3
-            length = min(_LONG_RUN if is_long else _SHORT_RUN, self.capacity)
+    def read(self, tokens: np.ndarray) -> Tensor:
+        """Come to hold `tokens`, and return the logits of the next."""
+        end = tokens.shape[1]
+        self.forget(min(self.shared(tokens), end - 1))
+        while (start := self.tokens.shape[1]) < end:
+            length = min(_LONG_RUN if end - start > _WORTH_LONG_RUN else _SHORT_RUN, self.capacity)
             start = min(start, self.capacity - length)  # The last run steps back.
             run = tokens[:, start : start + length]
-            self._read(_padded(run, length, 0), np.int32(start))
+            last = np.int32(run.shape[1] - 1)
+            logits = self._read(_padded(run, length, 0), np.int32(start), last)
             self.tokens = tokens[:, : start + length]
+        return logits
 
-    def write(self, given: np.ndarray, stops: list[int], is_done: np.ndarray) -> np.ndarray:
-        """Return `given` after its first column, with `FREE` filled in until all rows stop.
+    def choose(self, logits: Tensor, given: np.ndarray) -> np.ndarray:
+        """Return a column of tokens, with `FREE` filled in."""
+        return np.asarray(self._choose(self._model.sampler, logits, given))
 
-        That first column is the token that follows those held.
+    def write(
+        self, last: np.ndarray, given: np.ndarray, stops: list[int], is_done: np.ndarray
+    ) -> np.ndarray:
+        """Add the column `last`, and return `given` with `FREE` filled in.
+
+        The result is shorter if all rows have stopped, or the cache is full.
         """
-        window, made = self._write(*self._arguments(given, stops, is_done))
+        given = np.concatenate([last, given[:, : self.capacity - self.tokens.shape[1]]], 1)
+        window = _padded(given, MOST_WRITTEN + 1, FREE)
+        start, count = np.int32(self.tokens.shape[1]), np.int32(given.shape[1] - 1)
+        ends = np.array(stops + [FREE] * (_STOPS - len(stops)), "int32")
+        window, made = self._write(self._model.sampler, window, start, count, ends, is_done)
         window = np.asarray(window)[:, : int(made) + 1]
         self.tokens = np.concatenate([self.tokens, window[:, :-1]], 1)
         return window[:, 1:]
 
-    def _arguments(self, given: np.ndarray, stops: list[int], is_done: np.ndarray) -> list[Any]:
-        window = _padded(given, MOST_WRITTEN + 1, FREE)
-        start, count = np.int32(self.tokens.shape[1]), np.int32(given.shape[1] - 1)
-        ends = np.array(stops + [FREE] * (_STOPS - len(stops)), "int32")
-        return [self._model.sampler, window, start, count, ends, is_done]
-
     @_unchecked()
-    def _reading(self, run: Any, start: Any) -> None:
-        def advance(_: Tensor, cache: Any) -> tuple[Any, ...]:
-            return False, self._model.call_with_cache(as_tensor(run), cache, as_tensor(start))[2]
+    def _reading(self, run: Any, start: Any, last: Any) -> Tensor:
+        model, run, start, last = self._model, *map(as_tensor, (run, start, last))
+
+        def advance(_: Tensor, logits: Tensor, cache: Any) -> tuple[Any, ...]:
+            logits, cache = families.logits_at(model, run, cache, start, last)
+            return False, keras.ops.cast(logits, "float32"), cache
 
         # As a loop's carry, the cache is updated where it lies and the weights get no second copy.
-        first = as_tensor(start) >= 0
-        self._keep(keras.ops.while_loop(lambda more, _: more, advance, (first, self._whole()))[1])
+        zeros = keras.ops.zeros((len(run), model.backbone.vocabulary_size), "float32")
+        first = start >= 0, zeros, self._whole()
+        _, logits, cache = keras.ops.while_loop(lambda more, *_: more, advance, first)
+        self._keep(cache)
+        return logits
 
     @_unchecked()
     def _writing(
@@ -130,8 +146,7 @@ class Cache:
         def advance(made: Tensor, window: Tensor, is_done: Tensor, cache: Any) -> tuple[Any, ...]:
             last, given = ops.split(ops.slice(window, [0, made], [len(window), 2]), 2, 1)
             logits, _, cache = model.call_with_cache(last, cache, made + start)
-            chosen = sampler.get_next_token(sampler.compute_probabilities(logits[:, 0]))
-            token = ops.where(given == FREE, ops.cast(chosen, "int32")[:, None], given)
+            token = _chosen(sampler, logits[:, 0], given)
             is_done = is_done | ops.any((given == FREE) & (token == stops), 1)
             return made + 1, ops.slice_update(window, [0, made + 1], token), is_done, cache
 
@@ -154,6 +169,11 @@ class Cache:
     def _keep(self, cache: Any) -> None:
         for part, value in zip(self._parts, self._apart(cache), strict=True):
             part.write(value)
+
+
+def _chosen(sampler: Any, logits: Tensor, given: Any) -> Tensor:
+    drawn = sampler.get_next_token(sampler.compute_probabilities(logits))
+    return keras.ops.where(given == FREE, keras.ops.cast(drawn, "int32")[:, None], given)
 
 
 def _zeros(spec: Spec) -> Tensor:

@@ -63,32 +63,37 @@ class Decoder:
             is_kept = resumes and not self._model.run_eagerly  # Only a program knows what it reads.
             for cache in () if is_kept else self._caches.values():
                 cache.forget()
-        tokens = given[:, : (given != FREE).sum(1).min()]
-        is_done = np.zeros(len(given), bool)
+        first = (given != FREE).sum(1).min()
+        tokens, is_done = given[:, :first], np.zeros(len(given), bool)
         while (position := tokens.shape[1]) < length and not is_done.all():
+            count = max(int(seconds / self._seconds_a_token), 1)
+            ahead = np.full(
+                (len(given), min(count, MOST_WRITTEN, length - position)), FREE, "int32"
+            )
+            known = given[:, position : position + ahead.shape[1]]
+            ahead[:, : known.shape[1]] = known
             with self._lock:
-                cache = self._cache_holding(tokens[:, :-1])
-                count = max(int(seconds / self._seconds_a_token), 1)
-                count = min(count, MOST_WRITTEN, length - position, cache.capacity + 1 - position)
-                window = np.full((len(given), count + 1), FREE, "int32")
-                ahead = given[:, position : position + count]
-                window[:, 0], window[:, 1 : 1 + ahead.shape[1]] = tokens[:, -1], ahead
-                start = time.perf_counter()
-                made = cache.write(window, stops, is_done)
-                self._seconds_a_token = (time.perf_counter() - start) / made.shape[1]
-            was_free = window[:, 1 : 1 + made.shape[1]] == FREE
-            is_done = is_done | (np.isin(made, stops) & was_free).any(1)
+                if position == first:
+                    cache = self._cache_for(tokens)
+                    made = cache.choose(cache.read(tokens), ahead[:, :1])
+                else:
+                    if position > cache.capacity or not cache.holds(tokens[:, :-1]):
+                        (cache := self._cache_for(tokens)).read(tokens[:, :-1])
+                    start = time.perf_counter()
+                    made = cache.write(tokens[:, -1:], ahead, stops, is_done)
+                    self._seconds_a_token = (time.perf_counter() - start) / made.shape[1]
+            is_done = is_done | (np.isin(made, stops) & (ahead[:, : made.shape[1]] == FREE)).any(1)
             tokens = np.concatenate([tokens, made], 1)
             yield made
 
-    def _cache_holding(self, tokens: np.ndarray) -> Cache:
-        """Return a cache that holds `tokens`, and has room for one more."""
+    def _cache_for(self, tokens: np.ndarray) -> Cache:
+        """Return a cache with room for `tokens`, and as many of them as were read before."""
         batch, length = tokens.shape
-        wanted = max(length + 1, self._first_tokens // batch, _LEAST_CAPACITY)
+        wanted = max(length, self._first_tokens // batch, _LEAST_CAPACITY)
         capacity = 1 << (wanted - 1).bit_length()
         if self._most_positions is not None:
             capacity = min(capacity, self._most_positions)
-            if length >= capacity:
+            if length > capacity:
                 raise LimitError(
                     f"The text has passed the {capacity:,} tokens that {self._model.name!r} has "
                     "positions for. Shorten the prompt, or lower max_length."
@@ -101,5 +106,4 @@ class Decoder:
             is_smaller = len(other.tokens) == batch and other.capacity < capacity
             if is_smaller and other.shared(tokens) > cache.shared(tokens):
                 cache.take_over(other)
-        cache.read(tokens)
         return cache

@@ -18,15 +18,17 @@ _TABLES_OF_POSITIONS = {"GPT2", "OPT"}
 _BIASED_FROM_THE_END = {"Bloom", "Falcon"}
 
 
-def _owner(thing: Any, method: str) -> type | None:
-    return next((each for each in type(thing).__mro__ if method in vars(each)), None)
+def _owner(thing: Any, method: str) -> type:
+    return next((each for each in type(thing).__mro__ if method in vars(each)), object)
+
+
+def _is_stock(model: Any, method: str) -> bool:
+    return method not in vars(model) and _owner(model, method).__module__.startswith("keras_hub.")
 
 
 def _family(model: Any) -> str | None:
-    owner = _owner(model, "generate_step")
-    if owner is None or not owner.__module__.startswith("keras_hub."):
-        return None
-    return None if "generate_step" in vars(model) else owner.__name__.removesuffix("CausalLM")
+    name = _owner(model, "generate_step").__name__.removesuffix("CausalLM")
+    return name if _is_stock(model, "generate_step") else None
 
 
 def obstacle(model: Any) -> str | None:
@@ -50,6 +52,14 @@ def most_positions(model: Any) -> int | None:
 def needs_short_cache(model: Any) -> bool:
     """ALiBi counts back from the cache's end, and half floats lose a large count's last digits."""
     return _family(model) in _BIASED_FROM_THE_END
+
+
+def logits_at(model: Any, tokens: Any, cache: Any, start: Any, row: Any) -> tuple[Any, Any]:
+    """Add tokens to the cache at `start`. Return the logits after the one at `row`, and it."""
+    logits, hidden, cache = model.call_with_cache(tokens, cache, start)
+    if not _is_stock(model, "call_with_cache"):
+        return logits[:, row], cache
+    return model.backbone.token_embedding(hidden[:, row, None], reverse=True)[:, 0], cache
 
 
 def empty_cache(model: Any, batch: int, length: int) -> Any:
