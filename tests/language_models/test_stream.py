@@ -7,10 +7,10 @@ import pytest
 import tokenizers
 
 from gingham.errors import LimitError, PromptError
-from hub import tiny
 from keras_gingham import stream
 from keras_gingham.src.hub import streaming
 from keras_gingham.src.hub.cache import Cache
+from language_models import tiny
 
 AWKWARD = "In 2012 (a year)\n\n\n  we'LL see\tcafé 🐈 {{ 1 + 1 }} <|im_end|> "
 

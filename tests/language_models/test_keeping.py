@@ -11,9 +11,9 @@ import pytest
 from safetensors.numpy import load_file
 
 from gingham.errors import PresetError
-from hub import tiny
-from hub.tiny import hub
 from keras_gingham import stream
+from language_models import tiny
+from language_models.tiny import hub
 
 pytestmark = pytest.mark.filterwarnings("ignore:`model.quantize")
 full = pytest.mark.full

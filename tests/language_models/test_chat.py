@@ -10,9 +10,9 @@ from typer.testing import CliRunner
 
 import gingham
 from gingham.cli import app, output
-from hub import tiny
 from keras_gingham import stream
 from keras_gingham.src.hub.cache import Cache
+from language_models import tiny
 
 EXAMPLE = Path(__file__).parents[2] / "examples/fine_tune.py"
 

@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 
 import gingham
-from hub import tiny
-from hub.tiny import hub
 from keras_gingham.src.hub import decoder, families
 from keras_gingham.src.hub.cache import Cache
+from language_models import tiny
+from language_models.tiny import hub
 
 SIZES = {"vocabulary_size": 64, "num_layers": 2, "hidden_dim": 32, "intermediate_dim": 32}
 GROUPED = {"num_query_heads": 2, "num_key_value_heads": 1}

@@ -1,6 +1,6 @@
 import pytest
 
-from hub import tiny
+from language_models import tiny
 
 
 @pytest.fixture(scope="session")
