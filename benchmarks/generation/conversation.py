@@ -31,10 +31,10 @@ def tokenizer(size: int) -> keras.Layer:
     return models.Llama3Tokenizer(vocabulary, merges, *SPECIAL, misc_special_tokens=set())
 
 
-def made(size: str, format: str) -> keras.Model:
+def made(size: str, format: str, dtype: str = "bfloat16") -> keras.Model:
     keras.utils.set_random_seed(0)
     is_quantized = format.startswith("int")
-    backbone = models.Llama3Backbone(*SIZES[size], dtype="bfloat16" if is_quantized else format)
+    backbone = models.Llama3Backbone(*SIZES[size], dtype=dtype if is_quantized else format)
     if is_quantized:
         backbone.quantize(format, verbose=False)
     preprocessor = models.Llama3CausalLMPreprocessor(tokenizer(SIZES[size].vocabulary))

@@ -43,19 +43,21 @@ def write_model(path: Path, size: str) -> None:
     writer.close()
 
 
-def measure(folder: Path, size: str, format: str) -> dict[str, float]:
+def rate(folder: Path, size: str, format: str, prompt: int, new: int, cached: int) -> float:
+    """Return the tokens a second of a prompt, or of new tokens, after `cached` others."""
     whole, path = (folder / f"{size}_{name}.gguf" for name in ("float32", format))
     if not whole.exists():
         write_model(whole, size)
     if not path.exists():
         command = ["llama-quantize", str(whole), str(path), FORMATS[format]]
         subprocess.run(command, check=True, capture_output=True)
+    options = {"m": path, "t": len(os.sched_getaffinity(0)), "p": prompt, "n": new, "d": cached}
+    command = ["llama-bench", "-r", "3", "-o", "json"]
+    command += [text for name, value in options.items() for text in (f"-{name}", str(value))]
+    report = subprocess.run(command, check=True, capture_output=True)
+    return float(np.median(json.loads(report.stdout)[0]["samples_ts"]))
 
-    def rate(prompt: int, new: int, cached: int) -> float:
-        options = {"m": path, "t": len(os.sched_getaffinity(0)), "p": prompt, "n": new, "d": cached}
-        command = ["llama-bench", "-r", "3", "-o", "json"]
-        command += [text for name, value in options.items() for text in (f"-{name}", str(value))]
-        report = subprocess.run(command, check=True, capture_output=True)
-        return float(np.median(json.loads(report.stdout)[0]["samples_ts"]))
 
-    return {"new": rate(0, LENGTH - 1 - PROMPT, PROMPT), "prompt": rate(LENGTH, 0, 0)}
+def measure(folder: Path, size: str, format: str) -> dict[str, float]:
+    new = rate(folder, size, format, 0, LENGTH - 1 - PROMPT, PROMPT)
+    return {"new": new, "prompt": rate(folder, size, format, LENGTH, 0, 0)}
