@@ -110,6 +110,6 @@ class GradientTile(NamedTuple):
             for total, (down, across) in zip(sums, places, strict=True):
                 x = pixel_at(self.pixels, row + down, column + across).at(channel, FLOAT)
                 total.set(function.fma(x.load(FLOAT), slopes, total.get()))
-        for total, place in zip(sums, places, strict=True):
-            target = taps.at(*place, 0)
+        for total, (down, across) in zip(sums, places, strict=True):
+            target = taps.at(down, across, 0)
             target.store(target.load(FLOAT, lanes) + total.get())
