@@ -12,7 +12,7 @@ from gingham.compiler.program import walk
 from gingham.ops import views
 from gingham.ops.elementwise import cast
 from gingham.testing import Inputs, all_cases
-from gingham.testing.fuzz import check_seed
+from gingham.testing.generator import random_trial
 from gingham_llvm_cpu import device as device_module
 from gingham_llvm_cpu import native, system
 from gingham_llvm_cpu.device import CpuDevice
@@ -24,6 +24,7 @@ from llvm_cpu.test_conformance import device_for, posix
 pytestmark = posix
 HOST = system.host_machine()
 AMX = ("AMX-BF16", "AMX-INT8")
+NARROW = ("bfloat16", "int8", "uint8")
 BYTES = list(itertools.product(["int8", "uint8"], repeat=2))
 
 
@@ -175,15 +176,24 @@ def test_the_fastest_unit_that_is_allowed_is_chosen(cpu, listed, granted, names,
     assert unit_for(instructions, "float32").factors == ("float32", "float32")
 
 
+def multiplies_narrow(trial):
+    kinds = ops.Dot | ops.Conv | ops.QuantizedDot | ops.Attention
+    products = [node for node in trial.graph.nodes if isinstance(node.op, kinds)]
+    return any(product.inputs[0].dtype in NARROW for product in products)
+
+
 @pytest.mark.full
-@pytest.mark.parametrize("device", ["model"], indirect=True)
-def test_the_kit_and_the_fuzzer_on_the_model(device):
-    for case in all_cases():
-        trial = case.trial()
-        if any(node.dtype in ("bfloat16", "int8", "uint8") for node in trial.graph.inputs):
-            trial.check(device)
-    for seed in range(300, 340):
-        check_seed(device, seed)
+@pytest.mark.parametrize("device", ["host", "model"], indirect=True)
+def test_the_kit_and_random_graphs_of_narrow_dtypes(device):
+    graphs = (
+        random_trial(seed, (*NARROW, "bool", "int32", "uint32", "float32")) for seed in range(400)
+    )
+    trials = [
+        *filter(multiplies_narrow, itertools.chain((case.trial() for case in all_cases()), graphs))
+    ]
+    assert len(trials) > 40
+    for trial in trials:
+        trial.check(device)
 
 
 def test_packed_filters_are_summed_in_the_order_of_the_image():
