@@ -6,11 +6,21 @@ rents.csv are made up, by a formula with noise of about 25.
 
 import argparse
 from pathlib import Path
+from unicodedata import normalize
 
 import keras
 import pandas as pd
 from keras import layers
 from keras.utils import FeatureSpace
+
+
+def read_table(path: Path) -> pd.DataFrame:
+    table = pd.read_csv(
+        path, sep=None, engine="python", encoding="utf-8-sig", skipinitialspace=True
+    )
+    table = table.rename(columns=lambda name: name.strip().lower()).dropna(how="all")
+    # An accent can be stored in two ways, which a lookup would take for two towns.
+    return table.map(lambda cell: normalize("NFC", cell.strip()) if isinstance(cell, str) else cell)
 
 
 def build_model(table: pd.DataFrame) -> keras.Model:
@@ -34,12 +44,12 @@ def build_model(table: pd.DataFrame) -> keras.Model:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("csv", nargs="?", default=Path(__file__).with_suffix(".csv"))
+    parser.add_argument("csv", nargs="?", type=Path, default=Path(__file__).with_suffix(".csv"))
     parser.add_argument("--output", type=Path, default=Path("build/rents.keras"))
     arguments = parser.parse_args()
 
     keras.utils.set_random_seed(0)
-    table = pd.read_csv(arguments.csv, skipinitialspace=True).dropna(how="all")
+    table = read_table(arguments.csv)
     training, held_out = table[:-40], table[-40:]
     model = build_model(training)
     model.fit(training, training["rent"], epochs=40, verbose=0)

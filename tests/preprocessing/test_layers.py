@@ -170,7 +170,7 @@ def test_a_feature_space_takes_tables_and_streams():
     for data in (frame, batches, iter(frame.to_dict("records"))):
         assert_allclose(scenarios.feature_space(data=data)(frame), expected, atol=1e-6)
     assert_allclose(copy.deepcopy(space)(pl.DataFrame(frame[list(columns)])), expected)
-    with pytest.raises(FeedError, match="no column 'town'"):
+    with pytest.raises(FeedError, match="expected 'town' among them"):
         space(frame.drop(columns="town"))
     frame.loc[7, "town"] = None
     with pytest.raises(FeedError, match="row 7, column 'town': found nan"):

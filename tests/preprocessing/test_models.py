@@ -1,7 +1,13 @@
 """Models that take text, and tables with text columns."""
 
+import contextlib
 import copy
+import io
+import re
+import subprocess
+import sys
 import warnings
+from pathlib import Path
 
 import keras
 import numpy as np
@@ -95,3 +101,34 @@ def test_integer_lookups_compile_in_a_subclassed_model():
         lookup.set_vocabulary(vocabulary)
         expected = model.head(np.concatenate([np.eye(3)[ids * 4], X], axis=1))
         assert_close(model.predict(data, verbose=0), expected)
+
+
+CSV = "town,rooms\nOslo,1\nLima,2\nOslo,3\n"
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (CSV.replace("town,rooms", "TOWN ,Rooms"), None),
+        (CSV.replace(",", ";"), "sep=';'"),
+        (f"Flats in May,\n{CSV}", "header=1"),
+        (CSV.replace("rooms", "rooms\n,count"), "second header row"),
+        (CSV.replace("rooms", "size"), "found the columns 'town', 'size', but expected 'rooms'"),
+    ],
+)
+def test_a_file_as_people_save_it(text, cause):
+    space = keras.utils.FeatureSpace({"town": "string_categorical", "rooms": "float"})
+    space.adapt(clean := pd.read_csv(io.StringIO(CSV)))
+    model = keras.Model(space.get_inputs(), space.get_encoded_features())
+    for read in (space, model):
+        with pytest.raises(ValueError, match=cause) if cause else contextlib.nullcontext():
+            assert_close(read(pd.read_csv(io.StringIO(text))), space(clean))
+
+
+@pytest.mark.full
+def test_the_example_learns(tmp_path):
+    script = Path(__file__).parents[2] / "examples" / "rents.py"
+    command = [sys.executable, "-X", "utf8", script, "--output", tmp_path / "rents.keras"]
+    error, rent = re.findall(r"(\d+)\.?$", subprocess.check_output(command).decode(), re.MULTILINE)
+    assert int(error) < 50  # The noise alone makes 20.
+    assert int(rent) == pytest.approx(200 + 55 * 13 + 120, abs=80)

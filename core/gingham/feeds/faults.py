@@ -49,7 +49,7 @@ def listed(names: Sequence[Any]) -> str:
 
 def is_unnamed(column: Any) -> bool:
     """Return whether pandas, Polars or PyArrow would call a column so for want of a name."""
-    return bool(re.fullmatch(r"Unnamed: \d+|_duplicated_\d+|", str(column).strip()))
+    return bool(re.fullmatch(r"[Uu]nnamed: \d+|_duplicated_\d+|", str(column).strip()))
 
 
 @dataclass(frozen=True)

@@ -1,14 +1,25 @@
 """What a table shows of the file that it was read from: stray lines, and empty rows and columns."""
 
 import re
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from gingham.errors import warn
 from gingham.feeds import cells, containers
-from gingham.feeds.faults import UNNAMED_FIX, FeedError, FeedWarning, Source, is_unnamed, quote
+from gingham.feeds.faults import (
+    UNNAMED_FIX,
+    FeedError,
+    FeedWarning,
+    Source,
+    is_unnamed,
+    listed,
+    quote,
+)
+
+Item = TypeVar("Item")
 
 _MOST_TITLE_ROWS = 20
 _SEPARATORS = ";\t|"
@@ -73,6 +84,25 @@ def explained(error: FeedError, table: Any, source: Source) -> FeedError:
         return error
     cause = _cause(columns, source, error.index[0])
     return FeedError(f"{str(error).splitlines()[0]}\n{cause}") if cause else error
+
+
+def read_by_name(
+    table: Any, names: Iterable[str], source: Source, read: Callable[[str, Any], Item]
+) -> dict[str, Item]:
+    """Return `read(name, column)` for each name. A header may differ in case and outer spaces."""
+    source = containers.describe(table, source)
+    given = list(table) if isinstance(table, Mapping) else list(source.columns)
+    loosely = {str(name).strip().casefold(): name for name in given}
+    headers = {name: name if name in given else loosely.get(name.casefold()) for name in names}
+    try:
+        if missing := [name for name, header in headers.items() if header is None]:
+            found, expected = f"the columns {listed(given)}", f"{listed(missing)} among them"
+            error = replace(source, columns=()).fault((), found, expected)
+            error.index = (0,) if len(table) else ()  # The first row may show why.
+            raise error
+        return {name: read(name, table[header]) for name, header in headers.items()}
+    except FeedError as error:
+        raise explained(error, table, source) from None
 
 
 def _cause(columns: list[np.ndarray], source: Source, row: int) -> str:

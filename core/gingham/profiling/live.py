@@ -92,7 +92,7 @@ def _kernels(calls: timing.Calls) -> list[Row]:
     repeats: dict[tuple[object, ...], list[StepProfile]] = {}
     for step in [step for sample in calls.samples for step in sample]:
         repeats.setdefault((step.name, *step.nodes), []).append(step)
-    kernels = []
+    kernels: list[Row] = []
     for steps in repeats.values():
         runs = sum(step.runs for step in steps) * calls.count / len(calls.samples)
         once = statistics.median_low(step.seconds / step.runs for step in steps)  # Undisturbed.

@@ -167,7 +167,7 @@ def _padded_stack(parts: list[np.ndarray]) -> np.ndarray:
     shape = np.max([part.shape for part in parts], axis=0).astype(int)
     batch = np.zeros((len(parts), *shape), parts[0].dtype)
     for row, part in enumerate(parts):
-        batch[(row, *map(slice, part.shape))] = part[()]
+        batch[row, ...][tuple([slice(extent) for extent in part.shape])] = part[()]
     return batch
 
 

@@ -9,8 +9,7 @@ import numpy as np
 from keras.src import layers, tree
 
 from gingham import feeds
-from gingham.feeds import TEXT, FeedError, Source, containers
-from gingham.feeds.faults import listed
+from gingham.feeds import TEXT, FeedError, Source, containers, tables
 from gingham.tensor import Tensor
 from keras_gingham.src.preprocessing import inputs, statistics
 from keras_gingham.src.preprocessing.stand_in import is_tensorflows, needs_tensorflow
@@ -81,17 +80,13 @@ def _batches(space: Any, dataset: Any, names: list[str], verbose: bool) -> Itera
 def _columns(space: Any, data: Any, names: list[str], source: Source) -> Columns:
     """Return the named columns, checked against their features' dtypes."""
     source = containers.describe(data, source)
-    given = list(data) if isinstance(data, Mapping) else list(source.columns)
-    if not given:
+    if not isinstance(data, Mapping) and not len(source.columns):
         raise source.fault((), f"a {type(data).__name__}", "a dict or a table of features")
-    if missing := [name for name in names if name not in given]:
-        raise FeedError(
-            f"In {source.name}: there is no column {listed(missing)}. It has {listed(given)}."
-        )
-    return {
-        name: _column(data[name], space.features[name].dtype, replace(source, columns=[name]))
-        for name in names
-    }
+
+    def read(name: str, column: Any) -> Any:
+        return _column(column, space.features[name].dtype, replace(source, columns=[name]))
+
+    return tables.read_by_name(data, names, source, read)
 
 
 def _column(value: Any, dtype: str, source: Source) -> Any:

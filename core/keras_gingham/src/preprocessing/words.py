@@ -41,7 +41,7 @@ def text_vectorization_call(original: Any, layer: Any, texts: Any) -> Any:
     lookup._ensure_known_vocab_size()
     shape, blocks = _tokenized(layer, texts)
     found = [(lookups.ids_for(lookup, lookup.lookup_table, tokens), n) for tokens, n in blocks]
-    ids, lengths = map(np.concatenate, zip(*found or [np.zeros((2, 0), int)], strict=True))
+    ids, lengths = map(np.concatenate, zip(*found or [(np.arange(0), np.arange(0))], strict=True))
     if layer._output_mode == "int":
         padded = _padded(ids, lengths, layer._output_sequence_length, 0)
         is_one_token = layer._split is None and not np.ndim(texts) and padded.size == 1

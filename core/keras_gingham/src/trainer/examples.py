@@ -13,7 +13,7 @@ from keras.src.trainers.data_adapters.data_adapter_utils import (
 )
 
 from gingham import dtypes, feeds
-from gingham.feeds import Checked, FeedError, Source
+from gingham.feeds import Checked, FeedError, Source, containers, tables
 from keras_gingham.src.trainer import gaps
 from keras_gingham.src.trainer.class_weights import ClassWeights
 from keras_gingham.src.trainer.columns import FittedColumns
@@ -157,8 +157,14 @@ class Reader:
                 keys = specs if is_input and specs and specs.keys() <= value.keys() else value
                 return {key: read(key, value[key], specs.get(key)) for key in keys}
             by_name = len(specs) > 1 or isinstance(declared, Mapping)
-            if by_name and specs.keys() <= set(getattr(value, "columns", ())):
-                return {key: self._read(value[key], specs[key], source, rows) for key in specs}
+            columns = containers.describe(value, source).columns if by_name else ()
+            if len(columns) and (specs.keys() <= set(columns) or (is_input and len(specs) > 1)):
+                return tables.read_by_name(
+                    value,
+                    specs,
+                    source,
+                    lambda key, part: self._read(part, specs[key], source, rows),
+                )
             if isinstance(value, list | tuple) and _is_nest(value, declared, rows):
                 parts = _children(declared)
                 parts = parts if len(parts) == len(value) else [None] * len(value)

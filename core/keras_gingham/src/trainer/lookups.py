@@ -20,6 +20,7 @@ _LOOKUPS = (
     layers.Hashing,
     layers.HashedCrossing,
 )
+_STOCK_LOOKUPS = {layers.StringLookup, layers.IntegerLookup, *_LOOKUPS}
 
 
 class LookedUp(NamedTuple):
@@ -54,7 +55,10 @@ class Part(layers.Layer):
         values = dict(zip(map(id, inputs), given, strict=True))
         for node in nodes:
             args, kwargs = node.arguments.fill_in(values)
-            results = tree.flatten(node.operation(*args, **kwargs))
+            operation = node.operation
+            if type(operation) in _STOCK_LOOKUPS:  # `__call__` would take longer than they do.
+                operation = operation.call
+            results = tree.flatten(operation(*args, **kwargs))
             values.update(zip(map(id, node.outputs), results, strict=True))
         return tree.map_structure(lambda tensor: values[id(tensor)], outputs)
 
