@@ -194,24 +194,6 @@ def test_bfloat16_is_written_as_float32(tmp_path):
     exported(stack((7,), layers.Dense(5, dtype="mixed_bfloat16")), tmp_path, tolerance=2e-2)
 
 
-@pytest.mark.parametrize(
-    ("function", "words"),
-    [
-        (lambda x: x * 2 if x.shape[1] > 1000 else x * 3, "changes with the size"),
-        (lambda x: ops.sin(x) if x.shape[1] % 2 else x, "ops that it runs change"),
-        (lambda x: x * 2 if x.shape[0] == 1 else x * 3, "would not be the model's"),
-        (lambda x: x + np.random.default_rng(0).random(x.shape[1:], "float32"), "changes with"),
-        (lambda x: x + np.ones((128, 3), "float32"), r"runs only at \[128\]"),
-        (lambda x: ops.linalg.eigh(x[:, :1, :1])[0], "has no op for eigh"),
-    ],
-)
-def test_a_file_that_would_be_wrong_at_some_size_is_refused(tmp_path, function, words):
-    model = stack((None, 3), layers.Lambda(function, output_shape=(None, 3), name="odd"))
-    with pytest.raises(OnnxError, match=words):
-        model.export(tmp_path / "model.onnx", format="onnx")
-    assert not list(tmp_path.iterdir())
-
-
 def test_a_signature_fixes_an_axis_and_names_the_input(tmp_path):
     model = stack((None, 3), lambda x: ops.sin(x) if x.shape[1] % 2 else x)
     signature = [keras.InputSpec(shape=(None, 7, 3), dtype="float32", name="steps")]

@@ -32,7 +32,7 @@ def broadcast_shapes(name: str, *shapes: Shape) -> Shape:
         if any(left != right and 1 not in (left, right) for left, right in pairs):
             listed = " and ".join(map(str, shapes))
             raise ShapeError(f"{name} cannot broadcast the shapes {listed} together.")
-        result = tuple([right if left == 1 else left for left, right in pairs])
+        result = tuple([b if a == 1 else a if b == 1 else max(a, b) for a, b in pairs])
     return result
 
 

@@ -342,7 +342,7 @@ def narrow(x: Node, axis: int, start: int, count: int, step: int = 1) -> Node:
 
 def reverse(x: Node, axes: Sequence[int]) -> Node:
     for axis in axes:
-        if x.shape[axis] > 1:
+        if x.shape[axis] not in (0, 1):
             x = narrow(x, axis, x.shape[axis] - 1, x.shape[axis], -1)
     return x
 

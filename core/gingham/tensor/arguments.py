@@ -23,7 +23,7 @@ def widened(x: Tensor) -> Tensor:
 def known(value: Any, what: str) -> np.ndarray:
     """Return the values of something on which the shape of a result depends."""
     if isinstance(value, list | tuple):
-        return np.array([known(each, what) for each in value])
+        return np.array([known(each, what)[()] for each in value])
     if hasattr(value, "__gingham_tensor__") and value.__gingham_tensor__().traced_by is not None:
         raise TracingError(
             f"The shape of a result depends on the values of {what}, which are not known while a "

@@ -1,9 +1,9 @@
 """Write a function of tensors as an ONNX file, whose open axes stay open.
 
-A trace has one size for every axis. So the function is traced at many (`sampling`), each trace is
-put in ONNX's terms (`patterns`, `lowering`), and the traces are laid side by side (`alignment`).
-What differs between them must follow from the shapes of tensors by a simple formula (`extents`),
-which is what the file then computes (`writer`). Last, `verification` runs the result.
+The function is traced (`tracing`) with a number for each open axis that carries its formula
+(`extents`, `formulas`, `stand_ins`). Where Python asks about such a size (`guards`), the other
+answer is traced too (`paths`). Each trace is put in ONNX's terms (`patterns`, `lowering`) and
+written with the nodes for its formulas (`writer`, `sizes`). Last, `verification` runs the result.
 """
 
 from __future__ import annotations
@@ -17,8 +17,8 @@ import onnx
 from gingham.collector import collector_paused
 from gingham.errors import OnnxError
 from gingham.onnx.export.builder import save
-from gingham.onnx.export.lowering import lower
-from gingham.onnx.export.sampling import Sampler
+from gingham.onnx.export.paths import explore
+from gingham.onnx.export.tracing import Tracer
 from gingham.onnx.export.verification import verify
 from gingham.onnx.export.writer import write_model
 from gingham.onnx.structure import Declared
@@ -42,8 +42,7 @@ def export(
     newest = min(NEWEST_OPSET, onnx.defs.onnx_opset_version())
     if not (isinstance(opset, int) and OLDEST_OPSET <= opset <= newest):
         raise OnnxError(f"opset_version must be from {OLDEST_OPSET} to {newest}, not {opset!r}.")
-    sampler = Sampler(function, inputs, variable_names or {})
-    graphs = [lower(graph, opset) for graph in sampler.samples()]
-    model, arrays = write_model(graphs, sampler, opset, path.stem)
-    verify(model, arrays, sampler)
+    tracer = Tracer(function, inputs, variable_names or {})
+    model, arrays = write_model(explore(tracer, opset), tracer, opset, path.stem)
+    verify(model, arrays, tracer)
     save(model, arrays, path)

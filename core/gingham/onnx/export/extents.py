@@ -1,141 +1,218 @@
-"""Explain a number that differs between traces by the extents of tensors that the file has."""
+"""The size of an open axis, as Python sees it: a number that carries its formula."""
 
 from __future__ import annotations
 
-import itertools
 import math
-from collections.abc import Iterator, Sequence
+import operator
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
 
-import ml_dtypes
 import numpy as np
 
-from gingham import dtypes
+from gingham import dtypes, ops
 from gingham.dtypes import DType
-from gingham.onnx.export.builder import Builder, Fixed, Symbol, element_type, integers
-
-Series = tuple[int, ...]
-"""What one number is in each trace."""
-Formula = int | Series | tuple["str | Formula", ...]
-"""A constant, a known extent, or the name of an ONNX op followed by its operands."""
-
-_MOST_FACTORS = 3  # As in batch * height * width.
-_DIVISORS = (*range(2, 65), 128, 256, 512)  # Strides, windows and block sizes.
+from gingham.onnx.export import formulas
+from gingham.onnx.export.formulas import Formula, Number, applied, greatest, least, subtract
+from gingham.onnx.export.guards import RECORDING, RELATIONS
+from gingham.ops import Graph, Node, Spec
+from gingham.ops.graph import run_reference
+from gingham.tensor import Tensor
+from gingham.tensor.storage import Stored
 
 
-class NoFormula(Exception):
-    """A number changes with the size, but in no way that is known."""
+def formula_of(x: Any) -> Number:
+    return x.formula if type(x) is Extent else x.item() if isinstance(x, np.generic) else x + 0
 
 
-class Extents:
-    """The extents in reach of one graph's nodes, and the nodes that compute from them."""
-
-    def __init__(self, builder: Builder, outer: Extents | None = None) -> None:
-        self._builder = builder
-        self._places: dict[Series, tuple[str, int]] = dict(outer._places) if outer else {}
-        self._made: dict[Formula, Symbol] = dict(outer._made) if outer else {}
-
-    def note(self, name: str, shapes: Sequence[Sequence[int]]) -> None:
-        for axis, series in enumerate(zip(*shapes, strict=True)):
-            if len(set(series)) > 1:
-                self._places.setdefault(series, (name, axis))
-
-    def vector(self, entries: Sequence[Series | int]) -> Symbol:
-        """Return an int64 vector."""
-        formulas = [each if isinstance(each, int) else self._explain(each) for each in entries]
-        if all(isinstance(each, int) for each in formulas):
-            return integers(formulas)  # type: ignore[arg-type]
-        parts = list(map(self._emit, formulas))
-        return parts[0] if len(parts) == 1 else self._builder.add("Concat", *parts, axis=0)
-
-    def scalar(self, values: Sequence[float], dtype: DType) -> Symbol:
-        add = self._builder.add
-        if all(math.isfinite(value) and value == int(value) for value in values):
-            formula = next(self._formulas(tuple(map(int, values))), None)
-            if isinstance(formula, int):
-                return Fixed(np.array(formula, dtypes.numpy_dtype(dtype)))
-            if formula is not None:
-                return add("Cast", add("Squeeze", self._emit(formula)), to=element_type(dtype))
-        if not dtypes.is_float(dtype):
-            raise NoFormula
-        count, power, factor = self._power_law(np.array(values, "float64"), dtype)
-        wide = add("Cast", add("Squeeze", self._emit(count)), to=element_type("float64"))
-        scaled = add("Mul", add("Pow", wide, Fixed(np.array(power))), Fixed(np.array(factor)))
-        return add("Cast", scaled, to=element_type(dtype))
-
-    def _power_law(self, values: np.ndarray, dtype: DType) -> tuple[Formula, float, float]:
-        """Explain a mean's 1 / n, a deviation's sqrt(n), and the like."""
-        rounding = 2 * float(ml_dtypes.finfo(dtypes.numpy_dtype(dtype)).eps)
-        for (formula, product), power in itertools.product(self._products(), (1, -1, 0.5, -0.5)):
-            factors = values / np.array(product, "float64") ** power
-            if np.allclose(factors, factors.mean(), rtol=rounding, atol=0):
-                return formula, float(power), float(factors.mean())
-        raise NoFormula
-
-    def _explain(self, series: Series) -> Formula:
-        if (formula := next(self._formulas(series), None)) is None:
-            raise NoFormula
-        return formula
-
-    def _products(self) -> Iterator[tuple[Formula, Series]]:
-        for count in range(1, _MOST_FACTORS + 1):
-            for factors in itertools.combinations_with_replacement(self._places, count):
-                formula: Formula = factors[0]
-                for factor in factors[1:]:
-                    formula = ("Mul", formula, factor)
-                yield formula, tuple(map(math.prod, zip(*factors, strict=True)))
-
-    def _formulas(self, series: Series) -> Iterator[Formula]:
-        """Yield the formulas that give `series` in every trace, the simplest first."""
-        if len(set(series)) == 1:
-            yield series[0]
-        if series in self._places:
-            yield series
-        wanted = np.array(series, object)
-        for formula, product in self._products():
-            known = np.array(product, object)
-            low, high = known.argmin(), known.argmax()
-            slope = (wanted[high] - wanted[low]) // max(known[high] - known[low], 1)
-            if len(offsets := set(wanted - slope * known)) == 1:
-                yield _plus(formula if slope == 1 else ("Mul", formula, slope), offsets.pop())
-        for one, other in itertools.permutations(self._places, 2):
-            for name, sign in (("Add", 1), ("Sub", -1)):
-                if len(offsets := set(wanted - one - sign * np.array(other, object))) == 1:
-                    yield _plus((name, one, other), offsets.pop())
-        for extent in self._places:
-            yield from _stepwise(wanted, extent)
-
-    def _emit(self, formula: Formula) -> Symbol:
-        if isinstance(formula, int):
-            return integers([formula])
-        if formula not in self._made:
-            add = self._builder.add
-            if formula in self._places:
-                name, axis = self._places[formula]  # type: ignore[index]
-                self._made[formula] = add("Gather", add("Shape", name), integers([axis]))
-            else:
-                self._made[formula] = add(formula[0], *map(self._emit, formula[1:]))  # type: ignore[arg-type]
-        return self._made[formula]
+def example_of(x: Any) -> Any:
+    return x.example if type(x) is Extent else formula_of(x)
 
 
-def _plus(formula: Formula, offset: int) -> Formula:
-    return ("Add", formula, offset) if offset else formula
+def is_open(*groups: Iterable[Any]) -> bool:
+    return any(type(each) is Extent for group in groups for each in group)
 
 
-def _stepwise(wanted: np.ndarray, extent: Series) -> Iterator[Formula]:
-    """Limits, quotients and remainders. One that the traces leave open to doubt is not yielded."""
-    known = np.array(extent, object)
-    for name, bound, limit in (
-        ("Min", wanted.max(), np.minimum),
-        ("Max", wanted.min(), np.maximum),
-    ):
-        if (limit(known, bound) == wanted).all():
-            yield name, extent, bound
-    for divisor in _DIVISORS:
-        # The offsets for which (known + offset) // divisor is what is wanted lie between these.
-        low, high = (wanted * divisor - known).max(), ((wanted + 1) * divisor - 1 - known).min()
-        usual = [offset for offset in (0, divisor - 1) if low <= offset <= high]
-        if wanted.min() >= 0 and (low == high or len(usual) == 1):
-            yield "Div", _plus(extent, low if low == high else usual[0]), divisor
-        for sign in (1, -1):
-            if (sign * known % divisor == wanted).all():
-                yield "Mod", ("Mul", extent, sign), divisor
+def _is_number(x: Any) -> bool:
+    return isinstance(x, int | float | np.integer | np.floating)
+
+
+def computed(symbolic: Callable[..., Number], plain: Callable[..., Any], *operands: Any) -> Any:
+    if not all(map(_is_number, operands)):
+        return NotImplemented
+    example, formula = plain(*map(example_of, operands)), symbolic(*map(formula_of, operands))
+    return Extent(formula, example) if type(formula) is Formula else example
+
+
+def _method(symbolic: Callable[..., Number], plain: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *operands: computed(symbolic, plain, *operands)
+
+
+def _both_ways(symbolic: Callable[..., Number], plain: Callable[..., Any]) -> tuple[Any, Any]:
+    return _method(symbolic, plain), lambda self, other: computed(symbolic, plain, other, self)
+
+
+def _function(op: str) -> Callable[..., Any]:
+    return _method(partial(applied, op), formulas.FUNCTIONS[op])
+
+
+def _power(base: Number, exponent: Number) -> Number:
+    if formulas.is_float(base) or formulas.is_float(exponent) or least(exponent) < 0:
+        return applied("Pow", base, exponent)
+    if type(exponent) is Formula:
+        return applied("Round", applied("Pow", base, exponent))
+    return formulas.multiply(base, _power(base, exponent - 1)) if exponent else 1
+
+
+def _compared(a: Any, b: Any, relation: str) -> Any:
+    if not (_is_number(a) and _is_number(b)):
+        return NotImplemented
+    plain = RELATIONS[relation]
+    answer, gap = plain(example_of(a), example_of(b)), subtract(formula_of(a), formula_of(b))
+    if formula_of(a) == formula_of(b) or type(gap) is not Formula:  # Whatever their examples.
+        return plain(0 if type(gap) is Formula else gap, 0)
+    if not math.isfinite(example_of(a) - example_of(b)):
+        return answer
+    if relation == "Greater" and not gap.is_float:
+        gap, relation = subtract(gap, 1), "GreaterOrEqual"
+    if greatest(gap) < 0 or (least(gap) >= 0 if relation == "GreaterOrEqual" else least(gap) > 0):
+        return answer
+    if (recording := RECORDING.get()) is None:  # So that no cache takes it for its example.
+        return answer and relation != "Equal"
+    return recording.ask(gap, relation, answer)
+
+
+def _pinning(convert: Callable[[Any], Any]) -> Callable[..., Any]:
+    def method(self: Extent) -> Any:
+        if (recording := RECORDING.get()) is not None:
+            recording.pin(self.formula, self.example, convert)
+        return convert(self.example)
+
+    return method
+
+
+class Extent:
+    """It passes for an int or a float, but is no subclass: native code would read that unseen."""
+
+    __slots__ = ("example", "formula")
+
+    def __init__(self, formula: Formula, example: Any) -> None:
+        self.formula, self.example = formula, example
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self.example)
+
+    def as_node(self, dtype: DType) -> Node:
+        return Size(self.formula, dtype, self.example)()
+
+    def __repr__(self) -> str:
+        return repr(self.example)
+
+    def __format__(self, specification: str) -> str:
+        return format(self.example, specification)
+
+    def __deepcopy__(self, _: Any = None) -> Extent:
+        return self
+
+    def __eq__(self, other: object) -> Any:
+        return _compared(self, other, "Equal")
+
+    def __bool__(self) -> bool:
+        return not _compared(self, 0, "Equal")
+
+    def __gt__(self, other: Any) -> Any:
+        return _compared(self, other, "Greater")
+
+    def __lt__(self, other: Any) -> Any:
+        return _compared(other, self, "Greater")
+
+    def __ge__(self, other: Any) -> Any:
+        return _compared(self, other, "GreaterOrEqual")
+
+    def __le__(self, other: Any) -> Any:
+        return _compared(other, self, "GreaterOrEqual")
+
+    def __neg__(self) -> Any:
+        return -1 * self
+
+    def __abs__(self) -> Any:
+        return larger(self, -self)
+
+    def __divmod__(self, other: Any) -> tuple[Any, Any]:
+        return self // other, self % other
+
+    def __round__(self, digits: int | None = None) -> Any:
+        return self.rint() if digits is None else round(float(self), digits)
+
+    def astype(self, dtype: Any) -> Any:
+        return self.as_float() if np.dtype(dtype).kind == "f" else math.trunc(self)
+
+    __copy__ = __pos__ = item = __deepcopy__
+    __index__, __int__, __float__, __hash__ = map(_pinning, (operator.index, int, float, hash))
+    __add__, __radd__ = _both_ways(formulas.add, operator.add)
+    __sub__, __rsub__ = _both_ways(subtract, operator.sub)
+    __mul__, __rmul__ = _both_ways(formulas.multiply, operator.mul)
+    __floordiv__, __rfloordiv__ = _both_ways(formulas.floor_divide, operator.floordiv)
+    __mod__, __rmod__ = _both_ways(formulas.modulo, operator.mod)
+    __truediv__, __rtruediv__ = _both_ways(partial(applied, "Div"), operator.truediv)
+    __pow__, __rpow__ = _both_ways(_power, operator.pow)
+    __trunc__ = _method(formulas.truncate, math.trunc)
+    __floor__, __ceil__, as_float = map(_function, ("Floor", "Ceil", "Float"))
+    rint, sqrt, log, exp = map(_function, ("Round", "Sqrt", "Log", "Exp"))  # NumPy calls these.
+
+
+larger, smaller = _method(formulas.maximum, max), _method(formulas.minimum, min)
+
+
+@dataclass(frozen=True)
+class Size(ops.Op):
+    """A formula's value, as a scalar."""
+
+    formula: Formula
+    dtype: DType
+    example: Any = field(compare=False, repr=False)
+
+    def infer(self) -> Spec:
+        return Spec((), self.dtype)
+
+    def reference(self) -> np.ndarray:
+        value = Extent(self.formula, self.example)
+        return np.asarray(float(value) if self.formula.is_float else int(value))
+
+
+class Scalar:
+    """The graph of a tensor that is worked out from sizes, and then used as a number."""
+
+    def __init__(self, node: Node) -> None:
+        self.graph = Graph((), [node])
+
+    def __repr__(self) -> str:
+        numbers = {node: number for number, node in enumerate(self.graph.nodes)}
+        return repr([(node.op, *map(numbers.get, node.inputs)) for node in numbers])
+
+    def value(self, of: Callable[[Formula], Any]) -> Any:
+        def compute(node: Node, arrays: list[np.ndarray]) -> Any:
+            if isinstance(node.op, Size):
+                return dtypes.convert(np.asarray(of(node.op.formula)), node.dtype)
+            is_stored = isinstance(node.op, Stored)
+            return node.op.storage.array() if is_stored else run_reference(node, arrays)
+
+        return self.graph.evaluate((), compute)[0].item() + 0
+
+
+def as_number(x: Any) -> Any:
+    """Return a tensor of one element as an `Extent` if it follows from sizes, or else `x`."""
+    recording = RECORDING.get()
+    if recording is None or type(x) is not Tensor or x.storage or x.traced_by:
+        return x
+    nodes = (scalar := Scalar(x.node)).graph.nodes
+    if is_open(*[node.shape for node in nodes]) or x.size != 1:
+        return x
+    if not any(isinstance(node.op, Size) for node in nodes):
+        return x
+    formula = Formula("tensor", (scalar,), dtypes.is_float(x.dtype))
+    if len(nodes) == 1 and x.dtype in ("int32", "int64") and not nodes[0].op.formula.is_float:
+        formula = nodes[0].op.formula
+    return Extent(formula, formulas.value_of(formula, recording.sizes, {}))

@@ -10,6 +10,7 @@ from typing import Any
 from gingham import dtypes, ops
 from gingham.compiler.passes.rewrite import rewrite
 from gingham.errors import OnnxError
+from gingham.onnx.export.extents import Size
 from gingham.onnx.export.native import (
     Native,
     Pointwise,
@@ -19,14 +20,14 @@ from gingham.onnx.export.native import (
     pointwise,
     with_channels_first,
 )
-from gingham.onnx.export.patterns import WRAPPED_INDEX, Patterns, match, number
+from gingham.onnx.export.patterns import Patterns
 from gingham.onnx.layout import sink_transposes
 from gingham.ops import Graph, Node, Spec, views
 from gingham.ops.composites.resized import Resized
 from gingham.ops.composites.rows import along
 from gingham.ops.elementwise import cast, select
 from gingham.ops.indexing import clamp_index
-from gingham.ops.node import Parameter, Result, constant
+from gingham.ops.node import Result, constant
 from gingham.tensor.storage import Stored
 
 ELEMENTWISE: dict[type[ops.Op], str] = {
@@ -39,7 +40,7 @@ ELEMENTWISE: dict[type[ops.Op], str] = {
     ops.Subtract: "Sub", ops.Tanh: "Tanh", ops.Xor: "Xor",
 }  # fmt: skip
 _FINAL = (
-    *(Native, Pointwise, Result, Stored, ops.Constant, ops.Iota, ops.Cast, ops.CumulativeSum),
+    *(Native, Pointwise, Result, Size, Stored, ops.Constant, ops.Iota, ops.Cast, ops.CumulativeSum),
     *(ops.Transpose, ops.Broadcast, ops.Slice, ops.Pad, ops.Concatenate),
 )
 _WIDELY_RUN = (*dtypes.FLOATS, "int32", "int64")  # The dtypes that ONNX Runtime has all ops for.
@@ -67,7 +68,7 @@ class _Lowering:
         op, inputs = node.op, node.inputs
         match op:
             case ops.Attention():
-                return _attention(node) if self._has_attention(op) else op.in_blocks(inputs, 2**62)
+                return _attention(node) if self._has_attention(op) else op.at_once(inputs)
             case ops.Normalize() if self._opset >= (17 if op.centred else 23):
                 return _normalization(node)
             case ops.Softmax() if len(op.axes) == 1:
@@ -83,7 +84,8 @@ class _Lowering:
         return None
 
     def _has_attention(self, op: ops.Attention) -> bool:
-        return self._opset >= 23 and not (op.dropout or op.soft_cap)
+        is_filled = getattr(op, "fill", None) is not None and (op.masked or op.causal)
+        return self._opset >= 23 and not (op.dropout or op.soft_cap or is_filled)
 
     def __call__(self, node: Node) -> Node | list[Node] | None:
         op, inputs = node.op, node.inputs
@@ -104,9 +106,10 @@ class _Lowering:
             case ops.Dot():
                 return _widely_run(node) or _matrix_product(node)
             case ops.Gather():
-                return _gather(node)
+                last = inputs[0].shape[op.axis] - 1
+                return take(inputs[0], clamp_index(inputs[1], last), op.axis)
             case ops.Windows():
-                return _take(inputs[0], _window_positions(op, node.shape[op.axis]), op.axis)
+                return take(inputs[0], _window_positions(op, node.shape[op.axis]), op.axis)
             case ops.DynamicSlice():
                 return _dynamic_slice(node)
             case ops.DynamicUpdate():
@@ -207,7 +210,7 @@ def _attention(node: Node) -> list[Node]:
     y = views.reshape(y, node.spec[0].shape)
     if mask is not None:  # Runtimes differ on a query that sees no key.
         y = select(views.transpose(along("max", mask, (3,)), (0, 2, 1, 3)), y, 0)
-    return [y, *op.in_blocks(node.inputs, 2**62)[1:]]
+    return [y, *op.at_once(node.inputs)[1:]]
 
 
 def _normalization(node: Node) -> Node:
@@ -218,11 +221,7 @@ def _normalization(node: Node) -> Node:
         views.transpose(views.reshape(each, (1,) * (x.rank - each.rank) + each.shape), order)
         for each in node.inputs
     ]
-    own = (
-        affine[: 1 + op.centred]
-        if all(max(a.shape[:first], default=1) == 1 for a in affine)
-        else []
-    )
+    own = affine[: 1 + op.centred] if all(math.prod(a.shape[:first]) == 1 for a in affine) else []
     row = [
         views.broadcast(views.reshape(each, each.shape[first:]), x.shape[first:]) for each in own
     ]
@@ -240,7 +239,7 @@ def _resized(node: Node) -> Node:
         for axis in (1, 2):
             centres = 2 * cast(views.Iota(node.shape[axis])(), "int64") + 1
             halves = constant(2 * node.shape[axis], "int64")
-            x = _take(x, ops.Quotient()(centres * x.shape[axis], halves), axis)
+            x = take(x, ops.Quotient()(centres * x.shape[axis], halves), axis)
         return cast(x, node.dtype)
     settings: dict[str, Any] = {"mode": op.method.removeprefix("bi")}
     if op.antialias:
@@ -260,21 +259,9 @@ def _resized(node: Node) -> Node:
     return with_channels_first(cast(x, node.dtype), 3, node, make)
 
 
-def _take(x: Node, indices: Node, axis: int) -> Node:
+def take(x: Node, indices: Node, axis: int) -> Node:
     spec = ops.Gather(axis).infer(x, indices)
     return native("Gather", spec, x, cast(indices, _wider(indices.dtype)), axis=axis)
-
-
-def _gather(node: Node) -> Node:
-    """Ids that come straight from an input are left unclamped, so that a wrong one is an error."""
-    (table, indices), axis = node.inputs, node.op.axis
-    found = match(indices, WRAPPED_INDEX)
-    ids = found["index"] if found and number(found["extent"]) == table.shape[axis] else None
-    source = ids.inputs[0] if ids and isinstance(ids.op, ops.Cast) else ids
-    is_input = ids and source and isinstance(source.op, Parameter)
-    return _take(
-        table, ids if ids and is_input else clamp_index(indices, table.shape[axis] - 1), axis
-    )
 
 
 def _window_positions(op: ops.Windows, count: int) -> Node:
@@ -297,7 +284,7 @@ def _starts(whole: Node, shape: ops.Shape, starts: Sequence[Node]) -> list[tuple
 def _dynamic_slice(node: Node) -> Node:
     x, *starts = node.inputs
     for axis, start in _starts(x, node.shape, starts):
-        x = _take(x, views.Iota(node.shape[axis])() + start, axis)
+        x = take(x, views.Iota(node.shape[axis])() + start, axis)
     return x
 
 
@@ -307,7 +294,7 @@ def _dynamic_update(node: Node) -> Node:
     for axis, start in _starts(x, update.shape, starts):
         own = views.Iota(x.shape[axis])() - start
         clamped = clamp_index(own, update.shape[axis] - 1)
-        update = _take(update, clamped, axis)
+        update = take(update, clamped, axis)
         inside &= views.reshape(own.equals(clamped), views.positions(x.shape, axis).shape)
     return select(inside, update, x)
 

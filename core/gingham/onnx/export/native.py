@@ -22,10 +22,9 @@ class Native(Op):
 
 @dataclass(frozen=True)
 class Spatial(Native):
-    """One whose channels come first. Its padding may differ with the size, if it is always same."""
+    """One whose channels come first. Padding that changes with the size is ONNX's SAME_UPPER."""
 
     padding: Padding = ()
-    is_same: bool = False
 
 
 @dataclass(frozen=True)
@@ -59,13 +58,9 @@ def with_channels_first(x: Node, axis: int, like: Node, make: Callable[[Node, Sp
     return moved(make(moved(x, axis, 1), moved(like, axis, 1).spec), 1, axis)
 
 
-def windowed(
-    type_: str, spec: Spec, inputs: Sequence[Node], padding: Padding, **attributes: Any
-) -> Node:
-    """A convolution or a pool."""
-    steps = attributes.get("dilations") or [1] * len(padding)
-    reaches = [
-        (n - 1) * step + 1 for n, step in zip(attributes["kernel_shape"], steps, strict=True)
-    ]
-    is_same = padding == same_padding(inputs[0].shape[2:], reaches, attributes["strides"])
-    return Spatial(type_, spec, tuple(attributes.items()), padding, is_same)(*inputs)
+def is_same(
+    padding: Padding, space: Sequence[int], reaches: Sequence[int], strides: Sequence[int]
+) -> bool:
+    """Whether ONNX's SAME_UPPER gives this padding. Past its window, a stride makes that crop."""
+    is_dense = all(stride <= reach for stride, reach in zip(strides, reaches, strict=True))
+    return is_dense and padding == same_padding(space, reaches, strides)

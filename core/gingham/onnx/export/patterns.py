@@ -7,7 +7,8 @@ from dataclasses import replace
 from typing import Any
 
 from gingham import dtypes, ops
-from gingham.onnx.export.native import Spatial, pointwise, windowed, with_channels_first
+from gingham.onnx.export.extents import Size, is_open
+from gingham.onnx.export.native import Spatial, is_same, pointwise, with_channels_first
 from gingham.ops import Node, Spec, views
 from gingham.ops.node import Parameter, constant
 from gingham.tensor.windows import Padding
@@ -23,7 +24,6 @@ _CAPPED_RELU = ("select", ("less_equal", "cap", "positive"), "cap", "positive")
 _LEAKY_RELU = ("select", ("less_equal", 0, "x"), "x", ("multiply", "x", "slope"))
 _STANDARDIZED = ("multiply", ("subtract", "x", "mean"), "factor")
 _FACTOR = ("divide", "scale", ("sqrt", ("add", "variance", "epsilon")))
-WRAPPED_INDEX = ("select", ("less", "index", 0), ("add", "index", "extent"), "index")
 
 
 def match(node: Node, pattern: Any, **known: Node) -> dict[str, Node] | None:
@@ -52,7 +52,8 @@ class Patterns:
         self._fixed: set[Node] = set()  # What follows from weights and constants alone.
 
     def __call__(self, node: Node) -> Node | None:
-        if self._fixed.issuperset(node.inputs) and not isinstance(node.op, Parameter):
+        is_input = isinstance(node.op, Parameter | Size) or is_open(node.shape)
+        if self._fixed.issuperset(node.inputs) and not is_input:
             self._fixed.add(node)
         if isinstance(node.op, ops.Conv):
             return _convolution(node)
@@ -75,7 +76,7 @@ class Patterns:
 
     def _channel_axis(self, values: Node, x: Node) -> int | None:
         """Return the axis of `x`, if there is one, for which `values` are fixed numbers."""
-        axes = [axis for axis, n in enumerate(values.shape, x.rank - values.rank) if n > 1]
+        axes = [axis for axis, n in enumerate(values.shape, x.rank - values.rank) if n != 1]
         fits = values in self._fixed and len(axes) == 1 and values.rank <= x.rank
         return axes[0] if fits and axes[0] and x.shape[axes[0]] == values.size else None
 
@@ -128,11 +129,16 @@ def _convolution(node: Node) -> Node:
     cuts = [(n - 1 - low, n - 1 - high) for n, (low, high) in zip(reaches, op.padding, strict=True)]
     is_transposed = max(op.spread) > 1 and max(op.strides) == op.groups == 1
     pairs = zip(cuts, op.spread, strict=True)
-    if is_transposed and all(low >= 0 and high > -step for (low, high), step in pairs):
+    is_fixed = not is_open(*op.padding)
+    if is_transposed and is_fixed and all(low >= 0 and high > -step for (low, high), step in pairs):
         type_, padding = "ConvTranspose", tuple([(low, max(high, 0)) for low, high in cuts])
         window |= {"strides": op.spread, "output_padding": tuple([max(-h, 0) for _, h in cuts])}
         kernel = views.transpose(views.reverse(kernel, range(rank)), (rank, rank + 1, *range(rank)))
-    elif max(op.spread) > 1 or min(map(min, op.padding)) < 0:
+    elif max(op.spread) > 1 or (
+        min(map(min, op.padding)) < 0
+        if is_fixed
+        else max(op.dilations) > 1 or not is_same(op.padding, x.shape[1:-1], reaches, op.strides)
+    ):
         spans = zip(x.shape[1:-1], op.spread, op.padding, strict=True)
         shape = (x.shape[0], *[(n - 1) * step + 1 + sum(p) for n, step, p in spans], x.shape[-1])
         starts = (0, *[low for low, _ in op.padding], 0)
@@ -144,7 +150,7 @@ def _convolution(node: Node) -> Node:
         kernel = views.transpose(kernel, (rank + 1, rank, *range(rank)))
 
     def make(first: Node, spec: Spec) -> Node:
-        return windowed(type_, spec, (first, kernel), padding, **window)
+        return Spatial(type_, spec, tuple(window.items()), padding)(first, kernel)
 
     return with_channels_first(x, channels, node, make)
 
@@ -156,6 +162,8 @@ def _windows_under(node: Node, kind: str) -> tuple[Node, list[ops.Windows]] | No
     x, windows = node.inputs[0], list[ops.Windows]()
     while isinstance(x.op, ops.Windows):
         x, windows = x.inputs[0], [x.op, *windows]
+    if any(is_open((each.size, each.stride)) for each in windows):
+        return None
     if not windows or len(windows) != x.rank - 2 or windows[0].axis not in (1, 2):
         return None
     axes = tuple(range(windows[0].axis + 1, windows[0].axis + 2 * len(windows), 2))
@@ -189,16 +197,20 @@ def _pooled(
 ) -> Node | None:
     """Padding with `fill`, which takes no part in the result, becomes the pool's own."""
     first, sizes = windows[0].axis, tuple([window.size for window in windows])
+    strides = tuple([window.stride for window in windows])
     padding: Padding = ((0, 0),) * len(windows)
     if isinstance(x.op, ops.Pad) and number(x.inputs[1]) == fill:
         own = x.op.widths[first : first + len(windows)]
-        is_narrow = all(max(pair) < size for pair, size in zip(own, sizes, strict=True))
-        if not is_narrow or sum(map(sum, own)) != sum(map(sum, x.op.widths)):
+        if is_open(*own):
+            fits = is_same(own, x.inputs[0].shape[first : first + len(windows)], sizes, strides)
+        else:
+            fits = all(max(pair) < size for pair, size in zip(own, sizes, strict=True))
+        if not fits or sum(map(sum, own)) != sum(map(sum, x.op.widths)):
             return None
         x, padding = x.inputs[0], own
-    strides = tuple([window.stride for window in windows])
 
     def make(source: Node, spec: Spec) -> Node:
-        return windowed(type_, spec, [source], padding, kernel_shape=sizes, strides=strides)
+        settings = ("kernel_shape", sizes), ("strides", strides)
+        return Spatial(type_, spec, settings, padding)(source)
 
     return with_channels_first(x, x.rank - 1 if first == 1 else 1, node, make)

@@ -1,4 +1,4 @@
-"""Run what is about to be saved, at small sizes, which no trace that it was made from had."""
+"""Run what is about to be saved, beside a plain trace at the smallest sizes that there are."""
 
 from __future__ import annotations
 
@@ -10,9 +10,11 @@ import onnx
 from gingham import dtypes
 from gingham.errors import GinghamError, OnnxError
 from gingham.onnx.export.builder import stored_dtype
-from gingham.onnx.export.sampling import REMEDY, Sampler
+from gingham.onnx.export.tracing import Tracer
 from gingham.onnx.model import Model
 from gingham.ops import Graph, Node, Spec
+from gingham.ops.composites.base import decomposed
+from gingham.ops.composites.resized import Resized
 from gingham.ops.pruning import prune
 from gingham.tensor import Trace
 from gingham.tensor.evaluation import close_over
@@ -23,14 +25,18 @@ _TOLERANCES = {"bfloat16": 0.25, "float16": 0.05}
 _TOLERANCE = 2e-3
 
 
-def verify(proto: onnx.ModelProto, arrays: dict[str, np.ndarray], sampler: Sampler) -> None:
-    """Axes of one element take paths of their own through Python, so compare values there."""
-    model = Model(proto, None, arrays)
-    for graph in sampler.small_traces():
-        _compare(model, graph)
+def verify(proto: onnx.ModelProto, arrays: dict[str, np.ndarray], tracer: Tracer) -> None:
+    """Axes of one element take paths of their own through gingham, so compare values there."""
+    model, usual = Model(proto, None, arrays), tracer.usual
+    sizes = ([min(2**power, n) for n in usual] for power in range(9))
+    ones = ([1, *each[1:]] if each else each for each in sizes)
+    graphs = filter(None, map(tracer.attempt, ones if "batch" in tracer.axis_names else sizes))
+    graph = next((g for g in graphs if all(node.size for node in g.nodes)), None)
+    if graph := graph or tracer.attempt(usual):
+        _compare(model, graph, tracer.remedy)
 
 
-def _compare(model: Model, graph: Graph) -> None:
+def _compare(model: Model, graph: Graph, remedy: str) -> None:
     random = np.random.default_rng(0)
     # Ones are valid ids and masks, and these floats valid pixels.
     given = [
@@ -43,22 +49,25 @@ def _compare(model: Model, graph: Graph) -> None:
     try:
         found = _run(model, given)
     except GinghamError as error:
-        raise _mismatch(f"it would fail on {shapes} ({error})") from error
+        raise _mismatch(f"it would fail on {shapes} ({error})", remedy) from error
     used = {node.dtype for node in graph.nodes}
     tolerance = max(_TOLERANCES.get(dtype, _TOLERANCE) for dtype in used or [""])
-    expected = _evaluate(graph.inputs, graph.outputs, given)
+    plain = decomposed(graph, lambda node: not isinstance(node.op, Resized))
+    expected = _evaluate(plain.inputs, plain.outputs, given)
     for output, ours, theirs in zip(model.outputs, found, expected, strict=True):
         ours, theirs = (np.squeeze(each).astype("float64") for each in (ours, theirs))
         largest = np.abs(theirs[np.isfinite(theirs)]).max(initial=0)
         allowed = tolerance * largest + 1e-6  # An output of zeros may hold rounding errors.
         if ours.shape != theirs.shape or not np.allclose(ours, theirs, 0, allowed, equal_nan=True):
-            raise _mismatch(f"for {shapes}, its output {output.name!r} would not be the model's")
+            raise _mismatch(
+                f"for {shapes}, its output {output.name!r} would not be the model's", remedy
+            )
 
 
-def _mismatch(reason: str) -> OnnxError:
+def _mismatch(reason: str, remedy: str) -> OnnxError:
     return OnnxError(
         f"Cannot export the model to ONNX: the file is not written, since {reason}. The model may "
-        f"treat a short axis apart. {REMEDY}"
+        f"treat a short axis apart: change that. {remedy}"
     )
 
 

@@ -1,9 +1,9 @@
-"""Write aligned traces as one graph, with a formula wherever they differ."""
+"""Write traces as one graph, which computes each size that is open."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,13 +11,16 @@ import onnx
 from onnx import helper
 
 from gingham import ops
-from gingham.onnx.export.alignment import Aligned, Row, align, rows_of, size_dependent
+from gingham.errors import OnnxError
 from gingham.onnx.export.builder import Builder, Fixed, Symbol, element_type, integers, stored_dtype
-from gingham.onnx.export.extents import Extents, NoFormula, Series
-from gingham.onnx.export.lowering import ELEMENTWISE
+from gingham.onnx.export.extents import Size, formula_of, is_open
+from gingham.onnx.export.formulas import Formula, least
+from gingham.onnx.export.lowering import ELEMENTWISE, lower, refusal
 from gingham.onnx.export.native import Native, Pointwise, Spatial
-from gingham.onnx.export.sampling import Sampler
-from gingham.ops import Graph, Spec
+from gingham.onnx.export.paths import Fork
+from gingham.onnx.export.sizes import Sizes
+from gingham.onnx.export.tracing import Tracer
+from gingham.ops import Graph, Node, Spec
 from gingham.ops.graph import run_reference
 from gingham.ops.node import Result, parameter
 from gingham.tensor.storage import Storage, Stored
@@ -28,22 +31,22 @@ _MOST_GROWTH = 1024  # Folding may add so many elements. A broadcast or a mask s
 
 
 def write_model(
-    graphs: Sequence[Graph], sampler: Sampler, opset: int, name: str
+    tree: Graph | Fork, tracer: Tracer, opset: int, name: str
 ) -> tuple[onnx.ModelProto, dict[str, np.ndarray]]:
     """Return a model that lacks the data of its large tensors, and that data by name."""
-    writer, declared = _Writer(Builder(opset), sampler.weight_names), sampler.inputs
-    inputs = [writer.builder.fresh(each.name) for each in declared]
-    outputs = [writer.builder.fresh(each) for each in sampler.output_names]
-    for row, each in zip(rows_of([graph.inputs for graph in graphs]), declared, strict=True):
-        pairs = zip(_extents_of(row), each.shape or (), strict=True)
-        writer.axis_names |= {series: n for series, n in pairs if isinstance(n, str)}
-    for symbol, output in zip(writer.write(graphs, inputs), outputs, strict=True):
+    writer, graphs = _Writer(Builder(opset), tracer.weight_names), _leaves(tree)
+    writer.axis_names |= {Formula("axis", (n,)): each for n, each in enumerate(tracer.axis_names)}
+    inputs = list(map(writer.builder.fresh, tracer.input_names))
+    outputs = list(map(writer.builder.fresh, tracer.output_names))
+    for each, node in zip(inputs, graphs[0].inputs, strict=True):
+        writer.sizes.note(each, node.shape)
+    for symbol, output in zip(writer.write_tree(tree, inputs), outputs, strict=True):
         writer.builder.add_several("Identity", [symbol], [output])
     graph = helper.make_graph(
         writer.builder.nodes,
         name or "model",
-        writer.described(inputs, [graph.inputs for graph in graphs]),
-        writer.described(outputs, [graph.outputs for graph in graphs]),
+        writer.described(inputs, graphs[0].inputs),
+        writer.described(outputs, *[graph.outputs for graph in graphs]),
         writer.builder.initializers(),
     )
     opsets = [helper.make_opsetid("", opset)]
@@ -52,14 +55,16 @@ def write_model(
     return model, writer.builder.arrays
 
 
-def _extents_of(row: Row) -> list[Series]:
-    return list(zip(*[node.shape for node in row], strict=True))
-
-
-def _common(values: Sequence[Any]) -> Any:
-    if any(value != values[0] for value in values):
-        raise NoFormula
-    return values[0]
+def _leaves(tree: Graph | Fork | None) -> list[Graph]:
+    if not isinstance(tree, Fork):
+        return [] if tree is None else [tree]
+    graphs = _leaves(tree.same) + _leaves(tree.other)
+    if len({tuple([(x.rank, x.dtype) for x in graph.outputs]) for graph in graphs}) > 1:
+        raise OnnxError(
+            f"Cannot export the model to ONNX with open axes: {tree.guard.place.line} chooses by a "
+            "size between outputs of different ranks or dtypes. Give that axis a fixed size."
+        )
+    return graphs
 
 
 class _Writer:
@@ -67,75 +72,102 @@ class _Writer:
         self, builder: Builder, weight_names: Mapping[Storage, str], outer: _Writer | None = None
     ) -> None:
         self.builder, self._weight_names = builder, weight_names
-        self._extents: Extents = Extents(builder, outer._extents if outer else None)
-        self.axis_names: dict[Series, str] = outer.axis_names if outer else {}
+        self.sizes: Sizes = Sizes(builder, self._scalar, outer.sizes if outer else None)
+        self.axis_names: dict[Formula, str] = outer.axis_names if outer else {}
+        self._fixed: dict[tuple[Any, ...], Fixed] = outer._fixed if outer else {}
 
-    def write(self, graphs: Sequence[Graph], inputs: Sequence[Symbol]) -> list[Symbol]:
-        symbols: dict[Row, Any] = {}
+    def write_tree(self, tree: Graph | Fork, inputs: Sequence[Symbol]) -> list[Symbol]:
+        if not isinstance(tree, Fork):
+            return self.write(tree, inputs)
+        add, holds = self.builder.add, self.sizes.holds(tree.guard)
+        if tree.other is None:  # An index out of range is the one way in which ONNX can fail.
+            self.builder.prefix = "unsupported_size"
+            index = add("Cast", add("Not", holds), to=element_type("int64"))
+            checked = add("Gather", add("Unsqueeze", inputs[0], integers([0])), index)
+            return self.write_tree(tree.same, [checked, *inputs[1:]])
+        sides = {
+            name: self._branch(
+                lambda inner, side=side: inner.write_tree(side, inputs),  # type: ignore[misc]
+                *[graph.outputs for graph in _leaves(side)],
+            )
+            for name, side in (("then_branch", tree.same), ("else_branch", tree.other))
+        }
+        return [*self.builder.add_several("If", [holds], len(sides["then_branch"].output), **sides)]
 
-        def define(row: Row, symbol: Any) -> None:
-            symbols[row] = symbol
+    def write(self, graph: Graph, inputs: Sequence[Symbol]) -> list[Symbol]:
+        symbols: dict[Node, Any] = dict(zip(graph.inputs, inputs, strict=True))
+        for node in graph.nodes:
+            operands, self.builder.prefix = [symbols[x] for x in node.inputs], node.origin
+            symbols[node] = symbol = self._folded(node, operands) or self._node(node, operands)
             if isinstance(symbol, str):
-                self._extents.note(symbol, [node.shape for node in row])
+                self.sizes.note(symbol, node.shape)
+        return [symbols[node] for node in graph.outputs]
 
-        for row, symbol in zip(rows_of([graph.inputs for graph in graphs]), inputs, strict=True):
-            define(row, symbol)
-        for item in align(graphs):
-            operands, node = [symbols[row] for row in item.inputs], item.nodes[0]
-            self.builder.prefix = node.origin
-            try:
-                define(item.row, _folded(item.nodes, operands) or self._node(item, operands))
-            except NoFormula:
-                kind = getattr(node.op, "type", node.op.name).replace("stored", "constant")
-                raise size_dependent(node, f"one of its ops ({kind}) changes") from None
-        return [symbols[row] for row in rows_of([graph.outputs for graph in graphs])]
-
-    def described(self, names: Sequence[str], nodes: Sequence[Sequence[ops.Node]]) -> list[Any]:
+    def described(self, names: Sequence[str], *choices: Sequence[Node]) -> list[Any]:
+        """Each of `choices` has a node for each name."""
         infos = []
-        for name, row in zip(names, rows_of(nodes), strict=True):
-            shape = [
-                s[0] if len(set(s)) == 1 else self.axis_names.setdefault(s, f"{name}_axis{axis}")
-                for axis, s in enumerate(_extents_of(row))
-            ]
-            infos.append(helper.make_tensor_value_info(name, element_type(row[0].dtype), shape))
+        for name, *nodes in zip(names, *choices, strict=True):
+            shape = []
+            for axis, extents in enumerate(zip(*[node.shape for node in nodes], strict=True)):
+                extent, *others = set(map(formula_of, extents))
+                own = f"{name}_axis{axis}"
+                if not others and type(extent) is Formula:
+                    extent = self.axis_names.setdefault(extent, own)
+                shape.append(own if others else extent)
+            infos.append(helper.make_tensor_value_info(name, element_type(nodes[0].dtype), shape))
         return infos
 
-    def _node(self, item: Aligned, operands: list[Any]) -> Any:
-        nodes, add, vector = item.nodes, self.builder.add, self._extents.vector
-        node, all_ops = nodes[0], [each.op for each in nodes]
+    def _scalar(self, graph: Graph) -> Symbol:
+        return self.write(lower(graph, self.builder.opset), ())[0]
+
+    def _folded(self, node: Node, operands: list[Any]) -> Fixed | None:
+        """Compute a node of weights and constants now, unless that would make the file larger."""
+        op = node.op
+        if isinstance(op, Stored):
+            name = self._weight_names.get(op.storage, "constant")
+            return self._fixed.setdefault((op,), Fixed(op.storage.array(), name))
+        if node.has_several_results or isinstance(op, Size | Native | Pointwise):
+            return None
+        is_known = all(isinstance(each, Fixed) for each in operands)
+        if not is_known or is_open(node.shape, *_numbers_of(op)):
+            return None
+        widens = isinstance(op, ops.Cast) and node.spec.nbytes > 2 * node.inputs[0].spec.nbytes
+        if node.size > (0 if widens else sum(x.size for x in node.inputs)) + _MOST_GROWTH:
+            return None
+        if (key := (op, *operands)) not in self._fixed:  # Branches share what they both fold.
+            largest = max(operands, key=lambda each: each.array.size, default=Fixed(np.empty(0)))
+            array = run_reference(node, [each.array for each in operands])
+            self._fixed[key] = Fixed(array, largest.name)
+        return self._fixed[key]
+
+    def _node(self, node: Node, operands: list[Any]) -> Any:
+        add, vector = self.builder.add, self.sizes.vector
         match op := node.op:
-            case Stored():
-                return self._stored([each.storage for each in all_ops])
-            case ops.Constant():
-                return self._extents.scalar([each.value for each in all_ops], node.dtype)
+            case Size():
+                return self.sizes.scalar(op.formula, op.dtype)
             case ops.Iota():
-                length = self._extents.scalar([each.length for each in all_ops], "int32")
-                return add(
-                    "Range", Fixed(np.array(0, "int32")), length, Fixed(np.array(1, "int32"))
-                )
+                bounds = (0, formula_of(op.length), 1)
+                return add("Range", *[self.sizes.scalar(each, "int32") for each in bounds])
             case ops.Reshape():
-                return self._reshape(operands[0], _extents_of(item.inputs[0]), _extents_of(nodes))
+                return self._reshape(operands[0], node.inputs[0].shape, node.shape)
             case ops.Broadcast():
-                old, new = _extents_of(item.inputs[0]), _extents_of(nodes)
-                pairs = itertools.zip_longest(old[::-1], new[::-1])
+                pairs = itertools.zip_longest(node.inputs[0].shape[::-1], node.shape[::-1])
                 return add(
                     "Expand", *operands, vector([1 if a == b else b for a, b in pairs][::-1])
                 )
             case ops.Slice():
-                return self._slice(operands[0], nodes)
+                return self._slice(operands[0], node)
             case ops.Pad():
-                widths = [[pair[end] for end in (0, 1) for pair in each.widths] for each in all_ops]
-                return add("Pad", operands[0], vector(list(zip(*widths, strict=True))), operands[1])
+                widths = [pair[end] for end in (0, 1) for pair in op.widths]
+                return add("Pad", operands[0], vector(widths), operands[1])
             case Native() | Pointwise():
-                return self._native(nodes, operands)
+                return self._native(node, operands)
             case ops.Scan():
-                return self._scan(all_ops, operands)
+                return self._scan(op, operands)
             case ops.While():
-                return self._while(all_ops, operands)
+                return self._while(op, operands)
             case ops.Case():
-                branches = rows_of([each.branches for each in all_ops])
-                return self._case(branches, operands[0], operands[1:])
-        match _common(all_ops):
+                return self._case(op.branches, operands[0], operands[1:])
             case Result():
                 return operands[0][op.index]
             case ops.Cast() if stored_dtype(op.dtype) == stored_dtype(node.inputs[0].dtype):
@@ -154,99 +186,73 @@ class _Writer:
                 return add(f"Reduce{op.kind.title()}", *operands, axes=op.axes, keepdims=0)
         return add(ELEMENTWISE[type(op)], *operands)
 
-    def _stored(self, storages: list[Storage]) -> Symbol:
-        first, arrays = storages[0], [storage.array() for storage in storages]
-        if all(s is first or _are_equal(s, first) for s in storages):
-            return Fixed(arrays[0], self._weight_names.get(first, "constant"))
-        if all(array.size and (array == array.flat[0]).all() for array in arrays):
-            fill = self._extents.scalar(
-                [array.flat[0].item() for array in arrays], first.spec.dtype
-            )
-            shape = list(zip(*[array.shape for array in arrays], strict=True))
-            return self.builder.add("Expand", fill, self._extents.vector(shape))
-        if arrays[0].dtype.kind == "f" or _common([array.shape for array in arrays])[1:]:
-            raise NoFormula
-        sizes = self._extents.vector(list(zip(*[a.ravel().tolist() for a in arrays], strict=True)))
-        return self.builder.add("Cast", sizes, to=element_type(first.spec.dtype))
+    def _reshape(self, x: Symbol, old: Sequence[int], new: Sequence[int]) -> Symbol:
+        """A 0 keeps an extent, and one may be -1 if the others are never 0."""
+        opened = [axis for axis, n in enumerate(new) if is_open([n])]
+        changed = [axis for axis in opened if tuple(old[axis : axis + 1]) != (new[axis],)]
+        shape = [0 if axis in opened and axis not in changed else n for axis, n in enumerate(new)]
+        empty = [axis for axis, n in enumerate(new) if least(formula_of(n)) < 1]
+        inferred = next((axis for axis in changed if set(empty) <= {axis}), None)
+        if inferred is not None:
+            shape[inferred] = -1
+        elif any(axis in changed or axis not in opened for axis in empty):
+            settings = {"allowzero": 1} if self.builder.opset >= 14 else {}
+            return self.builder.add("Reshape", x, self.sizes.vector(new), **settings)
+        return self.builder.add("Reshape", x, self.sizes.vector(shape))
 
-    def _reshape(self, x: Symbol, old: list[Series], new: list[Series]) -> Symbol:
-        if not all(map(min, new)):  # Then 0 must mean itself.
-            return self.builder.add("Reshape", x, self._extents.vector(new), allowzero=1)
-        varying = [axis for axis, series in enumerate(new) if len(set(series)) > 1]
-        kept = [axis for axis in varying if old[axis : axis + 1] == [new[axis]]]
-        changed = [axis for axis in varying if axis not in kept]
-        for inferred in changed or [
-            len(new)
-        ]:  # Any one of them may be left to follow from the size.
-            shape = [0 if a in kept else -1 if a == inferred else s for a, s in enumerate(new)]
-            try:
-                return self.builder.add("Reshape", x, self._extents.vector(shape))
-            except NoFormula:
+    def _slice(self, x: Symbol, node: Node) -> Symbol:
+        bounds, op = [], node.op
+        picks = zip(op.starts, op.shape, op.steps, node.inputs[0].shape, strict=True)
+        for axis, (start, count, step, extent) in enumerate(picks):
+            if (start, count, step) == (0, extent, 1):
                 continue
-        raise NoFormula
-
-    def _slice(self, x: Symbol, nodes: Row) -> Symbol:
-        bounds = []
-        for axis in range(nodes[0].rank):
-            wholes = [range(node.inputs[0].shape[axis]) for node in nodes]
-            picks = [
-                range(n.op.starts[axis], _END * n.op.steps[axis], n.op.steps[axis])[: n.shape[axis]]
-                for n in nodes
-            ]
-            if picks != wholes:
-                step = _common([pick.step for pick in picks if len(pick) > 1] or [1])
-                bounds.append((*_bounds(wholes, picks, step), axis, step))
+            stop = start + count * step
+            if step < 0:  # Counted from the end, since -1 would be the last element.
+                start, stop = start - extent, stop - extent
+            bounds.append((start, _END if step > 0 and stop == extent else stop, axis, step))
         if not bounds:
             return x
-        return self.builder.add("Slice", x, *map(self._extents.vector, zip(*bounds, strict=True)))
+        return self.builder.add("Slice", x, *map(self.sizes.vector, zip(*bounds, strict=True)))
 
-    def _native(self, nodes: Row, operands: list[Symbol]) -> Symbol:
-        op = nodes[0].op
-        attributes = dict(_common([(each.op.type, each.op.attributes) for each in nodes])[1])
-        if isinstance(op, Spatial) and op.padding:
-            if all(each.op.padding == op.padding for each in nodes):
-                attributes["pads"] = [pair[end] for end in (0, 1) for pair in op.padding]
-            elif all(each.op.is_same for each in nodes) and op.type != "ConvTranspose":
-                attributes["auto_pad"] = "SAME_UPPER"
-            else:
-                raise NoFormula
+    def _native(self, node: Node, operands: list[Symbol]) -> Symbol:
+        op, attributes = node.op, dict(node.op.attributes)
+        if is_open(*[x if isinstance(x, tuple) else [x] for x in attributes.values()]):
+            raise refusal(node, f"a setting of its {op.type} changes with an open axis. Fix that.")
+        if isinstance(op, Spatial) and is_open(*op.padding):
+            attributes["auto_pad"] = "SAME_UPPER"
+        elif isinstance(op, Spatial) and op.padding:
+            attributes["pads"] = [pair[end] for end in (0, 1) for pair in op.padding]
         if op.type == "Resize":
-            operands = [*operands, "", "", self._extents.vector(_extents_of(nodes))]
+            operands = [*operands, "", "", self.sizes.vector(node.shape)]
         if op.type == "TopK":  # Its count is an input, and its second output has the positions.
-            operands = [*operands, self._extents.vector(_extents_of(nodes)[-1:])]
+            operands = [*operands, self.sizes.vector(node.shape[-1:])]
             return self.builder.add_several("TopK", operands, 2, **attributes)[1]
         return self.builder.add(op.type, *operands, **attributes)
 
-    def _subgraph(
-        self, graphs: Sequence[Graph], captured: Sequence[Symbol], is_counted: bool = False
+    def _branch(
+        self, write: Callable[[_Writer], Sequence[Symbol]], *outputs: Sequence[Node]
     ) -> onnx.GraphProto:
-        """Write a body whose last inputs are the outer graph's own values.
-
-        If it `is_counted`, it takes the number of the turn first, as the body of a Loop does.
-        """
         inner = _Writer(Builder(self.builder.opset, self.builder), self._weight_names, self)
-        count = len(graphs[0].inputs) - len(captured)
-        names = [inner.builder.fresh("body_input") for _ in range(count)]
-        results = [
-            inner.builder.add("Identity", x) for x in inner.write(graphs, [*names, *captured])
-        ]
-        inputs = inner.described(names, [graph.inputs[:count] for graph in graphs])
-        if is_counted:
-            turn = inner.builder.fresh("turn")
-            inputs.insert(0, helper.make_tensor_value_info(turn, element_type("int64"), []))
-        outputs = inner.described(results, [graph.outputs for graph in graphs])
-        return helper.make_graph(inner.builder.nodes, inner.builder.fresh("body"), inputs, outputs)
+        results = [inner.builder.add("Identity", x) for x in write(inner)]
+        described = inner.described(results, *outputs)
+        return helper.make_graph(inner.builder.nodes, inner.builder.fresh("body"), [], described)
 
-    def _scan(self, scans: list[ops.Scan], operands: list[Symbol]) -> list[str]:
-        op = scans[0]
-        _common([(s.carries, s.sequences, s.reverse, len(s.body.outputs)) for s in scans])
+    def _subgraph(self, graph: Graph, captured: Sequence[Symbol]) -> onnx.GraphProto:
+        """Write a body whose last inputs are the outer graph's own values."""
+        count = len(graph.inputs) - len(captured)
+        names = [self.builder.fresh("body_input") for _ in range(count)]
+        body = self._branch(lambda inner: inner.write(graph, [*names, *captured]), graph.outputs)
+        body.input.extend(self.described(names, graph.inputs[:count]))
+        return body
+
+    def _scan(self, op: ops.Scan, operands: list[Symbol]) -> list[str]:
         carries, sequences, invariants = op.split(operands)
-        bodies, stacks = [each.body for each in scans], len(op.body.outputs) - op.carries
+        body, stacks = op.body, len(op.body.outputs) - op.carries
         if not sequences:  # A Scan takes its length from a sequence, so count the turns in one.
-            length = self._extents.scalar([each.length for each in scans], "int64")
+            length = self.sizes.scalar(formula_of(op.length), "int64")
             sequences = [self.builder.add("Range", integers(0), length, integers(1))]
-            bodies = [_with_unused_input(body, op.carries) for body in bodies]
-        settings = {"num_scan_inputs": len(sequences), "body": self._subgraph(bodies, invariants)}
+            body = _with_unused_input(body, op.carries)
+        settings = {"num_scan_inputs": len(sequences), "body": self._subgraph(body, invariants)}
         if op.reverse:
             settings["scan_input_directions"] = [1] * len(sequences)
             settings |= {"scan_output_directions": [1] * stacks} if stacks else {}
@@ -254,68 +260,30 @@ class _Writer:
             "Scan", carries + sequences, op.carries + stacks, **settings
         )
 
-    def _while(self, loops: list[ops.While], operands: list[Symbol]) -> list[Symbol]:
-        count = _common([each.carries for each in loops])
-        body = self._subgraph([each.body for each in loops], operands[count:], is_counted=True)
+    def _while(self, op: ops.While, operands: list[Symbol]) -> list[Symbol]:
+        count = op.carries
+        body = self._subgraph(_with_unused_input(op.body, 0), operands[count:])  # For the turn.
         lasts = self.builder.add_several("Loop", ["", *operands[:count]], count - 1, body=body)
         return [Fixed(np.array(False)), *lasts]
 
-    def _case(self, branches: list[Any], index: Symbol, operands: list[Symbol]) -> list[Any]:
+    def _case(self, branches: Sequence[Graph], index: Symbol, operands: list[Symbol]) -> list[Any]:
         """Choose between the last branch and, in the same way, all those before it."""
         *earlier, last = branches
         if not earlier:
             return self.write(last, operands)
-        inner = _Writer(Builder(self.builder.opset, self.builder), self._weight_names, self)
-        results = [inner.builder.add("Identity", x) for x in inner._case(earlier, index, operands)]
-        outputs = inner.described(results, [graph.outputs for graph in last])
         bodies = {
             "then_branch": self._subgraph(last, operands),
-            "else_branch": helper.make_graph(inner.builder.nodes, "earlier", [], outputs),
+            "else_branch": self._branch(lambda w: w._case(earlier, index, operands), last.outputs),
         }
         is_last = self.builder.add("GreaterOrEqual", index, Fixed(np.array(len(earlier), "int32")))
-        return self.builder.add_several("If", [is_last], len(outputs), **bodies)
+        return self.builder.add_several("If", [is_last], len(last.outputs), **bodies)
 
 
-def _are_equal(one: Storage, other: Storage) -> bool:
-    return one.spec == other.spec and one.array().tobytes() == other.array().tobytes()
-
-
-def _folded(nodes: Row, operands: list[Any]) -> Fixed | None:
-    """Compute a node of weights and constants now, unless that would make the file larger."""
-    node = nodes[0]
-    is_known = all(isinstance(each, Fixed) for each in operands) and not node.has_several_results
-    if not is_known or isinstance(node.op, Stored | Native | Pointwise):
-        return None
-    widens = isinstance(node.op, ops.Cast) and node.spec.nbytes > 2 * node.inputs[0].spec.nbytes
-    is_larger = node.size > (0 if widens else sum(x.size for x in node.inputs)) + _MOST_GROWTH
-    if is_larger or any(each.op != node.op for each in nodes):
-        return None
-    largest = max(operands, key=lambda each: each.array.size, default=Fixed(np.empty(0)))
-    return Fixed(run_reference(node, [each.array for each in operands]), largest.name)
-
-
-def _bounds(
-    wholes: list[range], picks: list[range], step: int
-) -> tuple[Series | int, Series | int]:
-    """Return a slice's start and stop: as Python's constants if any do, and else for each trace."""
-    sign = 1 if step > 0 else -1
-    stops = [pick[-1] + sign if pick else pick.start for pick in picks]
-    pairs = list(zip(wholes, picks, stops, strict=True))
-    starts = [pick.start - shift for whole, pick, _ in pairs for shift in (0, len(whole))]
-    ends = [
-        stop + sign * n - shift for w, _, stop in pairs for shift in (0, len(w)) for n in (0, 1)
-    ]
-
-    def fits(start: Series | int, stop: Series | int) -> bool:
-        firsts, lasts = ([n] * len(picks) if isinstance(n, int) else n for n in (start, stop))
-        return [w[a:b:step] for w, a, b in zip(wholes, firsts, lasts, strict=True)] == picks
-
-    firsts: list[Series | int] = [*dict.fromkeys(starts), tuple([pick.start for pick in picks])]
-    lasts: list[Series | int] = [sign * _END, *dict.fromkeys(ends), tuple(stops)]
-    for start, stop in itertools.product(firsts, lasts):
-        if fits(start, stop):
-            return start, stop
-    raise NoFormula
+def _numbers_of(op: ops.Op) -> list[Sequence[int]]:
+    """Return the settings that can be open while the result's shape is not."""
+    if isinstance(op, ops.Slice):
+        return [op.starts, op.steps]
+    return [*op.widths] if isinstance(op, ops.Pad) else []
 
 
 def _with_unused_input(body: Graph, position: int) -> Graph:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Literal
 
 from gingham.ops.composites.base import Composite
@@ -11,16 +12,19 @@ from gingham.ops.node import Node, Spec
 
 @dataclass(frozen=True)
 class Resized(Composite):
-    """The second input, which is the first, `(batch, height, width, channels)`, at another size.
+    """Images, `(batch, height, width, channels)`, at another `size`.
 
     Pixels' centres lie at halves, and what falls outside the image has no weight.
     """
 
     method: Literal["nearest", "bilinear", "bicubic"]
     antialias: bool
+    size: tuple[int, ...]
+    definition_of: Callable[[Node], Node] = field(compare=False, repr=False)
+    """Called only if it is needed, since its weights are for one size."""
 
-    def infer(self, images: Node, resized: Node) -> Spec:
-        return resized.spec
+    def infer(self, images: Node) -> Spec:
+        return Spec((images.shape[0], *self.size, images.shape[3]), images.dtype)
 
-    def decompose(self, images: Node, resized: Node) -> Node:
-        return resized
+    def decompose(self, images: Node) -> Node:
+        return self.definition_of(images)

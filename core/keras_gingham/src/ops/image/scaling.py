@@ -13,9 +13,10 @@ import numpy as np
 from gingham import dtypes, ops
 from gingham.dtypes import DType
 from gingham.errors import ShapeError
+from gingham.ops import Node
 from gingham.ops.composites.resized import Resized
 from gingham.ops.reductions import accumulator
-from gingham.tensor import Tensor, apply, is_tracing, scalar, untraced
+from gingham.tensor import Tensor, Trace, apply, is_tracing, scalar, untraced
 from gingham.tensor.arithmetic import maximum, where
 from gingham.tensor.context import context
 from gingham.tensor.evaluation import SMALL_OP
@@ -138,20 +139,34 @@ def resize(
     if crop_to_aspect_ratio or pad_to_aspect_ratio:
         batch = _to_aspect_ratio(batch, size, fill_value if pad_to_aspect_ratio else None)
     dtype = batch.dtype if interpolation == "nearest" else dtypes.promote(batch.dtype, float)
+    how = {"size": size, "interpolation": interpolation, "antialias": bool(antialias)}
+    if context.is_exporting and not interpolation.startswith("lanczos"):
+        op = Resized(interpolation, bool(antialias), size, functools.partial(_as_nodes, **how))  # type: ignore[arg-type]
+        batch = apply(op, batch if interpolation == "nearest" else batch.astype(accumulator(dtype)))
+    else:
+        batch = _resized(batch, **how)
+    return layout.restore(batch.astype(dtype))
+
+
+def _as_nodes(images: Node, **how: Any) -> Node:
+    with Trace().running() as trace:
+        return _resized(Tensor(images, trace), **how).node
+
+
+def _resized(batch: Tensor, size: tuple[int, ...], interpolation: str, antialias: bool) -> Tensor:
     # Rows are fetched whole, which is cheap, so that pass gets the larger of the two images.
     order = (1, 2) if size[0] < batch.shape[1] else (2, 1)
     changing = {axis: batch.shape[axis] for axis in order if batch.shape[axis] != size[axis - 1]}
-    given, batch, wide = batch, _on_common_canvas(batch, changing), accumulator(dtype)
+    wide = accumulator(dtypes.promote(batch.dtype, float))
+    batch = _on_common_canvas(batch, changing)
     for axis, old in changing.items():
         new = size[axis - 1]
         if interpolation == "nearest":
             batch = _nearest(batch, axis, old, new)
         else:
-            taps = _resizing_taps(old, new, interpolation, bool(antialias), wide)
+            taps = _resizing_taps(old, new, interpolation, antialias, wide)
             batch = _blend(batch, axis, taps[0], taps[1], wide)
-    if context.is_exporting and not interpolation.startswith("lanczos"):
-        batch = apply(Resized(interpolation, bool(antialias)), given, batch)  # type: ignore[arg-type]
-    return layout.restore(batch.astype(dtype))
+    return batch
 
 
 def _on_common_canvas(batch: Tensor, axes: Container[int]) -> Tensor:

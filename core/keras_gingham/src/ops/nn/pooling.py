@@ -11,6 +11,7 @@ from gingham import dtypes, ops
 from gingham.errors import ShapeError
 from gingham.ops.views import replaced
 from gingham.tensor import Tensor, apply, arithmetic, as_tensor, scalar
+from gingham.tensor.arguments import positions
 from gingham.tensor.windows import windows
 from keras_gingham.src.ops.core import convert_to_tensor
 from keras_gingham.src.ops.nn.geometry import padding_for, per_axis, spatial_axes
@@ -93,7 +94,7 @@ def adaptive_average_pool(x: Tensor, output_size: Any, data_format: str | None =
     for axis, count in zip(axes, per_axis("output_size", output_size, len(axes)), strict=True):
         bins, lengths = _bins(x, axis, count)
         trailing = (1,) * (x.ndim - axis - 1)
-        is_own = np.arange(max(lengths)) < lengths[:, None]
+        is_own = positions(bins.shape[axis + 1]) < as_tensor(lengths[:, None], "int32")
         total = arithmetic.where(is_own.reshape(is_own.shape + trailing), bins, 0).sum(axis + 1)
-        x = total / lengths.reshape(count, *trailing)
+        x = total / as_tensor(lengths.reshape(count, *trailing), total.dtype)
     return x

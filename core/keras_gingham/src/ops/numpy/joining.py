@@ -13,6 +13,7 @@ from gingham.errors import ShapeError
 from gingham.ops.views import replaced
 from gingham.tensor import Tensor, apply, arithmetic
 from gingham.tensor.arithmetic import normalize_axis
+from gingham.tensor.context import context
 from keras_gingham.src.ops.core import convert_to_tensor
 from keras_gingham.src.ops.numpy.operands import (
     along,
@@ -127,11 +128,23 @@ def pad(x: Any, pad_width: Any, mode: str = "constant", constant_values: Any = N
         fill = convert_to_tensor(0 if constant_values is None else constant_values, x.dtype)
         return _pad_constant(x, widths, fill) if any(map(any, widths)) else x
     for axis, (before, after) in enumerate(widths):
-        if before or after:
+        if (before or after) and context.is_exporting:
+            x = apply(ops.Gather(axis), x, _mirrored(x.shape[axis], before, after, mode))
+        elif before or after:
             sources = np.pad(np.arange(x.shape[axis]), (before, after), mode)  # type: ignore[call-overload]
             ends = sources[:before], sources[len(sources) - after :]
             x = concatenate([*_runs(x, axis, ends[0]), x, *_runs(x, axis, ends[1])], axis)
     return x
+
+
+def _mirrored(extent: int, before: int, after: int, mode: str) -> Tensor:
+    """Return the source of each element of a padded axis, by a formula for any extent."""
+    places = positions(before + extent + after) - before
+    if mode in ("edge", "wrap"):
+        return places % extent if mode == "wrap" else places  # A gather takes the nearest end.
+    last = 2 * extent - 1 if mode == "symmetric" else max(2 * extent - 2, 1)
+    places = places % (last + (mode == "symmetric"))
+    return arithmetic.minimum(places, last - places)
 
 
 def _pad_constant(x: Tensor, widths: Any, fill: Tensor) -> Tensor:
