@@ -1,7 +1,7 @@
 """Time gingham beside ONNX Runtime on the same .onnx files, and compare their answers.
 
-Each model is the path of a file, or the name of a workload, which is exported first. Open axes get
-a batch of 1 and the given length.
+Each model is the path of a file, such as onnx_files.py makes, or the name of a workload, which is
+exported first. Open axes get a batch of 1 and the given length.
 """
 
 import argparse
@@ -43,15 +43,26 @@ PAUSE = 0.2  # Until the other's threads have stopped spinning.
 
 
 def feed_for(model, length: int) -> dict[str, np.ndarray]:
+    """Text has random ids and an empty cache. Speech has half as many, and no noise."""
     random, feed = np.random.default_rng(0), {}
+    is_speech = {"scales", "speed"} & {each.name for each in model.inputs}
+    length //= 2 if is_speech else 1
+    known = {"scales": [0, 1, 0], "input_lengths": [length], "speed": [1]}
     for each in model.inputs:
-        shape = [n if isinstance(n, int) else length if a else 1 for a, n in enumerate(each.shape)]
+        opened = 0 if each.name.startswith("past") else length
+        shape = [n if isinstance(n, int) else opened if a else 1 for a, n in enumerate(each.shape)]
         if "float" in each.dtype:
-            values = random.random(shape)
+            values = random.random(shape) if each.name != "style" else random.normal(0, 0.1, shape)
         else:
-            values = random.integers(0, 1000, shape) if "input" in each.name else np.ones(shape)
-        feed[each.name] = values.astype(each.dtype)
+            values = random.integers(16, 60, shape) if "input" in each.name else np.ones(shape)
+        feed[each.name] = np.asarray(known.get(each.name, values), each.dtype)
     return feed
+
+
+def difference(ours: np.ndarray, theirs: np.ndarray) -> float:
+    if ours.shape != theirs.shape:
+        return np.nan
+    return np.abs(ours - theirs).max(initial=0) / np.abs(theirs).max(initial=1e-30)
 
 
 def seconds_of(call, budget: float) -> list[float]:
@@ -76,7 +87,7 @@ def compare(path: Path, given: argparse.Namespace, folder: Path) -> float:
     feed = feed_for(model, given.length)
     calls = [lambda: model.run(feed), lambda: session.run(None, feed)]
     pairs = zip(*[call() for call in calls], strict=True)
-    error = max(np.abs(ours - theirs).max() / np.abs(theirs).max() for ours, theirs in pairs)
+    error = np.max([difference(*pair) for pair in pairs])
     times = [[], []]
     for _ in range(ROUNDS):
         for own, call in zip(times, calls, strict=True):

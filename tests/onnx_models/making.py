@@ -10,7 +10,8 @@ onnxruntime.set_default_logger_severity(4)
 
 
 def parsed(text, opset=21, **weights):
-    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["" : {opset}]> {text}')
+    imports = f'"" : {opset}' + ', "com.microsoft" : 1' * ("com.microsoft" in text)
+    model = onnx.parser.parse_model(f"<ir_version: 10, opset_import: [{imports}]> {text}")
     model.graph.initializer.extend(onnx.numpy_helper.from_array(a, n) for n, a in weights.items())
     return model
 

@@ -38,7 +38,7 @@ def test_all_that_is_unsupported_is_listed_with_its_nodes():
         [second] b = Det (x)
         [fused] c = com.example.Fused (x)
         [padding] e = Pad <mode = "spiral"> (x, x)
-        [narrow] d = Cast <to = 22> (e)
+        [narrow] d = Cast <to = 18> (e)
     }"""
     with pytest.raises(OnnxError) as caught:
         load(parsed(text))
@@ -46,8 +46,9 @@ def test_all_that_is_unsupported_is_listed_with_its_nodes():
         "  - the op Det: node 'first', node 'second'",
         "  - the op com.example.Fused: node 'fused'",
         "  - Pad with mode='spiral': node 'padding'",
-        "  - the type int4: the Cast node 'narrow'",
+        "  - the type float8e4m3fnuz: the Cast node 'narrow'",
         "  - the type string: the input 'words'",
+        "A plugin can add an op: see docs/onnx.md.",
     ]
 
 

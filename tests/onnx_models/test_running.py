@@ -95,7 +95,7 @@ def test_convolutions_agree_and_keep_their_channels_last():
 def test_shape_arithmetic_is_folded_and_attention_is_found():
     model = assert_agrees(ATTENTION, tokens(2, 5), tokens(1, 1), tokens(3, 17))
     kinds = {type(node.op) for node in graph_of(model, tokens(2, 5)).nodes}
-    assert ops.Attention in kinds
+    assert any(issubclass(kind, ops.Attention) for kind in kinds)
     assert ops.Concatenate not in kinds
 
 

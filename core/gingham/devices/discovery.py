@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import cache
 from importlib.metadata import EntryPoint, entry_points
+from typing import Any
 
 import pluggy
 
@@ -34,6 +35,7 @@ class Plugins:
         self._manager.add_hookspecs(hooks)
         self._found: dict[str, DeviceRegistrar] = {}
         self._kernels: dict[str, dict[type[Op], HandwrittenKernel]] = {}
+        self.onnx_ops: dict[str, Callable[..., Any]] = {}
         self._entries: dict[str, EntryPoint] = {}
         self._skipped: list[Unavailable] = []
         self.add(REFERENCE, interpreter)
@@ -66,6 +68,7 @@ class Plugins:
             raise ValueError(f"another plugin is already named {name!r}")
         known_ops = set(REGISTRY)
         kernels: list[tuple[type[Op], str, HandwrittenKernel]] = []
+        onnx_ops: dict[str, Callable[..., Any]] = {}
 
         def register_kernel(
             op: type[Op],
@@ -80,11 +83,13 @@ class Plugins:
             self._manager.check_pending()  # A misspelt hook would otherwise just never run.
             self._call(name, "register_ops", register_op)
             self._call(name, "register_kernels", register_kernel)
+            self._call(name, "register_onnx_ops", onnx_ops.__setitem__)
         except BaseException:
             self._manager.unregister(name=name)
             for op_name in set(REGISTRY) - known_ops:
                 del REGISTRY[op_name]
             raise
+        self.onnx_ops |= onnx_ops
         for op, family, kernel in kernels:
             self._kernels.setdefault(family, {})[op] = kernel
 

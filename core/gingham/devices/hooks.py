@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 import pluggy
 
@@ -48,6 +49,11 @@ def register_devices(register: DeviceRegistrar) -> None:
 @hookspec
 def register_ops(register: Callable[[type[Op]], object]) -> None:
     """Add ops to the registry, so that the conformance kit and other plugins know them."""
+
+
+@hookspec
+def register_onnx_ops(register: Callable[[str, Callable[..., Any]], None]) -> None:
+    """Add ONNX ops that gingham lacks: `register("domain.Name", function_of_tensors)`."""
 
 
 @hookspec

@@ -13,5 +13,22 @@ except ModuleNotFoundError as error:
 from gingham.errors import OnnxError
 from gingham.onnx import backend
 from gingham.onnx.model import Model, load
+from gingham.onnx.session import (
+    ExecutionMode,
+    GraphOptimizationLevel,
+    InferenceSession,
+    SessionOptions,
+    get_available_providers,
+)
 
-__all__ = ["Model", "OnnxError", "backend", "load"]
+__all__ = [
+    "ExecutionMode",
+    "GraphOptimizationLevel",
+    "InferenceSession",
+    "Model",
+    "OnnxError",
+    "SessionOptions",
+    "backend",
+    "get_available_providers",
+    "load",
+]

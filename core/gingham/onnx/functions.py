@@ -10,7 +10,8 @@ import onnx
 from onnx import helper
 
 from gingham.errors import OnnxError
-from gingham.onnx.reading import ELEMENT_TYPES, Reader
+from gingham.onnx.elements import ELEMENT_TYPES
+from gingham.onnx.reading import Reader
 from gingham.onnx.structure import Call, Value, needed_for
 from gingham.tensor import Tensor
 

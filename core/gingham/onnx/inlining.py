@@ -47,6 +47,7 @@ def _renamed(call: Call, names: dict[str, str], given: dict[str, Any]) -> Call:
                 tuple([replace(each, name=names[each.name]) for each in value.outputs]),
                 {names[own]: tensor for own, tensor in value.constants.items()},
                 tuple([_renamed(each, names, given) for each in value.calls]),
+                {names[own]: number for own, number in value.narrow.items()},
             )
         elif not isinstance(value, Reference):
             attributes[name] = value

@@ -16,10 +16,12 @@ from gingham.errors import OnnxError, warn
 from gingham.feeds import FeedError, FeedWarning, IdRange, Source
 from gingham.feeds.faults import first_index
 from gingham.onnx import stages
-from gingham.onnx.reading import Reader, constant, parse
-from gingham.onnx.structure import Declared, Value
+from gingham.onnx.elements import constant
+from gingham.onnx.preparing import lay_out_weights
+from gingham.onnx.reading import Reader, parse
+from gingham.onnx.structure import Declared, Metadata, Value
 from gingham.onnx.support import require_support
-from gingham.tensor import Tensor, as_tensor, trees
+from gingham.tensor import Tensor, as_tensor
 from gingham.tensor.context import context
 from gingham.tensor.jit import Traced
 
@@ -57,6 +59,19 @@ class Model:
         self._accepted = {each.name: each for each in self._body.inputs}
         self.inputs = [each for each in self._body.inputs if each.name not in self._body.constants]
         self.outputs = list(self._body.outputs)
+        texts = proto.producer_name, proto.graph.name, proto.domain, proto.doc_string
+        custom = {each.key: each.value for each in proto.metadata_props}
+        version = proto.model_version if proto.HasField("model_version") else 2**63 - 1
+        self.metadata = Metadata(*texts, proto.graph.doc_string, version, custom)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle has the weights, and nothing that was compiled."""
+        return vars(self) | {"_stages": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        lay_out_weights(self._body)
+        self._stages = stages.Stages(self._body)
 
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(map(str, each)) for each in (self.inputs, self.outputs))
@@ -79,12 +94,10 @@ class Model:
             results = self._stages.run(given.values, given.check_ids)
         else:
             results = stages.inlined(self._body, given.values)
-        if outputs:
-            results = [results[names.index(name)] for name in outputs]
+        chosen = list(map(names.index, outputs)) if outputs else range(len(names))
         if given.has_tensors or context.scope is not None:
-            return results
-        leaves, structure = trees.flatten(results)
-        return trees.unflatten(structure, map(Tensor.numpy, leaves))
+            return [results[index] for index in chosen]
+        return [_as_arrays(self.outputs[index], results[index]) for index in chosen]
 
     def traces(self, feed: Mapping[str, Any]) -> list[tuple[Traced, list[np.ndarray]]]:
         """Run, and return each stage's graph with its arguments. It is for gingham's commands."""
@@ -141,6 +154,8 @@ class _Feed:
             if dtypes.is_float(tensor.dtype) and not dtypes.is_float(dtype):
                 raise FeedError(f"The input {declared} was given a tensor of {tensor.dtype}.")
             return tensor.astype(dtype)
+        if declared.narrow and getattr(value, "dtype", np.dtype(int)).kind == "V":
+            value = value.astype(declared.dtype)
         checked = self._checked[declared.name] = feeds.check(value, source, declared.dtype)
         array = dtypes.convert(checked.take(...), declared.dtype or checked.dtype)
         if array.dtype.kind == "f" and np.isnan(array.min(initial=0)):
@@ -162,6 +177,14 @@ class _Feed:
                     f"The inputs {other!r} and {declared.name!r} share their first axis, {axis!r}, "
                     f"but were given {rows} and {shape[0]} rows."
                 )
+
+
+def _as_arrays(declared: Declared, value: Value) -> Any:
+    if not isinstance(value, Tensor):
+        return value and [_as_arrays(declared, each) for each in value]
+    if declared.narrow:
+        return value.numpy().astype(onnx.helper.tensor_dtype_to_np_dtype(declared.narrow))
+    return value.numpy()
 
 
 def _is_tensor(value: Any) -> bool:

@@ -16,16 +16,11 @@ from onnx import AttributeProto, TensorProto, helper, numpy_helper
 from gingham import dtypes
 from gingham.dtypes import DType
 from gingham.errors import OnnxError
+from gingham.onnx.elements import DTYPES, NARROW_RANGES, constant
 from gingham.onnx.inlining import Function, Reference, inlined
+from gingham.onnx.preparing import lay_out_weights, with_narrow_types
 from gingham.onnx.structure import Body, Call, Declared, needed_for
-from gingham.ops import views
-from gingham.tensor import Tensor
-from gingham.tensor.storage import Storage
 
-ELEMENT_TYPES: dict[DType, int] = {
-    name: helper.np_dtype_to_tensor_dtype(dtypes.numpy_dtype(name)) for name in dtypes.ALL
-}
-DTYPES = {number: name for name, number in ELEMENT_TYPES.items()}
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
 _STANDARD_DOMAINS = ("", "ai.onnx")
 
@@ -42,11 +37,6 @@ def parse(data: bytes, name: str) -> onnx.ModelProto:
     if not (model.graph.output and model.opset_import):
         raise OnnxError(f"{fault}: it lacks a graph or an opset. Download or export it again.")
     return model
-
-
-def constant(array: np.ndarray) -> Tensor:
-    """Return a tensor that takes the array over, in its own dtype."""
-    return Tensor(Storage.of_array(np.asarray(array)))
 
 
 def opsets_of(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
@@ -78,8 +68,8 @@ class Reader:
                 functions[op] = reader.function(defined.pop(op))
                 pending.append(functions[op].body)
                 pending += [x for x in functions[op].defaults.values() if isinstance(x, Body)]
-        body = inlined(body, functions)
-        _lay_out_kernels(body)
+        body = with_narrow_types(inlined(body, functions), {})
+        lay_out_weights(body)
         if body.captured:
             names = ", ".join(map(repr, body.captured))
             raise OnnxError(f"The graph is broken: nothing in it gives {names}.")
@@ -96,7 +86,9 @@ class Reader:
         for name, proto in stored:
             place = f"the tensor {name!r}" + (f" of {users[name]}" if name in users else "")
             constants[name] = constant(self._array(proto, place))
-        return Body(inputs, outputs, constants, calls)
+        narrow = {each.name: each.narrow for each in inputs if each.narrow}
+        narrow |= {x.name: x.data_type for x in graph.initializer if x.data_type in NARROW_RANGES}
+        return Body(inputs, outputs, constants, calls, narrow)
 
     def function(self, proto: onnx.FunctionProto) -> Function:
         reader = Reader({**self._opsets, **opsets_of(proto.opset_import)}, self._path, self._data)
@@ -130,7 +122,9 @@ class Reader:
             case AttributeProto.GRAPH:
                 return self.body(value)
             case AttributeProto.TENSOR | AttributeProto.SPARSE_TENSOR:
-                return constant(self._array(value, place))
+                tensor = constant(self._array(value, place))
+                vars(tensor)["narrow"] = _narrow(attribute.t.data_type)
+                return tensor
             case AttributeProto.STRING:
                 return value.decode(errors="replace")
             case AttributeProto.STRINGS:
@@ -154,8 +148,8 @@ class Reader:
             held = held.optional_type.elem_type
         if is_sequence := held.HasField("sequence_type"):
             held = held.sequence_type.elem_type
-        if (kind := held.WhichOneof("value")) not in (None, "tensor_type"):
-            self.unsupported_types.append((kind.removesuffix("_type"), place))
+        if (form := held.WhichOneof("value")) not in (None, "tensor_type"):
+            self.unsupported_types.append((form.removesuffix("_type"), place))
         tensor = held.tensor_type
         extents = [
             each.dim_value
@@ -165,9 +159,8 @@ class Reader:
         ]
         shape = tuple(extents) if tensor.HasField("shape") else None
         dtype = self._dtype(tensor.elem_type, place)
-        return Declared(
-            info.name, dtype, shape, "sequence" if is_sequence else "tensor", is_optional
-        )
+        kind: Any = "sequence" if is_sequence else "tensor"
+        return Declared(info.name, dtype, shape, kind, is_optional, _narrow(tensor.elem_type))
 
     def _array(self, proto: TensorProto | onnx.SparseTensorProto, place: str) -> np.ndarray:
         if isinstance(proto, onnx.SparseTensorProto):
@@ -182,7 +175,7 @@ class Reader:
             held = self._data.get(proto.name)
             return self._external(proto, dtype, place) if held is None else held
         try:
-            return np.require(numpy_helper.to_array(proto), requirements="A")
+            return np.require(numpy_helper.to_array(proto), dtypes.numpy_dtype(dtype), "A")
         except ValueError as error:
             raise OnnxError(f"The data of {place} does not fill its shape: {error}.") from None
 
@@ -191,6 +184,8 @@ class Reader:
         file = self._data_file(entries.get("location", ""), place)
         count, offset = math.prod(proto.dims), entries.get("offset", "0")
         size = count * dtypes.itemsize(dtype)
+        if limits := NARROW_RANGES.get(proto.data_type):
+            size = -(-count * (limits[1] - limits[0]).bit_length() // 8)
         if not offset.isdecimal() or entries.get("length", "0") not in ("0", str(size)):
             raise OnnxError(f"The offset or the length that the model gives for {place} is wrong.")
         if (found := file.stat().st_size) < (end := int(offset) + size):
@@ -198,6 +193,10 @@ class Reader:
                 f"The external data file {file} is truncated: it has {found:,} bytes, and {place} "
                 f"ends at {end:,}. Download or export it again."
             )
+        if limits:
+            packed = np.fromfile(file, "uint8", size, offset=int(offset)).tobytes()
+            whole = TensorProto(dims=proto.dims, data_type=proto.data_type, raw_data=packed)
+            return self._array(whole, place)
         return np.fromfile(file, dtypes.numpy_dtype(dtype), count, offset=int(offset)).reshape(
             tuple(proto.dims)
         )
@@ -224,6 +223,10 @@ class Reader:
         return file
 
 
+def _narrow(element_type: int) -> int:
+    return element_type if element_type in NARROW_RANGES else 0
+
+
 def _op_name(domain: str, name: str, overload: str) -> str:
     name = name if domain in _STANDARD_DOMAINS else f"{domain}.{name}"
     return f"{name}:{overload}" if overload else name
@@ -239,19 +242,3 @@ def _in_order(calls: list[Call]) -> list[Call]:
         return [calls[index] for index in graphlib.TopologicalSorter(needs).static_order()]
     except graphlib.CycleError as error:
         raise OnnxError(f"The graph is broken: {calls[error.args[1][0]]} needs itself.") from None
-
-
-def _lay_out_kernels(body: Body) -> None:
-    kernels = {name for call in body.calls if call.op == "Conv" for name in call.inputs[1:2]}
-    for name in kernels.intersection(body.constants):
-        if (storage := body.constants[name].storage) and math.prod(storage.spec.shape[2:]) > 1:
-            body.constants[name] = _as_kernel(storage.array())
-    for inner in [each for call in body.calls for each in call.bodies]:
-        _lay_out_kernels(inner)
-
-
-def _as_kernel(array: np.ndarray) -> Tensor:
-    """Return a convolution's weights as a view of memory in the order that `ops.Conv` reads."""
-    order = (*range(2, array.ndim), 1, 0)
-    stored = constant(np.ascontiguousarray(array.transpose(order)))
-    return Tensor(views.transpose(stored.node, [order.index(axis) for axis in range(array.ndim)]))

@@ -10,7 +10,8 @@ from typing import TypeGuard
 from gingham.errors import DeviceError, OnnxError, OutOfRangeError, ShapeError, TracingError
 from gingham.onnx import functions
 from gingham.onnx.limits import Effort
-from gingham.onnx.operators import OPERATORS
+from gingham.onnx.operators import operator_for
+from gingham.onnx.operators.integers import Quantized
 from gingham.onnx.structure import Body, Call, Value
 from gingham.ops.node import ORIGIN
 from gingham.tensor import Tensor
@@ -36,7 +37,7 @@ class Scope:
 
     def apply(self, call: Call) -> None:
         operands = [self.values[name] if name else None for name in call.inputs]
-        compute = self._half_formula if _is_half_formula(call, operands) else self._results
+        compute = self._half_formula if self._is_half_formula(call, operands) else self._results
         token = ORIGIN.set(call.name)
         try:
             results = compute(call, operands)
@@ -54,9 +55,13 @@ class Scope:
         for name, result in zip(call.outputs, results, strict=False):
             self.values[name] = _folded(result) if is_constant else result
 
+    def _is_half_formula(self, call: Call, operands: list[Value]) -> bool:
+        goes_on = call.op == "Softmax" and call.inputs[0] in self._unrounded
+        return goes_on or (call.op in _FORMULA_OPS and _is_half(operands[0]))
+
     def _half_formula(self, call: Call, operands: list[Value]) -> Sequence[Value]:
         wide = [
-            self._unrounded.get(name, widened(x)) if _is_half(x) else x
+            self._unrounded.get(name, _folded(widened(x))) if _is_half(x) else x
             for name, x in zip(call.inputs, operands, strict=True)
         ]
         (result,) = self._results(call, wide)
@@ -65,7 +70,7 @@ class Scope:
         return [result.astype("float16")]
 
     def _results(self, call: Call, operands: list[Value]) -> Sequence[Value]:
-        if operator := OPERATORS.get(call.op):
+        if operator := operator_for(call.op):
             attributes = {
                 name: Subgraph(value, self, call) if isinstance(value, Body) else value
                 for name, value in call.attributes.items()
@@ -83,14 +88,12 @@ def _is_half(value: Value) -> TypeGuard[Tensor]:
     return isinstance(value, Tensor) and value.dtype == "float16"
 
 
-def _is_half_formula(call: Call, operands: list[Value]) -> bool:
-    return call.op in _FORMULA_OPS and _is_half(operands[0])
-
-
 def _folded(value: Value) -> Value:
     if not isinstance(value, Tensor) or value.traced_by or value.is_taped:
         return value
-    return Tensor(value.computed()) if value.size <= _MOST_FOLDED else value
+    if value.size > _MOST_FOLDED or Quantized.behind(value):
+        return value
+    return Tensor(value.computed())
 
 
 @dataclass(frozen=True)

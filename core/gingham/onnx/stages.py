@@ -19,9 +19,9 @@ from gingham.errors import OutOfRangeError, TracingError
 from gingham.feeds import IdRange
 from gingham.feeds.gathers import id_ranges
 from gingham.onnx.cropping import crop
+from gingham.onnx.elements import constant
 from gingham.onnx.layout import sink_transposes
-from gingham.onnx.operators import OPERATORS, ValueNeeded
-from gingham.onnx.reading import constant
+from gingham.onnx.operators import ValueNeeded, operator_for
 from gingham.onnx.scope import Scope
 from gingham.onnx.structure import Body, Call, Value
 from gingham.ops import Graph, Node
@@ -123,7 +123,7 @@ def _advance(body: Body, stage: Stage, scope: Scope, start: int) -> None:
     """Apply the calls up to the first that cannot be traced, and end the stage there."""
     for position, call in enumerate(body.calls[start:], start):
         operands = {name: scope.values[name] for name in call.reads}
-        operator = OPERATORS.get(call.op)
+        operator = operator_for(call.op)
         if operator and (operator.is_random or (operator.on_host and _is_traced(operands))):
             stage.stop, stage.on_host = position + 1, call
             return
@@ -143,7 +143,7 @@ def inlined(body: Body, values: Values) -> list[Value]:
     """Apply a graph as part of the caller's own trace or gradient."""
     first_serial, scope = next_serial(), Scope(body.constants | values)
     for call in body.calls:
-        if context.trace and (operator := OPERATORS.get(call.op)) and operator.is_random:
+        if context.trace and (operator := operator_for(call.op)) and operator.is_random:
             raise TracingError(f"Inside a compiled function, {call} would draw its numbers once.")
         try:
             with dtypes.keeping_64_bits():

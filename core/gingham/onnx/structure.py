@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from gingham.dtypes import DType
@@ -23,10 +23,24 @@ class Declared:
     shape: tuple[int | str | None, ...] | None  # None if even the rank is open.
     kind: Literal["tensor", "sequence"] = "tensor"
     is_optional: bool = False
+    narrow: int = 0  # The element type, if it has under eight bits.
 
     def __str__(self) -> str:
         extents = ["..."] if self.shape is None else ["?" if n is None else n for n in self.shape]
         return f"{self.name!r}: {self.dtype}[{', '.join(map(str, extents))}]"
+
+
+@dataclass(frozen=True)
+class Metadata:
+    """What a file says of itself, under ONNX Runtime's names."""
+
+    producer_name: str
+    graph_name: str
+    domain: str
+    description: str
+    graph_description: str
+    version: int
+    custom_metadata_map: dict[str, str]
 
 
 @dataclass(frozen=True)
@@ -62,6 +76,8 @@ class Body:
     outputs: tuple[Declared, ...]
     constants: dict[str, Tensor]
     calls: tuple[Call, ...]
+    narrow: dict[str, int] = field(default_factory=dict)
+    """The element types of the inputs and constants that have under eight bits."""
 
     @cached_property
     def captured(self) -> list[str]:

@@ -6,10 +6,10 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from gingham.errors import OnnxError
-from gingham.onnx.operators import EXPANDED, OPERATORS
+from gingham.onnx.operators import EXPANDED, operator_for
 from gingham.onnx.structure import Body, Call
 
-NEWEST_OPSET = 28  # A later one may change what an op means.
+NEWEST_OPSET = 29  # A later one may change what an op means.
 _PLACES_SHOWN = 24  # One for each layer of a large transformer. More would bury the other faults.
 
 
@@ -23,7 +23,11 @@ def require_support(body: Body, unsupported_types: list[tuple[str, str]], name: 
         places[f"the type {type_name}"].append(place)
     if places:
         lines = [f"  - {fault}: {_listed(where)}" for fault, where in places.items()]
-        raise OnnxError("\n".join([f"gingham cannot run {name}. It does not support:", *lines]))
+        lacks_op = any(fault.startswith("the op ") for fault in places)
+        advice = ["A plugin can add an op: see docs/onnx.md."] * lacks_op
+        raise OnnxError(
+            "\n".join([f"gingham cannot run {name}. It does not support:", *lines, *advice])
+        )
 
 
 def _listed(places: list[str]) -> str:
@@ -32,7 +36,7 @@ def _listed(places: list[str]) -> str:
 
 
 def _faults(call: Call, is_top_level: bool) -> Iterator[str]:
-    operator = OPERATORS.get(call.op)
+    operator = operator_for(call.op)
     if operator is None and call.op not in EXPANDED:
         yield f"the op {call.op}"
     if "." not in call.op and not 1 <= call.opset <= NEWEST_OPSET:

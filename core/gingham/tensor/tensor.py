@@ -254,7 +254,7 @@ def _of_open_sizes(value: Any, dtype: DType | None) -> Tensor | None:
         return None
     dtype = dtype or dtypes.promote(*[cell.__class__ for cell in cells.flat])
     if not cells.ndim:
-        return scalar(cells[()], dtype)
+        return scalar(cells.item(), dtype)
     parts = [scalar(cell, dtype).reshape(1) for cell in cells.flat]
     return apply(ops.Concatenate(0), *parts).reshape(cells.shape)
 

@@ -7,7 +7,7 @@ import itertools
 import math
 import random
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gingham.errors import OnnxError
 from gingham.onnx.export.extents import Extent
@@ -55,7 +55,7 @@ class _Explorer:
 
     def run(self, sizes: Sizes) -> _Run | None:
         """Trace with `sizes` as the example. Return None if the model does not take them."""
-        extents = [Extent(Formula("axis", (number,)), n) for number, n in enumerate(sizes)]
+        extents: Any = [Extent(Formula("axis", (number,)), n) for number, n in enumerate(sizes)]
         while True:
             recording, failure = Recording(sizes), None
             token = RECORDING.set(recording)

@@ -3,24 +3,28 @@
 from gingham.onnx.operators import (  # noqa: F401
     control,
     convolution,
+    detection,
     elementwise,
     host,
     indexing,
     layers,
+    microsoft,
     quantization,
     recurrent,
     reductions,
     resampling,
     shapes,
+    signals,
 )
-from gingham.onnx.operators.registry import OPERATORS, ValueNeeded
+from gingham.onnx.operators.registry import ValueNeeded, operator_for
 
 EXPANDED = frozenset(
     {"AffineGrid", "BlackmanWindow", "CausalConvWithState", "CenterCropPad", "HammingWindow"}
-    | {"DynamicQuantizeLinear", "HannWindow", "LinearAttention", "MeanVarianceNormalization"}
+    | {"GeGLU", "GroupedMatMul", "LogCumSumExp", "Pack", "Unpack"}
+    | {"HannWindow", "LinearAttention", "MeanVarianceNormalization"}
     | {"Mish", "NegativeLogLikelihoodLoss", "RotaryEmbedding", "Shrink"}
     | {"SoftmaxCrossEntropyLoss", "Softsign", "SwiGLU", "Swish", "ThresholdedRelu"}
 )
 """The ops that are left to their definitions in the standard, as functions of other ops."""
 
-__all__ = ["EXPANDED", "OPERATORS", "ValueNeeded"]
+__all__ = ["EXPANDED", "ValueNeeded", "operator_for"]

@@ -14,11 +14,11 @@ from typing import Any
 import numpy as np
 
 from gingham.errors import GinghamError, LimitError, OutOfRangeError, ShapeError
+from gingham.onnx.elements import constant
 from gingham.onnx.limits import MOST_TURNS, TooLarge
 from gingham.onnx.operators.indexing import checked
 from gingham.onnx.operators.registry import ValueNeeded, integer, integers, operator, values
 from gingham.onnx.operators.shapes import concatenate, full, split_by, stack
-from gingham.onnx.reading import constant
 from gingham.onnx.structure import Call, Value
 from gingham.tensor import Tensor, arrays, cond, scalar, scan, while_loop
 

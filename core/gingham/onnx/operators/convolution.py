@@ -5,10 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
 from gingham import dtypes, ops
 from gingham.onnx.operators.indexing import scatter_elements
+from gingham.onnx.operators.integers import Quantized, can_convolve, convolved
 from gingham.onnx.operators.registry import integers, operator
 from gingham.onnx.operators.shapes import full
 from gingham.onnx.structure import Call
@@ -74,11 +75,9 @@ class _Window:
         return view, tuple([2 * axis for axis in axes])
 
 
-@operator("Conv")
-def conv(
+def convolution_op(
     x: Tensor,
     kernel: Tensor,
-    bias: Tensor | None = None,
     *,
     auto_pad: AutoPad = "NOTSET",
     dilations: PerAxis = None,
@@ -86,10 +85,19 @@ def conv(
     kernel_shape: PerAxis = None,
     pads: PerAxis = None,
     strides: PerAxis = None,
-) -> Tensor:
+) -> ops.Conv:
     window = _Window.of(kernel.shape[2:], strides, dilations, pads).padded(auto_pad, x.shape[2:])
-    op = ops.Conv(window.strides, window.padding, window.dilations, (1,) * (x.ndim - 2), group)
-    y = apply(op, channels_last(x), kernel.transpose(*range(2, kernel.ndim), 1, 0))
+    return ops.Conv(window.strides, window.padding, window.dilations, (1,) * (x.ndim - 2), group)
+
+
+@operator("Conv", like=convolution_op)
+def conv(x: Tensor, kernel: Tensor, bias: Tensor | None = None, **window: Any) -> Tensor:
+    op, codes = convolution_op(x, kernel, **window), [*map(Quantized.behind, (x, kernel))]
+    if codes[0] and codes[1] and can_convolve(*codes):
+        factor = widened(codes[0].scale.reshape(())) * codes[1].scale.flatten()
+        y = (convolved(op, codes[0], codes[1]).astype("float32") * factor).astype(x.dtype)
+    else:
+        y = apply(op, channels_last(x), kernel.transpose(*range(2, kernel.ndim), 1, 0))
     return channels_first(y if bias is None else y + bias)
 
 
@@ -198,13 +206,13 @@ def lp_pool(
     return channels_first((view.sum(inner) ** (1 / p)).astype(x.dtype))
 
 
-def _global_pool(kind: str, x: Tensor) -> Tensor:
+def global_pool(kind: str, x: Tensor) -> Tensor:
     return channels_first(arithmetic.reduce(kind, channels_last(x), range(1, x.ndim - 1), True))
 
 
-operator("GlobalAveragePool")(lambda x: _global_pool("mean", x))
-operator("GlobalMaxPool")(lambda x: _global_pool("max", x))
-operator("GlobalLpPool", since=2)(lambda x, p=2: _global_pool("sum", abs(x) ** p) ** (1 / p))
+operator("GlobalAveragePool")(lambda x: global_pool("mean", x))
+operator("GlobalMaxPool")(lambda x: global_pool("max", x))
+operator("GlobalLpPool", since=2)(lambda x, p=2: global_pool("sum", abs(x) ** p) ** (1 / p))
 
 
 @operator("MaxUnpool")

@@ -11,8 +11,8 @@ import ml_dtypes
 import numpy as np
 
 from gingham import dtypes, ops
+from gingham.onnx.elements import DTYPES, NARROW_RANGES
 from gingham.onnx.operators.registry import operator
-from gingham.onnx.reading import DTYPES
 from gingham.tensor import Tensor, apply, arithmetic, arrays, functions
 from gingham.tensor.arguments import widened
 from gingham.tensor.arithmetic import where
@@ -21,7 +21,8 @@ from gingham.tensor.storage import Storage
 _PRIMITIVES: dict[str, type[ops.Op]] = {
     "Abs": ops.Abs, "Add": ops.Add, "And": ops.And, "BitwiseAnd": ops.And, "BitwiseNot": ops.Not,
     "BitwiseOr": ops.Or, "BitwiseXor": ops.Xor, "Ceil": ops.Ceil, "Cos": ops.Cos,
-    "Equal": ops.Equal, "Erf": ops.Erf, "Exp": ops.Exp, "Floor": ops.Floor, "Less": ops.Less,
+    "Equal": ops.Equal, "Erf": ops.Erf, "Exp": ops.Exp, "Expm1": ops.Expm1,
+    "Log1p": ops.Log1p, "Floor": ops.Floor, "Less": ops.Less,
     "LessOrEqual": ops.LessEqual, "Log": ops.Log, "Mul": ops.Multiply, "Neg": ops.Negative,
     "Not": ops.Not, "Or": ops.Or, "Relu": ops.Relu, "Round": ops.Round, "Sigmoid": ops.Sigmoid,
     "Sin": ops.Sin, "Sqrt": ops.Sqrt, "Sub": ops.Subtract, "Tanh": ops.Tanh, "Where": ops.Select,
@@ -144,12 +145,18 @@ def converted(x: Tensor, dtype: dtypes.DType, saturate: int = 1) -> Tensor:
 @operator("Cast", since=6)
 def cast(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
     """`round_mode` is for float8e8m0, which is refused."""
+    if to in NARROW_RANGES:  # Only the low bits are kept.
+        least, greatest = NARROW_RANGES[to]
+        return (((x.astype("int64") - least) & (greatest - least)) + least).astype(DTYPES[to])
     return converted(x, DTYPES[to], saturate)
 
 
 @operator("CastLike")
-def cast_like(x: Tensor, other: Tensor, *, saturate: int = 1, round_mode: str = "up") -> Tensor:
-    return converted(x, other.dtype, saturate)
+def cast_like(
+    x: Tensor, other: Tensor, *, saturate: int = 1, round_mode: str = "up", to: int = 0
+) -> Tensor:
+    """`to` is set as the file is loaded, if `other` is of a narrow type."""
+    return cast(x, to=to) if to else converted(x, other.dtype, saturate)
 
 
 @operator("BitCast")

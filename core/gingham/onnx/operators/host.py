@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from gingham import dtypes
+from gingham.onnx.elements import DTYPES, constant
 from gingham.onnx.operators.indexing import checked
-from gingham.onnx.operators.registry import integer, operator, values
-from gingham.onnx.reading import DTYPES, constant
+from gingham.onnx.operators.registry import operator, values
 from gingham.onnx.structure import Call
 from gingham.tensor import Tensor, arrays
 
@@ -39,39 +39,6 @@ def unique(x: Tensor, *, axis: int | None = None, sorted: int = 1) -> tuple[Tens
     order = np.arange(len(firsts)) if sorted else np.argsort(firsts)
     parts = firsts[order], np.argsort(order)[inverse.ravel()], counts[order]
     return constant(np.take(found, order, axis)), *map(_indices, parts)
-
-
-@operator("NonMaxSuppression", on_host=True)
-def suppress(
-    boxes: Tensor,
-    scores: Tensor,
-    most: Tensor | None = None,
-    most_overlap: Tensor | None = None,
-    least_score: Tensor | None = None,
-    *,
-    center_point_box: int = 0,
-) -> Tensor:
-    one, other = np.split(values(boxes), 2, -1)
-    if center_point_box:
-        one, other = one - other / 2, one + other / 2
-    lows, highs, all_scores = np.minimum(one, other), np.maximum(one, other), values(scores)
-    limit = 0 if most_overlap is None else values(most_overlap).item()
-    floor = -np.inf if least_score is None else values(least_score).item()
-    chosen = []
-    for batch, label in np.ndindex(all_scores.shape[:2]):
-        own, low, high = all_scores[batch, label], lows[batch], highs[batch]
-        areas, left = (high - low).prod(-1), np.flatnonzero(own > floor)
-        left = left[np.argsort(-own[left], kind="stable")]
-        for _ in range(min(0 if most is None else integer(most), len(left))):
-            if not len(left):
-                break
-            best, left = left[0], left[1:]
-            chosen.append((batch, label, best))
-            sides = np.minimum(high[left], high[best]) - np.maximum(low[left], low[best])
-            shared = sides.clip(0).prod(-1)
-            with np.errstate(invalid="ignore"):  # Boxes of no area suppress nothing.
-                left = left[~(shared / (areas[left] + areas[best] - shared) > limit)]
-    return _indices(np.reshape(chosen, (-1, 3)))
 
 
 def _generator(call: Call, seed: float | None) -> np.random.Generator:

@@ -10,7 +10,7 @@ from typing import Any, Literal
 from gingham import dtypes, ops
 from gingham.errors import ShapeError
 from gingham.onnx.operators.registry import integer, operator
-from gingham.onnx.operators.shapes import unsqueeze
+from gingham.onnx.operators.shapes import full, unsqueeze
 from gingham.tensor import Tensor, apply, arithmetic, arrays
 from gingham.tensor.arguments import positions
 from gingham.tensor.arithmetic import normalize_axis, where
@@ -18,7 +18,7 @@ from gingham.tensor.checks import require_index, require_length, require_start
 from gingham.tensor.context import untraced
 from gingham.tensor.subscripts import flat_index, wrap_index
 
-Reduction = Literal["none", "add", "mul", "max", "min"]
+Reduction = Literal["none", "add", "mul", "max", "min", "mean"]
 _SCATTERS: dict[str, Any] = {"none": "replace", "add": "sum", "mul": "prod"}
 
 
@@ -67,8 +67,13 @@ def gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
     return apply(ops.Gather(), *_rows(x, indices, batch_dims))
 
 
-def _scatter(reduction: str) -> ops.Op:
-    return ops.Scatter(_SCATTERS.get(reduction, reduction))
+def _scattered(reduction: str, x: Tensor, places: Tensor, updates: Tensor) -> Tensor:
+    if reduction != "mean":
+        return apply(ops.Scatter(_SCATTERS.get(reduction, reduction)), x, places, updates)
+    ones = [full(each.shape, 1, x.dtype) for each in (x, updates)]  # `x` counts as one.
+    counts = _scattered("add", ones[0], places, ones[1])
+    sums = _scattered("add", x, places, updates)
+    return sums / counts if dtypes.is_float(x.dtype) else sums // counts
 
 
 @operator("Scatter", "ScatterElements")
@@ -76,14 +81,14 @@ def scatter_elements(
     x: Tensor, indices: Tensor, updates: Tensor, *, axis: int = 0, reduction: Reduction = "none"
 ) -> Tensor:
     places = _element_positions(x, indices, axis)
-    return apply(_scatter(reduction), x.flatten(), places, updates).reshape(x.shape)
+    return _scattered(reduction, x.flatten(), places, updates).reshape(x.shape)
 
 
 @operator("ScatterND")
 def scatter_nd(
     x: Tensor, indices: Tensor, updates: Tensor, *, reduction: Reduction = "none"
 ) -> Tensor:
-    return apply(_scatter(reduction), *_rows(x, indices), updates).reshape(x.shape)
+    return _scattered(reduction, *_rows(x, indices), updates).reshape(x.shape)
 
 
 @operator("TensorScatter")

@@ -7,12 +7,12 @@ from typing import Any
 
 from gingham import ops
 from gingham.errors import OnnxError
+from gingham.onnx.elements import DTYPES
 from gingham.onnx.operators.convolution import channels_first, channels_last
 from gingham.onnx.operators.registry import operator, values
 from gingham.onnx.operators.shapes import concatenate, full
-from gingham.onnx.reading import DTYPES
 from gingham.onnx.structure import Call
-from gingham.tensor import Tensor, apply, arithmetic, arrays, functions, scalar
+from gingham.tensor import Tensor, apply, arithmetic, arrays, as_tensor, functions
 from gingham.tensor.arguments import widened
 from gingham.tensor.windows import windows
 
@@ -34,7 +34,7 @@ def batch_normalization(
     if x.ndim == 1 or (x.ndim > 2 and not spatial):
         rows = x.reshape(len(x), math.prod(x.shape[1:]))
         flat = [each.flatten() for each in (scale, offset, mean, variance)]
-        settings = {"epsilon": epsilon, "momentum": momentum}
+        settings: Any = {"epsilon": epsilon, "momentum": momentum}
         y, *rest = batch_normalization(rows, *flat, **settings, training_mode=training_mode)
         return y.reshape(x.shape), *rest
     wide, running = channels_last(widened(x)), []
@@ -135,6 +135,41 @@ def dropout(
     return x, full(x.shape, 1, "bool" if call.opset >= 10 else x.dtype)
 
 
+def by_head(x: Tensor, heads: int) -> Tensor:
+    """Return `[batch, time, head, depth]`, from heads that are side by side or come before time."""
+    if x.ndim == 3:
+        return x.reshape(*x.shape[:2], heads, x.shape[2] // heads)
+    return arrays.swapaxes(x, 1, 2)
+
+
+def attended(
+    *heads: Tensor,
+    bias: Tensor | None = None,
+    mask: Tensor | None = None,
+    offset: Tensor | int | None = None,
+    scale: float | None = None,
+    soft_cap: float = 0.0,
+    sinks: Tensor | None = None,
+) -> Tensor:
+    """With an `offset`, it is causal. `sinks` has a score for each head that joins its softmax."""
+    op = ops.Attention(
+        1 / math.sqrt(heads[0].shape[3]) if scale is None else scale,
+        causal=offset is not None,
+        biased=bias is not None,
+        masked=mask is not None,
+        has_offset=isinstance(offset, Tensor) or bool(offset),
+        soft_cap=soft_cap,
+    )
+    bias = None if bias is None else bias.astype(widened(heads[0]).dtype)
+    extras = [x.reshape(*[1] * (4 - x.ndim), *x.shape) for x in (bias, mask) if x is not None]
+    extras += [as_tensor(offset, "int32")] if op.has_offset else []
+    y, peak, inverse_sum = apply(op, *heads, *extras)
+    if sinks is None:
+        return y
+    share = 1 / (1 + functions.exp(widened(sinks)[:, None] - peak) * inverse_sum)
+    return (y * arrays.swapaxes(share, 1, 2)[..., None]).astype(y.dtype)
+
+
 @operator("Attention")
 def attention(
     query: Tensor,
@@ -156,9 +191,6 @@ def attention(
     softmax_precision: int = 0,
     call: Call,
 ) -> Any:
-    def by_head(x: Tensor, heads: int) -> Tensor:
-        return x.reshape(*x.shape[:2], heads, -1) if x.ndim == 3 else arrays.swapaxes(x, 1, 2)
-
     rank, past = query.ndim, 0 if past_key is None else past_key.shape[2]
     query = by_head(query, q_num_heads)
     key, value = by_head(key, kv_num_heads), by_head(value, kv_num_heads)
@@ -174,19 +206,9 @@ def attention(
     ):
         return NotImplemented
 
-    extras = [] if mask is None else [mask.reshape(*[1] * (4 - mask.ndim), *mask.shape)]
     is_masked = mask is not None and mask.dtype == "bool"
-    extras = [x if is_masked else x.astype(widened(query).dtype) for x in extras]
-    op = ops.Attention(
-        1 / math.sqrt(query.shape[3]) if scale is None else scale,
-        causal=bool(is_causal),
-        biased=bool(extras) and not is_masked,
-        masked=is_masked,
-        has_offset=bool(is_causal and past),
-        soft_cap=softcap,
-    )
-    y = apply(op, query, key, value, *extras, *([scalar(past, "int32")] if op.has_offset else []))[
-        0
-    ]
+    extra = {"mask" if is_masked else "bias": mask}
+    offset = past if is_causal else None
+    y = attended(query, key, value, **extra, offset=offset, scale=scale, soft_cap=softcap)
     y = y.reshape(*y.shape[:2], -1) if rank == 3 else arrays.swapaxes(y, 1, 2)
     return y, arrays.swapaxes(key, 1, 2), arrays.swapaxes(value, 1, 2)

@@ -5,33 +5,25 @@ from __future__ import annotations
 from typing import Any
 
 from gingham import dtypes
-from gingham.onnx.operators.convolution import conv
+from gingham.onnx.elements import DTYPES, NARROW_RANGES
+from gingham.onnx.operators.convolution import channels_first, convolution_op
 from gingham.onnx.operators.elementwise import converted
+from gingham.onnx.operators.integers import Quantized, as_signed, convolved, multiplied, spread
 from gingham.onnx.operators.registry import operator
-from gingham.onnx.reading import DTYPES
 from gingham.tensor import Tensor, arithmetic, arrays
-from gingham.tensor.arguments import sliced, widened
+from gingham.tensor.arguments import widened
+from gingham.tensor.arithmetic import where
 
 
-def _spread(x: Tensor, setting: Tensor, axis: int, block_size: int = 0) -> Tensor:
-    """Return a value for the tensor, for each position along `axis`, or for each block along it."""
-    if setting.size == 1:
-        return setting.reshape(())
-    if block_size:
-        return sliced(arrays.repeat(setting, block_size, axis), axis, 0, x.shape[axis])
-    return (
-        setting.reshape(-1, *[1] * (x.ndim - 1 - axis % x.ndim)) if setting.ndim == 1 else setting
-    )
+def rounded_codes(steps: Tensor, zero: Tensor | int, dtype: dtypes.DType) -> Tensor:
+    """Return `round(steps) + zero`, which saturates."""
+    offset = zero.astype(steps.dtype) if isinstance(zero, Tensor) else zero
+    if dtype == "int8":
+        return as_signed((arrays.round(steps) + (offset + 128)).astype("uint8"))
+    return (arrays.round(steps) + offset).astype(dtype)
 
 
-def _centred(
-    x: Tensor, zero: Tensor | None, axis: int, block_size: int = 0, dtype: str = "int32"
-) -> Tensor:
-    wide = x.astype(dtype)
-    return wide if zero is None else wide - _spread(x, zero, axis, block_size).astype(wide.dtype)
-
-
-@operator("QuantizeLinear")
+@operator("QuantizeLinear", "com.microsoft.QuantizeLinear")
 def quantize(
     x: Tensor,
     scale: Tensor,
@@ -44,14 +36,17 @@ def quantize(
     precision: int = 0,
 ) -> Tensor:
     dtype = DTYPES.get(output_dtype, "uint8") if zero is None else zero.dtype
-    divisor = _spread(x, scale, axis, block_size).astype(DTYPES.get(precision, scale.dtype))
+    divisor = spread(x, scale, axis, block_size).astype(DTYPES.get(precision, scale.dtype))
     y = widened(x.astype(divisor.dtype) / divisor)
-    y = arrays.round(y) if dtypes.is_integer(dtype) else y
-    y = y if zero is None else y + _spread(x, zero, axis, block_size).astype(y.dtype)
-    return converted(y, dtype, saturate)
+    offset = 0 if zero is None else spread(x, zero, axis, block_size).astype(y.dtype)
+    if not dtypes.is_integer(dtype):
+        return converted(y if zero is None else y + offset, dtype, saturate)
+    if output_dtype in NARROW_RANGES:
+        return arrays.clip(arrays.round(y) + offset, *NARROW_RANGES[output_dtype]).astype(dtype)
+    return rounded_codes(y, offset, dtype)
 
 
-@operator("DequantizeLinear")
+@operator("DequantizeLinear", "com.microsoft.DequantizeLinear")
 def dequantize(
     x: Tensor,
     scale: Tensor,
@@ -61,28 +56,28 @@ def dequantize(
     block_size: int = 0,
     output_dtype: int = 0,
 ) -> Tensor:
-    y = _centred(x, zero, axis, block_size, "float32") * _spread(x, scale, axis, block_size)
-    return y.astype(DTYPES.get(output_dtype, scale.dtype))
+    if not dtypes.is_integer(x.dtype):  # Eight-bit floats have no offset to take out.
+        x = x.astype("float32")
+        x, zero = x if zero is None else x - spread(x, zero, axis, block_size).astype(x.dtype), None
+    return Quantized(x, scale, zero, axis, block_size).floats(DTYPES.get(output_dtype, scale.dtype))
+
+
+@operator("DynamicQuantizeLinear")
+def quantize_by_range(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    low, high = arithmetic.minimum(x.min(), 0), arithmetic.maximum(x.max(), 0)
+    scale = where(low == high, 1, (high - low) / 255)
+    zero = arrays.round(0 - low / scale).astype("uint8")
+    return rounded_codes(x / scale, zero, "uint8"), scale, zero
 
 
 @operator("MatMulInteger")
 def matmul_integer(
     a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None
 ) -> Tensor:
-    """The product is of the bytes as they are, which devices do fastest, and is then corrected."""
-    if min(a.ndim, b.ndim) < 2:
-        return arithmetic.matmul(_centred(a, a_zero, -2), _centred(b, b_zero, -1))
-    shift = 128 if a.dtype == "uint8" else 0  # `ops.QuantizedDot` takes a signed left operand.
-    left, right = (a.astype("int32") - shift).astype("int8").astype("int32"), b.astype("int32")
-    left_zero = (0 if a_zero is None else _spread(a, a_zero, -2).astype("int32")) - shift
-    sums = arithmetic.matmul(left, right) - left_zero * right.sum(-2, keepdims=True)
-    if b_zero is None:
-        return sums
-    row_sums = left.sum(-1, keepdims=True) - left_zero * a.shape[-1]
-    return sums - row_sums * _spread(b, b_zero, -1).astype("int32")
+    return multiplied(Quantized(a, None, a_zero, -2), Quantized(b, None, b_zero, -1))
 
 
-@operator("ConvInteger", like=conv)
+@operator("ConvInteger", like=convolution_op)
 def conv_integer(
     x: Tensor,
     kernel: Tensor,
@@ -90,26 +85,29 @@ def conv_integer(
     kernel_zero: Tensor | None = None,
     **window: Any,
 ) -> Tensor:
-    return conv(_centred(x, x_zero, 1), _centred(kernel, kernel_zero, 0), **window)
+    operands = Quantized(x, None, x_zero, 1), Quantized(kernel, None, kernel_zero, 0)
+    return channels_first(convolved(convolution_op(x, kernel, **window), *operands))
 
 
-def _requantized(sums: Tensor, factor: Tensor, zero: Tensor) -> Tensor:
-    y = arrays.round(sums.astype("float32") * factor) + zero.reshape(()).astype("float32")
-    return y.astype(zero.dtype)
+def requantized(sums: Tensor, factor: Tensor, zero: Tensor) -> Tensor:
+    return rounded_codes(sums.astype("float32") * factor, zero.reshape(()), zero.dtype)
 
 
 @operator("QLinearMatMul")
 def quantized_matmul(*operands: Tensor) -> Tensor:
     a, a_scale, a_zero, b, b_scale, b_zero, scale, zero = operands
-    factor = widened(_spread(a, a_scale, -2)) * _spread(b, b_scale, -1) / scale.reshape(())
-    return _requantized(matmul_integer(a, b, a_zero, b_zero), factor, zero)
+    factor = widened(spread(a, a_scale, -2)) * spread(b, b_scale, -1) / scale.reshape(())
+    return requantized(matmul_integer(a, b, a_zero, b_zero), factor, zero)
 
 
-@operator("QLinearConv", like=conv)
-def quantized_conv(*operands: Tensor, **window: Any) -> Tensor:
+@operator("QLinearConv", "com.microsoft.QLinearConv", like=convolution_op)
+def quantized_conv(*operands: Tensor, channels_last: int = 0, **window: Any) -> Tensor:
     x, x_scale, x_zero, kernel, kernel_scale, kernel_zero, scale, zero, *bias = operands
-    sums = conv_integer(x, kernel, x_zero, kernel_zero, **window)
+    sums = conv_integer(
+        channels_first(x) if channels_last else x, kernel, x_zero, kernel_zero, **window
+    )
     if bias and bias[0] is not None:
-        sums = sums + _spread(sums, bias[0], 1)
-    factor = x_scale.reshape(()) * _spread(sums, kernel_scale, 1) / scale.reshape(())
-    return _requantized(sums, factor, zero)
+        sums = sums + spread(sums, bias[0], 1)
+    factor = x_scale.reshape(()) * spread(sums, kernel_scale, 1) / scale.reshape(())
+    y = requantized(sums, factor, zero)
+    return arrays.moveaxis(y, 1, -1) if channels_last else y

@@ -36,15 +36,17 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[float, ...]]] = {
 }
 
 
-def _activation(name: str, settings: Sequence[Iterator[float]], clip: float | None) -> Activation:
+def activation_named(
+    name: str, settings: Sequence[Iterator[float]], clip: float | None = None
+) -> Activation:
     if name.lower() not in _ACTIVATIONS:
-        raise OnnxError(f"A recurrent node has the unknown activation {name!r}.")
+        raise OnnxError(f"A node has the unknown activation {name!r}.")
     function, defaults = _ACTIVATIONS[name.lower()]
     own = [next(given, default) for given, default in zip(settings, defaults, strict=False)]
     return lambda x: function(x if clip is None else arrays.clip(x, -clip, clip), *own)
 
 
-def _recur(
+def recur(
     cell: Cell,
     default_activations: list[str],
     operands: Sequence[Any],
@@ -57,21 +59,24 @@ def _recur(
     direction: Literal["forward", "reverse", "bidirectional"] = "forward",
     hidden_size: int = 0,
     layout: Literal[0, 1] = 0,
+    _multiply: Callable[[Tensor, int, int, slice], Tensor] | None = None,
 ) -> tuple[Tensor, ...]:
+    """`_multiply` takes the place of the products with the input's weights, 0, and the state's."""
     x, weights, recurrent, biases, lengths = operands
+    multiply = _multiply or (lambda x, which, n, rows: x @ (weights, recurrent)[which][n, rows].T)
     x = arrays.swapaxes(x, 0, 1) if layout else x
     (directions, width, units), count = recurrent.shape, len(default_activations)
     biases = full((directions, 2 * width), 0, x.dtype) if biases is None else biases
     settings = iter(activation_alpha), iter(activation_beta)
     names = activations or default_activations * directions
-    gates = [_activation(name, settings, clip) for name in names]
+    gates = [activation_named(name, settings, clip) for name in names]
     if lengths is not None:
         checked(lengths, len(x), check=require_length)
     is_live = None if lengths is None else positions(len(x), 2) < lengths[:, None]
 
     def run(number: int) -> list[Tensor]:
         def product(h: Tensor, rows: slice = slice(None)) -> Tensor:
-            return h @ recurrent[number, rows].T + biases[number, width:][rows]
+            return multiply(h, 1, number, rows) + biases[number, width:][rows]
 
         def step(states: list[Tensor], now: tuple[Tensor, Tensor | None]) -> tuple[Any, Tensor]:
             following = cell(number, gates[number * count :], product, now[0], *states)
@@ -84,7 +89,7 @@ def _recur(
         first = [
             zeros if s is None else s[:, number] if layout else s[number] for s in first_states
         ]
-        inputs = x @ weights[number].T + biases[number, :width]
+        inputs = multiply(x, 0, number, slice(None)) + biases[number, :width]
         last, outputs = scan(
             step, first, (inputs, is_live), reverse=direction == "reverse" or number == 1
         )
@@ -95,20 +100,20 @@ def _recur(
     return arrays.moveaxis(y, 2, 0) if layout else y, *[stack(each, layout) for each in states]
 
 
-def _padded(operands: Sequence[Any], count: int) -> list[Any]:
+def padded(operands: Sequence[Any], count: int) -> list[Any]:
     return [*operands, *[None] * (count - len(operands))]
 
 
-@operator("RNN", since=7, like=_recur)
+@operator("RNN", since=7, like=recur)
 def rnn(*operands: Any, **settings: Any) -> tuple[Tensor, ...]:
     def cell(_: int, gates: list[Activation], product: Any, x: Tensor, h: Tensor) -> list[Tensor]:
         return [gates[0](x + product(h))]
 
-    *shared, h = _padded(operands, 6)
-    return _recur(cell, ["Tanh"], shared, [h], **settings)
+    *shared, h = padded(operands, 6)
+    return recur(cell, ["Tanh"], shared, [h], **settings)
 
 
-@operator("GRU", since=7, like=_recur)
+@operator("GRU", since=7, like=recur)
 def gru(*operands: Any, linear_before_reset: int = 0, **settings: Any) -> tuple[Tensor, ...]:
     def cell(_: int, gates: list[Activation], product: Any, x: Tensor, h: Tensor) -> list[Tensor]:
         units = h.shape[1]
@@ -118,13 +123,13 @@ def gru(*operands: Any, linear_before_reset: int = 0, **settings: Any) -> tuple[
         past = reset * recurrent[:, new] if linear_before_reset else product(reset * h, new)
         return [(1 - update) * gates[1](x[:, new] + past) + update * h]
 
-    *shared, h = _padded(operands, 6)
-    return _recur(cell, ["Sigmoid", "Tanh"], shared, [h], **settings)
+    *shared, h = padded(operands, 6)
+    return recur(cell, ["Sigmoid", "Tanh"], shared, [h], **settings)
 
 
-@operator("LSTM", since=7, like=_recur)
+@operator("LSTM", since=7, like=recur)
 def lstm(*operands: Any, input_forget: int = 0, **settings: Any) -> tuple[Tensor, ...]:
-    *shared, first_h, first_c, peepholes = _padded(operands, 8)
+    *shared, first_h, first_c, peepholes = padded(operands, 8)
 
     def cell(
         number: int, gates: list[Activation], product: Any, x: Tensor, h: Tensor, c: Tensor
@@ -138,4 +143,4 @@ def lstm(*operands: Any, input_forget: int = 0, **settings: Any) -> tuple[Tensor
         c = (1 - admitted if input_forget else gate(2, c)) * c + admitted * gates[1](sums[3])
         return [gate(1, c) * gates[2](c), c]
 
-    return _recur(cell, ["Sigmoid", "Tanh", "Tanh"], shared, [first_h, first_c], **settings)
+    return recur(cell, ["Sigmoid", "Tanh", "Tanh"], shared, [first_h, first_c], **settings)

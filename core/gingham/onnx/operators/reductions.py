@@ -9,6 +9,7 @@ from typing import Literal
 import numpy as np
 
 from gingham import dtypes, ops
+from gingham.onnx.operators.integers import matmul as quantized_matmul
 from gingham.onnx.operators.registry import Integers, integer, integers, operator
 from gingham.onnx.operators.shapes import flatten
 from gingham.onnx.structure import Call
@@ -135,8 +136,12 @@ def _by_rows(
 operator("Softmax")(partial(_by_rows, _softmax))
 operator("LogSoftmax")(partial(_by_rows, _log_softmax))
 operator("Hardmax")(partial(_by_rows, _hardmax))
-operator("MatMul")(lambda a, b: arithmetic.matmul(a, b))
 operator("Einsum")(lambda *operands, equation: einsum(equation, *operands))
+
+
+@operator("MatMul")
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    return arithmetic.matmul(a, b) if (y := quantized_matmul(a, b)) is None else y
 
 
 @operator("Gemm")
@@ -150,7 +155,13 @@ def gemm(
     trans_a: int = 0,
     trans_b: int = 0,
 ) -> Tensor:
-    result = apply(ops.Dot("km" if trans_a else "mk", "nk" if trans_b else "kn", "mn"), a, b)
+    result = None if trans_a else quantized_matmul(a, b, bool(trans_b))
+    if result is None and a.ndim == 2:
+        result = apply(ops.Dot("km" if trans_a else "mk", "nk" if trans_b else "kn", "mn"), a, b)
+    elif result is None:
+        result = (arrays.swapaxes(a, -1, -2) if trans_a and a.ndim > 1 else a) @ (
+            b.T if trans_b else b
+        )
     result = result if alpha == 1 else result * alpha
     if c is not None and beta:
         result = result + (c if beta == 1 else c * beta)

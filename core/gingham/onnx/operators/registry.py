@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import re
 import typing
@@ -11,6 +12,7 @@ from typing import Any, Literal, TypeVar
 
 import numpy as np
 
+from gingham.devices.discovery import plugins
 from gingham.errors import TracingError
 from gingham.lru import cached_property
 from gingham.onnx.structure import Call, Value
@@ -35,6 +37,7 @@ class Operator:
     on_host: bool = False  # The shape of its result depends on the values of its operands.
     is_random: bool = False
     like: Callable[..., Any] | None = None  # The function that its other keywords are passed to.
+    takes_any: bool = False  # Whether `**keywords` stands for every other attribute.
 
     @cached_property
     def _parameters(self) -> Any:
@@ -46,7 +49,8 @@ class Operator:
 
     def accepts(self, attribute: str, value: Any) -> bool:
         if (parameter := self._parameters.get(_snake_case(attribute))) is None:
-            return False
+            kinds = [each.kind for each in self._parameters.values()]
+            return self.takes_any and inspect.Parameter.VAR_KEYWORD in kinds
         is_choice = typing.get_origin(parameter.annotation) is Literal
         return not is_choice or value in typing.get_args(parameter.annotation)
 
@@ -60,6 +64,14 @@ class Operator:
 OPERATORS: dict[str, Operator] = {}
 
 
+def operator_for(op: str) -> Operator | None:
+    """Return gingham's own, or else a plugin's."""
+    if op in OPERATORS:
+        return OPERATORS[op]
+    function = plugins().onnx_ops.get(op)
+    return function and Operator(function, since=0, takes_any=True)
+
+
 def operator(*names: str, **traits: Any) -> Callable[[Function], Function]:
     def register(function: Function) -> Function:
         OPERATORS.update(dict.fromkeys(names, Operator(function, **traits)))
@@ -68,8 +80,9 @@ def operator(*names: str, **traits: Any) -> Callable[[Function], Function]:
     return register
 
 
+@functools.cache
 def _snake_case(name: str) -> str:
-    return re.sub("[A-Z]", lambda match: "_" + match[0].lower(), name)
+    return re.sub("(?<=.)[A-Z]", r"_\g<0>", name).lower()
 
 
 class ValueNeeded(TracingError):

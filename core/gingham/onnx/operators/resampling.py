@@ -1,4 +1,4 @@
-"""Resizing, sampling at given coordinates, and spectrograms."""
+"""Resizing, and sampling at given coordinates."""
 
 from __future__ import annotations
 
@@ -12,9 +12,9 @@ from typing import Any, Literal
 import numpy as np
 
 from gingham import dtypes, ops
+from gingham.onnx.elements import constant
 from gingham.onnx.operators.convolution import channels_first, channels_last
-from gingham.onnx.operators.registry import integer, integers, operator, values
-from gingham.onnx.reading import constant
+from gingham.onnx.operators.registry import integers, operator, values
 from gingham.onnx.structure import Call
 from gingham.tensor import Tensor, apply, arrays
 from gingham.tensor.arguments import ordered_axes, positions, widened
@@ -211,23 +211,3 @@ def grid_sample(
         term = math.prod([each[..., None] for each in weights], start=fetched)
         total = total + where(reduce(and_, insides)[..., None], term, 0)
     return channels_first(total.astype(x.dtype))
-
-
-@operator("STFT")
-def spectrogram(
-    signal: Tensor,
-    step: Tensor,
-    window: Tensor | None = None,
-    length: Tensor | None = None,
-    *,
-    onesided: int = 1,
-) -> Tensor:
-    """The last axis of `signal`, and of the result, has the real and the imaginary part."""
-    size = integer(length) if window is None else len(window)  # type: ignore[arg-type]
-    wide = widened(signal if signal.ndim == 3 else signal[..., None])
-    frames = apply(ops.Windows(1, size, integer(step)), wide)
-    turns = np.outer(np.arange(size), np.arange(size // 2 + 1 if onesided else size)) % size / size
-    cosines, sines = np.cos(2 * np.pi * turns), np.sin(2 * np.pi * turns)
-    waves = np.array([[cosines, -sines], [sines, cosines]], wide.dtype)[: wide.shape[-1]]
-    matrix = constant(waves) if window is None else constant(waves) * window[:, None]
-    return apply(ops.Dot("bfnp", "pqnk", "bfkq"), frames, matrix).astype(signal.dtype)

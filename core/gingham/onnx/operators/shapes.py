@@ -11,8 +11,8 @@ import numpy as np
 
 from gingham import dtypes, ops
 from gingham.errors import ShapeError
+from gingham.onnx.elements import DTYPES, constant
 from gingham.onnx.operators.registry import Integers, integers, operator, values
-from gingham.onnx.reading import DTYPES, constant
 from gingham.onnx.structure import Call
 from gingham.ops.elementwise import broadcast_shapes
 from gingham.tensor import Tensor, apply, arithmetic, arrays, scalar

@@ -1,0 +1,28 @@
+"""ONNX's element types, and the dtypes that hold them."""
+
+from __future__ import annotations
+
+import numpy as np
+from onnx import TensorProto, helper
+
+from gingham import dtypes
+from gingham.dtypes import DType
+from gingham.tensor import Tensor
+from gingham.tensor.storage import Storage
+
+ELEMENT_TYPES: dict[DType, int] = {
+    name: helper.np_dtype_to_tensor_dtype(dtypes.numpy_dtype(name)) for name in dtypes.ALL
+}
+_NARROW = {"INT4": (-8, 7), "UINT4": (0, 15), "INT2": (-2, 1), "UINT2": (0, 3)}
+NARROW_RANGES = {
+    number: _NARROW[name] for name, number in TensorProto.DataType.items() if name in _NARROW
+}
+"""The least and the greatest value of each integer type of under eight bits. A byte holds each."""
+DTYPES: dict[int, DType] = {number: name for name, number in ELEMENT_TYPES.items()} | {
+    number: "int8" if least else "uint8" for number, (least, _) in NARROW_RANGES.items()
+}
+
+
+def constant(array: np.ndarray) -> Tensor:
+    """Return a tensor that takes the array over, in its own dtype."""
+    return Tensor(Storage.of_array(np.asarray(array)))
