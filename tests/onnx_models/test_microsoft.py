@@ -251,6 +251,22 @@ def test_a_real_signal_has_no_imaginary_part_at_either_end_of_its_spectrum():
     assert not np.signbit(ends).any()
 
 
+def test_the_phase_that_pytorch_exports_is_pytorchs():
+    text = """net (float[1, 40, 1] x) => (float[1, F, 11] y) {
+        s = STFT (x, step, window) re = Gather <axis = 3> (s, first)
+        im = Gather <axis = 3> (s, last)
+        q = Div (im, re) a = Atan (q) up = Add (a, pi) down = Sub (a, pi) above = Greater (im, zero)
+        turned = Where (above, up, down) behind = Less (re, zero) y = Where (behind, turned, a)
+    }"""
+    numbers = {"step": 20, "first": 0, "last": 1, "pi": np.float32(np.pi), "zero": np.float32(0)}
+    model = parsed(
+        text, window=np.ones(20, "float32"), **{k: np.array(n) for k, n in numbers.items()}
+    )
+    x = np.concatenate([normal(20) - 3, np.zeros(20, "float32")])
+    (y,) = gingham.onnx.load(model).run({"x": x.reshape(1, 40, 1)})
+    np.testing.assert_allclose(y[0], np.angle(np.fft.rfft(x.reshape(2, 20)) + 0j), atol=1e-4)
+
+
 class Feeds(quantization.CalibrationDataReader):
     def __init__(self, feed):
         self.feeds = iter([feed])

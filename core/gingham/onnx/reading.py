@@ -18,6 +18,7 @@ from gingham.dtypes import DType
 from gingham.errors import OnnxError
 from gingham.onnx.elements import DTYPES, NARROW_RANGES, constant
 from gingham.onnx.inlining import Function, Reference, inlined
+from gingham.onnx.phases import with_true_phases
 from gingham.onnx.preparing import lay_out_weights, with_narrow_types
 from gingham.onnx.structure import Body, Call, Declared, needed_for
 
@@ -68,7 +69,7 @@ class Reader:
                 functions[op] = reader.function(defined.pop(op))
                 pending.append(functions[op].body)
                 pending += [x for x in functions[op].defaults.values() if isinstance(x, Body)]
-        body = with_narrow_types(inlined(body, functions), {})
+        body = with_narrow_types(with_true_phases(inlined(body, functions)), {})
         lay_out_weights(body)
         if body.captured:
             names = ", ".join(map(repr, body.captured))

@@ -24,6 +24,12 @@ def _spectrum(real: Tensor, imaginary: Tensor | None, onesided: int) -> list[Ten
     return [cosines, sines]
 
 
+@operator("gingham.Phase")
+def phase(imaginary: Tensor, real: Tensor) -> Tensor:
+    """Written by `phases`, and found in no file."""
+    return apply(ops.Arctan2(), *[where(part == 0, 0, part) for part in (imaginary, real)])
+
+
 @operator("DFT")
 def transform(
     x: Tensor,
