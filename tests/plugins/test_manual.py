@@ -14,4 +14,4 @@ def test_the_examples_run():
             exec(example, names)
     finally:
         gingham.use(None)
-    assert "sin" in names["abacus"].ran
+    assert names["abacus"].ran and names["Ripple"].name == "ripple"
