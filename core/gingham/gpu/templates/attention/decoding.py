@@ -171,7 +171,9 @@ class _DecodingWriter:
     ) -> None:
         """Take some keys into the running softmax. A hidden one's value counts as zero."""
         code = self._code
-        highest = code.let(functools.reduce(_greater, [peak, *scores]))
+        highest: Value = peak
+        for score in scores:  # Each is named, since C spells an operand out four times.
+            highest = code.let(_greater(highest, score))
         base = self._base(highest)
         fading = code.let(self._exp(peak - base))
         for variable in (total, *sums):
