@@ -22,6 +22,7 @@ from typing import Any
 
 from gingham import dtypes
 from gingham.dtypes import DType
+from gingham.ops.safe_arithmetic import SafeArithmetic
 
 _INTEGERS = frozenset({"int32", "int64", "uint32", "uint64"})
 _FLOATS = frozenset({"float32", "float64"})
@@ -237,10 +238,7 @@ def remainder(dividend: Value, divisor: Value) -> Value:
     return _binary("remainder", _NUMBERS, dividend, divisor)
 
 
-def _round_bfloat16(x: Value) -> Value:
-    bits = x.bitcast("uint32")
-    to_nearest_even = (bits + 0x7FFF + (bits >> 16 & 1)) & 0xFFFF0000
-    return select(call("is_nan", x), 0x7FC00000, to_nearest_even).bitcast("float32")
+SAFE = SafeArithmetic(select, Value.bitcast, Value.cast, divide, lambda x: call("is_nan", x))
 
 
 def _dot_bytes(x: Value, y: Value) -> Value:
@@ -252,7 +250,9 @@ PORTABLE: dict[str, Callable[..., Value]] = {
     "dot_bytes": _dot_bytes,
     "is_nan": lambda x: x.differs(x),
     "max_or_nan": lambda x, y: select((x > y) | call("is_nan", x), x, y),
-    "round_bfloat16": _round_bfloat16,
+    "pack_float16": SAFE.pack_float16,
+    "round_bfloat16": SAFE.round_bfloat16,
+    "unpack_float16": SAFE.unpack_float16,
 }
 """Functions in terms of others, for a renderer that has no instruction for them."""
 

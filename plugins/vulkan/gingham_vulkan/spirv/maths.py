@@ -244,23 +244,6 @@ def _arctan2(code: Builder, y: Value, x: Value) -> Value:
     return _nan_if(call("is_nan", x) | call("is_nan", y), _with_sign_of(y, angle))
 
 
-def _unpack_float16(code: Builder, half: Value) -> Value:
-    bits = half.cast("uint32")
-    size = bits & 0x7FFF
-    normal = (size << 13) + select(size >= 0x7C00, constant(0x70000000, "uint32"), 0x38000000)
-    wide = select(size < 0x400, (size.cast("float32") * 2.0**-24).bitcast("uint32"), normal)
-    return (wide | (bits & 0x8000) << 16).bitcast("float32")
-
-
-def _pack_float16(code: Builder, x: Value) -> Value:
-    """To the nearest, and from a tie to the even one. Adding a half does that for a subnormal."""
-    size = _magnitude(x)
-    normal = minimum(size - 0x38000000 + 0xFFF + (size >> 13 & 1) >> 13, 0x7C00)
-    subnormal = (call("abs", x) + 0.5).bitcast("uint32") - 0x3F000000
-    bits = select(size > _INFINITE, 0x7E00, select(size < 0x38800000, subnormal, normal))
-    return bits | x.bitcast("uint32") >> 16 & 0x8000
-
-
 _OF_ONE, _OF_TWO = ("float32",), ("float32", "float32")
 FUNCTIONS: dict[str, tuple[Callable[..., Value], tuple[DType, ...]]] = {
     "divide": (_divide, _OF_TWO),
@@ -274,7 +257,5 @@ FUNCTIONS: dict[str, tuple[Callable[..., Value], tuple[DType, ...]]] = {
     "cos": (lambda code, x: _sine_after(code, x, 1), _OF_ONE),
     "tanh": (_tanh, _OF_ONE),
     "erf": (_erf, _OF_ONE),
-    "pack_float16": (_pack_float16, _OF_ONE),
-    "unpack_float16": (_unpack_float16, ("uint16",)),
 }
 """How each of the IR's functions is written, and what it takes."""
