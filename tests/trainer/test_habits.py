@@ -60,6 +60,8 @@ def test_missing_and_new_names(fitted):
     with pytest.warns(FeedWarning, match="Missing: 'fare'. New: 'price'"):
         found = fitted.predict_on_batch(renamed)
     np.testing.assert_array_equal(found, fitted.predict_on_batch(read()))
+    with pytest.raises(gingham.FeedError, match="New: 'a', 'b'"):
+        fitted.predict_on_batch(read().set_axis(["a", "b", "age"], axis=1))
     with pytest.warns(FeedWarning, match="New: 'id'"), pytest.raises(gingham.FeedError):
         fitted.fit(read().assign(id=1), np.ones((3, 2)), verbose=0)
     with warnings.catch_warnings(action="error"):  # The refused table's names were not kept.

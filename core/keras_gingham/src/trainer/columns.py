@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from gingham.errors import warn
-from gingham.feeds import Checked, FeedWarning
+from gingham.feeds import Checked, FeedError, FeedWarning
 from gingham.feeds.faults import listed
 
 _FILE = "gingham_columns.json"  # Among a saved model's assets, where other backends pass it by.
@@ -29,13 +29,15 @@ class FittedColumns:
             given = _as_fitted(given, fitted)
             order = _order(given, fitted)
             if order != sorted(order):
+                if len(set(fitted) - set(given)) > 1:  # Nothing says which is which.
+                    raise FeedError(_difference(source.locate(()), given, fitted))
                 columns = [source.columns[position] for position in order]
                 table = Checked(
                     table.array[:, order], table.dtype, replace(source, columns=columns)
                 )
                 given = [given[position] for position in order]
             if given != fitted and not source.batch:
-                _warn_of_difference(source.locate(()), given, fitted)
+                warn(_difference(source.locate(()), given, fitted), FeedWarning)
         if learns:
             self._names[argument] = given
         return table
@@ -67,16 +69,15 @@ def _order(given: Sequence[str], fitted: Sequence[str]) -> list[int]:
     return order + others[::-1]
 
 
-def _warn_of_difference(place: str, given: list[str], fitted: list[str]) -> None:
+def _difference(place: str, given: list[str], fitted: list[str]) -> str:
     missing, new = (
         sorted(set(a) - set(b), key=a.index) for a, b in ((fitted, given), (given, fitted))
     )
     changes = [
         f"{word}: {listed(names)}." for word, names in (("Missing", missing), ("New", new)) if names
     ]
-    warn(
+    return (
         f"In {place}: the columns are not those that the model was fitted on. {' '.join(changes)}\n"
         f"Rename or select them to be {listed(fitted)}. If only their names differ, pass "
-        "table.to_numpy().",
-        FeedWarning,
+        "table.to_numpy()."
     )
