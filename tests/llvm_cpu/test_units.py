@@ -2,6 +2,8 @@
 
 import functools
 import itertools
+import subprocess
+import sys
 from dataclasses import replace
 
 import numpy as np
@@ -204,3 +206,34 @@ def test_packed_filters_are_summed_in_the_order_of_the_image():
     trial.check(with_units("host"))
     _, (gemm,) = run(with_units("host"), trial)
     assert gemm.depth[-1].left == 1 or not gemm.is_packed
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux is asked for AMX")
+@pytest.mark.parametrize("stack", ["small", "none"])
+def test_the_hosts_unit_under_signals_threads_and_forks(stack):
+    """Linux refuses AMX to a process with a small stack for signals."""
+    program = """
+import ctypes, os, signal, sys, concurrent.futures, ml_dtypes, numpy as np, gingham
+from gingham_llvm_cpu import system
+if sys.argv[1] == "small":
+    stack = ctypes.create_string_buffer(10_000)
+    fields = (ctypes.c_size_t * 3)(ctypes.addressof(stack), 0, len(stack))
+    assert ctypes.CDLL(None).sigaltstack(fields, None) == 0
+gingham.use("llvm_cpu")
+x = np.random.default_rng(0).integers(-1, 2, (256, 256)).astype("float32")
+square, halves, wanted = gingham.jit(lambda x: x @ x.T), x.astype(ml_dtypes.bfloat16), x @ x.T
+def is_right(_):
+    return all((square(halves).numpy() == wanted).all() for _ in range(20))
+assert is_right(0)
+if "AMX-BF16" in system.host_machine().instructions.units:
+    assert system.amx_is_granted() == (sys.argv[1] == "none")
+signal.signal(signal.SIGALRM, lambda *_: None)
+signal.setitimer(signal.ITIMER_REAL, 1e-3, 1e-3)
+with concurrent.futures.ThreadPoolExecutor(3) as threads:
+    assert is_right(0) and all(threads.map(is_right, range(3)))
+signal.setitimer(signal.ITIMER_REAL, 0)
+if not (child := os.fork()):
+    os._exit(not is_right(0))
+assert os.waitpid(child, 0)[1] == 0
+"""
+    subprocess.run([sys.executable, "-c", program, stack], check=True)
