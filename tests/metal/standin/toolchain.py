@@ -87,7 +87,9 @@ def precompiled_headers(source: Source, flags: str) -> Path:
     def build(target: Path) -> None:
         target.write_bytes(clang(f"{flags} -emit-pch -fpch-instantiate-templates", text=text))
 
-    return cached(f"headers{flags}{text}", build)
+    # Clang would take a header that has only been touched for another, and include it again.
+    times = [path.stat().st_mtime for path in sorted(HERE.glob("include/*"))]
+    return cached(f"headers{flags}{text}{times}", build)
 
 
 def cached(key: str, build: Callable[[Path], None]) -> Path:
