@@ -6,14 +6,17 @@ Where it is, they give `tf.data` datasets as before, since programs map its func
 import importlib.util
 import inspect
 import random
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from keras.src import tree
-from keras.src.utils import dataset_utils
+from keras.src.utils import dataset_utils, file_utils
 
 from gingham import feeds
 from gingham.feeds import Source
+from gingham.processors import processor_count
 from keras_gingham.src.preprocessing import datasets, inputs
 from keras_gingham.src.preprocessing.datasets import Dataset
 
@@ -46,13 +49,21 @@ def _batches(loaded: Any, batch_size: int | None, seed: int | None) -> Dataset:
     (samples,) = loaded.parents
 
     def take(positions: np.ndarray) -> Any:
-        return datasets.stacked([samples[position] for position in positions.tolist()])
+        with ThreadPoolExecutor(processor_count()) as readers:  # Decoding lets go of the GIL.
+            return datasets.stacked(list(readers.map(samples.__getitem__, positions.tolist())))
 
     dataset = datasets.of_rows(take, len(samples), batch_size, seed)
     for name in ("class_names", "file_paths"):
         if hasattr(loaded, name):
             setattr(dataset, name, getattr(loaded, name))
     return dataset
+
+
+def path_to_string_content_grain(original: Any, path: str, max_length: int | None) -> str:
+    """Read UTF-8 as TensorFlow does, not the system's encoding, and keep any stray byte."""
+    if file_utils.is_remote_path(path):
+        return original(path, max_length)
+    return Path(path).read_text("utf-8-sig", "surrogateescape")[:max_length]
 
 
 def timeseries_dataset_tf(original: Any, **given: Any) -> Any:
