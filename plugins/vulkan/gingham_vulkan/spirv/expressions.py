@@ -24,6 +24,8 @@ PUSHED_WORDS = 32
 ZERO, FIRST_GROUP, FIRST_TURN = range(3)
 
 _NOTHING = "@f32=0"
+_ZEROS = _NOTHING, f"@f32={2**31}"
+_FOLDED = frozenset({"add", "subtract", "multiply", "divide"})
 _USES = {"left": 0, "right": 1, "sum": 2}
 _UNSIGNED = {
     "add": "IAdd",
@@ -149,6 +151,8 @@ class Expressions:
     def _computed(self, value: Value) -> str:
         op, type, first, pure = value.op, TYPES[value.dtype], value.operands[0], self.code.pure
         operands = [self(each) for each in value.operands]
+        if first.dtype == "float32" and op in _FOLDED:
+            operands = self._unfoldable(operands)
         if instruction := _INSTRUCTIONS[first.dtype].get(op):
             if instruction in _EXTENDED:
                 return pure("ExtInst", type, "%glsl", instruction, *operands)
@@ -168,6 +172,18 @@ class Expressions:
             return self(PORTABLE[op](*value.operands))
         assert op in FUNCTIONS
         return pure("FunctionCall", type, f"%maths_{op}", *operands)
+
+    def _unfoldable(self, operands: list[str]) -> list[str]:
+        """Some drivers fold x / 0, and those that do not promise otherwise x * 0 and x - x too."""
+        pure, (first, second) = self.code.pure, operands
+
+        def hidden(operand: str) -> str:
+            bits = pure("IAdd", "u32", pure("Bitcast", "u32", operand), self.pushed(ZERO))
+            return pure("Bitcast", "f32", bits)
+
+        if second == first and "special values" not in self.features:
+            return [first, hidden(second)]
+        return [hidden(each) if each in _ZEROS else each for each in operands]
 
     def _native(self, op: str, operands: Sequence[str]) -> str | None:
         """Return the result of an op for which an optional feature has an instruction."""

@@ -12,6 +12,7 @@ from gingham.compiler.kernels import CompositeKernel, View
 from gingham.gpu.micro_kernels.base import Coordinate, Panel, Sums, Tile, by_runs
 from gingham.gpu.sizes import ceiling, power_above
 from gingham.gpu.templates.attention.blocking import Blocking, KeyValueGradient, candidates
+from gingham.gpu.templates.attention.masks import MaskRows, visible_keys
 from gingham.gpu.templates.numbers import Numbers
 from gingham.gpu.traits import GpuTraits
 from gingham.kernel import functions
@@ -66,6 +67,7 @@ class Blocks:
         (batch, queries, self.heads, depth), (_, keys, key_heads, _) = (
             view.shape for view in kernel.inputs[:2]
         )
+        self._has_cache = keys > queries
         self.heads_per_key = self.heads // key_heads
         rows, columns = (keys, queries) if self._rows_are_keys else (queries, keys)
         is_large = batch * self.heads * queries * keys * depth >= traits.costs.fixed_products // 8
@@ -99,6 +101,7 @@ class Blocks:
         self.rows = [self.first_row + row.value for row in self._own_rows]
         self._local_bytes = self.blocking.scratch_bytes
         self._weights = self._placed(self.blocking.weights_panel)
+        self._free_bytes = self._local_bytes  # The streamed panels are free until `stream`.
         self._streamed = [self._placed(p, self.tile.stages) for p in self.blocking.streamed_panels]
         self._own = list(map(self._placed, self.blocking.own_panels))
         self.exchange = code.local(
@@ -365,6 +368,16 @@ class Blocks:
         end = self.keys
         if self.op.causal:
             end = maximum(minimum(end, self.first_row + self.tile.rows + self.offset), 0)
+        if self.op.masked and self._has_cache:
+            mask, count = self.given.mask, minimum(self.queries - self.first_row, self.tile.rows)
+
+            def at(row: Value, key: Value) -> Value:
+                return mask.at(self.batch, self.head, self.first_row + row, key)
+
+            rows, threads = MaskRows(mask.array, mask.view, count, at), self.blocking.threads
+            end = minimum(
+                end, visible_keys(self.code, rows, end, threads, self._free_bytes, self._traits)
+            )
         return self.code.position((end + (self.tile.columns - 1)) // self.tile.columns, "turns")
 
     def keys_and_values(self, turn: Value) -> tuple[Value, Matrix, Matrix]:

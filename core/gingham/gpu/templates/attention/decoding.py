@@ -15,6 +15,7 @@ from gingham.compiler.kernels import CompositeKernel, View
 from gingham.dtypes import HALVES
 from gingham.gpu.sizes import power_above
 from gingham.gpu.templates.attention.blocks import attention_of
+from gingham.gpu.templates.attention.masks import MaskRows, visible_keys
 from gingham.gpu.templates.numbers import Numbers
 from gingham.gpu.templates.weights import fetch, floats
 from gingham.gpu.traits import GpuTraits
@@ -46,7 +47,7 @@ def write_decoding(kernel: CompositeKernel, arrays: Sequence[Array], traits: Gpu
 
 class _DecodingWriter:
     def __init__(self, kernel: CompositeKernel, arrays: Sequence[Array], traits: GpuTraits) -> None:
-        self._op, self._threads = attention_of(kernel), traits.group_size
+        self._op, self._traits, self._threads = attention_of(kernel), traits, traits.group_size
         self._views, self._arrays = (
             self._op.named(x[: len(kernel.inputs)]) for x in (kernel.inputs, arrays)
         )
@@ -94,6 +95,13 @@ class _DecodingWriter:
                 seen += minimum(offset.cast(code.index), keys)
             keys = code.position(minimum(keys, seen), "keys")
         query = floats(code, self._fetch("query", self._query, self._head), views.query.dtype)
+        if self._op.masked and views.key.shape[1] > 2 * self._down * _IN_FLIGHT:
+            where = views.mask, self._batch, self._head, self._query
+            row = MaskRows(
+                self._arrays.mask, views.mask, 1, lambda _, key: self._position(*where, key)
+            )
+            end = visible_keys(code, row, keys, self._threads, 0, self._traits)
+            keys = code.position(minimum(keys, end), "keys")
         peak = code.variable("float32", -math.inf, "peak")
         total, *sums = (code.variable("float32", 0, "sum") for _ in range(1 + _VECTOR))
         with code.loop(0, keys, self._down * _IN_FLIGHT) as first:
