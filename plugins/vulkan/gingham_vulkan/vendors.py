@@ -23,7 +23,7 @@ from gingham.plugin.kernel import MatrixUnit
 from gingham_vulkan.adapters import Adapter
 from gingham_vulkan.spirv.renderer import SpirV
 
-NVIDIA, AMD, INTEL, ARM = 0x10DE, 0x1002, 0x8086, 0x13B5
+NVIDIA, AMD, INTEL, ARM, MESA = 0x10DE, 0x1002, 0x8086, 0x13B5, 0x10005
 
 
 def _staged_once(*tiles: Tile) -> tuple[Tile, ...]:
@@ -138,4 +138,5 @@ def renderer_of(adapter: Adapter) -> SpirV:
     features = adapter.features
     if adapter.vendor == AMD and adapter.lanes == 64:  # GCN's quick multiply-add has no subnormals.
         features -= {"subnormals"}
-    return SpirV(features, 1 if adapter.kind == "software" else _MOST_UNROLLED)
+    unrolled = 1 if adapter.kind == "software" else _MOST_UNROLLED
+    return SpirV(features, unrolled, hides_addresses=adapter.vendor == MESA)

@@ -49,8 +49,8 @@ class CRenderer(Renderer):
     """Fields with braces are format strings. A routine is a function that takes pointers."""
 
     preamble: str
-    """It turns contraction off, and defines those of the IR's functions that the language lacks and
-    that are not `PORTABLE`."""
+    """It turns contraction off, and defines those of the IR's functions that the language lacks. It
+    may leave out those that are `PORTABLE`."""
     head: Callable[[ir.Kernel, str], str]
     """Writes a kernel of some name up to its body. That has the ints `group` and `thread_number`,
     the byte pointers `b0`, `b1` and so on, and each argument by its name."""
@@ -113,7 +113,7 @@ class CRenderer(Renderer):
             return f"(({C_TYPES[dtype]}){texts[0]})"
         if op == "bitcast":
             return self.bitcast.format(type=C_TYPES[dtype], value=texts[0])
-        if op in PORTABLE and op not in self.functions:
+        if op in PORTABLE and op not in self.functions and f" {op}(" not in self.preamble:
             return self.value(PORTABLE[op](*value.operands))
         name = _NAMES.get(op, op)
         return f"{self.functions.get(name, name)}({', '.join(texts)})"

@@ -101,8 +101,5 @@ AMPERE_C = replace(
     preamble=NVIDIA_C.preamble + _FUNCTIONS + "".join(map(_streamed_load, (1, 2, 4))),
     streamed_load="as_{type}(stream_{count}({address}))",
     shuffle="shuffle_xor({value}, {flip})",
-    functions={
-        **NVIDIA_C.functions,
-        **{name: name for name in ("fast_exp2", "max_or_nan", "round_bfloat16")},
-    },
+    functions={**NVIDIA_C.functions, "fast_exp2": "fast_exp2"},
 )

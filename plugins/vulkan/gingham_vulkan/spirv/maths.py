@@ -10,7 +10,7 @@ from collections.abc import Callable
 from gingham.plugin import DType
 from gingham.plugin.kernel import Builder, Value, call, constant, maximum, minimum, select
 
-_INFINITE, _SIGN, _ONE = 0x7F800000, 0x80000000, 0x3F800000
+_SIGN, _ONE = 0x80000000, 0x3F800000
 # The first part of log(2) has so few bits that its product with an exponent is exact.
 _LOG_2_HIGH, _LOG_2_LOW = 0.693359375, -2.12194440e-4
 _TWO_OVER_PI = 0xA2F9836E, 0x4E441529, 0xFC2757D1, 0xF534DDC0, 0xDB629599, 0x3C439041, 0xFE5163AB

@@ -22,6 +22,7 @@ from gingham_vulkan.spirv.expressions import (
     FIRST_GROUP,
     FIRST_TURN,
     PUSHED_WORDS,
+    ZERO,
     Expressions,
     type_of,
     whole,
@@ -76,6 +77,9 @@ class SpirV(BaseRenderer):
     features: frozenset[str]
     """Those of the adapter's that it may use."""
     most_unrolled: int = 1
+    hides_addresses: bool = False
+    """lavapipe runs a load whose address all lanes share even where none of them is active, and may
+    crash. With this it cannot tell that they share it."""
 
     def routine(self, routine: Routine) -> Function:
         values = Expressions(self.features)
@@ -200,4 +204,8 @@ class _Main(Statements):
         for rank, other in enumerate(others):
             is_chosen = self.values(binding.choice.equals(rank))
             address = self.code.pure("Select", type, is_chosen, other, address)
-        return self.memory.moved(address, binding.offset)
+        offset = binding.offset
+        if self._renderer.hides_addresses:
+            self.values.names["zero"] = self.values.pushed(ZERO)
+            offset += Value("name", "int32", "thread_number") & Value("name", "int32", "zero")
+        return self.memory.moved(address, offset)
