@@ -340,6 +340,7 @@ LOADERS = Patch(
         "keras.src.utils.audio_dataset_utils:audio_dataset_from_directory",
         "keras.src.utils.image_dataset_utils:image_dataset_from_directory",
         "keras.src.utils.text_dataset_utils:text_dataset_from_directory",
+        "keras.src.utils.text_dataset_utils:_path_to_string_content_grain",
         "keras.src.utils.timeseries_dataset_utils:_timeseries_dataset_tf",
         "keras.src.utils.dataset_utils:split_dataset",
     ),
