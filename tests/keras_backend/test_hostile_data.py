@@ -294,7 +294,7 @@ def convolved(x, kernel):
 
 
 @pytest.mark.parametrize("is_weight", [False, True])
-def test_convolution_keeps_exact_zeros(is_weight, monkeypatch):
+def test_convolution_keeps_whole_numbers(is_weight, monkeypatch):
     """A weight does so only if asked to."""
     mask = ((noise(shape=(2, 32, 32, 1)) > 2) * np.ones(32)).astype("float32")
     kernel = np.ones((3, 3, 32, 32), "float32")
