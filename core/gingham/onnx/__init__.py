@@ -5,10 +5,7 @@ try:
 except ModuleNotFoundError as error:
     from gingham.errors import MissingExtraError
 
-    raise MissingExtraError(
-        "ONNX needs the onnx package. Install it with `pip install onnx`, or install gingham with "
-        "its extra, as in `pip install '.[onnx]'`."
-    ) from error
+    raise MissingExtraError("ONNX needs the onnx package. Run `pip install onnx`.") from error
 
 from gingham.errors import OnnxError
 from gingham.onnx import backend
