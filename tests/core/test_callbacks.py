@@ -135,6 +135,13 @@ def test_debugging_nans_does_not_repeat_them(monkeypatch, seen, note):
     assert seen == [("x", 1), ("x", -1)]
 
 
+@pytest.mark.full
+def test_an_export_leaves_them_out(tmp_path):
+    model = keras.Sequential([keras.Input((3,)), layers.Lambda(lambda x: gingham.print(x) or -x)])
+    model.export(tmp_path / "m.onnx", format="onnx", verbose=False)
+    assert b"Neg" in (tmp_path / "m.onnx").read_bytes()
+
+
 def test_what_cannot_show_values_says_so(capsys):
     gingham.jit(lambda x: print(x))(X)
     assert "gingham.print" in capsys.readouterr().out

@@ -48,7 +48,7 @@ def callback(function: Callable[..., object], /, *args: Any, **kwargs: Any) -> N
 
     if context.trace is None:
         call(*[tensor.numpy() for tensor in tensors])
-    elif (alarm := context.alarm) is not None:  # With none, only shapes are being inferred.
+    elif (alarm := context.alarm) and not context.is_exporting:  # Inferring shapes has no alarm.
         number = Callback(call)(alarm.number(), *[tensor.node for tensor in tensors])
         alarm.set_if(number.differs(0), number, failure)
 
