@@ -12,8 +12,9 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 
-from gingham.cli import models, networks, onnx_files, output
-from gingham.cli.models import BatchSizeOption, InputOption
+import gingham
+from gingham.cli import model_files, models, networks, onnx_files, output
+from gingham.cli.models import AxisOption, BatchSizeOption, ImportOption, InputOption, Sample
 from gingham.cli.networks import Job
 from gingham.cli.output import DeviceOption, JsonOption
 from gingham.devices.discovery import REFERENCE
@@ -31,6 +32,8 @@ _TOLERANCES = {
     "update_lengths": (3e-2, 0.1),
     "update": (0.25,),
 }
+# Quantizing makes whole steps of last bits. Two right runtimes differ by 0.06 on MiniLM.
+_QUANTIZED_TOLERANCE = 0.2
 
 
 class Peer(enum.StrEnum):
@@ -44,7 +47,8 @@ def bench(
     network: Annotated[
         str,
         typer.Argument(
-            metavar="NETWORK", help=f"An .onnx file, or one of {', '.join(networks.NETWORKS)}."
+            metavar="NETWORK",
+            help=f"A .keras or .onnx file, or one of {', '.join(networks.NETWORKS)}.",
         ),
     ],
     train: Annotated[bool, typer.Option("--train", help="Time training steps.")] = False,
@@ -57,43 +61,45 @@ def bench(
     against: Annotated[
         list[Peer] | None,
         typer.Option(
-            help="Time this Keras backend too, or for a file, onnxruntime. May be repeated."
+            help="Time this Keras backend too, or for an .onnx file, onnxruntime. May be repeated."
         ),
     ] = None,
     check: Annotated[bool, typer.Option(help="Compare the answers with the reference.")] = True,
     inputs: InputOption = None,
+    axes: AxisOption = None,
+    modules: ImportOption = None,
     device: DeviceOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Time a well-known network or an ONNX file, and check its answer."""
-    is_file, files = onnx_files.is_onnx(network), tuple(map(str, inputs or []))
+    """Time a well-known network or a model's file, and check its answer."""
+    is_file, sample = model_files.is_model(network), Sample.of(inputs, batch_size, axes, modules)
     if not is_file and network.lower() not in networks.NETWORKS:
-        message = f"{network!r} is not one of {', '.join(networks.NETWORKS)}, nor an .onnx file."
+        message = f"{network!r} is not one of {', '.join(networks.NETWORKS)}, nor a model's file."
         raise typer.BadParameter(message, param_hint="NETWORK")
-    if (train or fp16) if is_file else files:
-        raise typer.BadParameter("--train and --fp16 go with a network, and --input with a file.")
+    if (train or fp16) if is_file else (inputs or axes or modules):
+        message = "--train and --fp16 go with a network; --input, --axis and --import with a file."
+        raise typer.BadParameter(message)
     for peer in against or []:
-        if is_file != (peer is Peer.ONNXRUNTIME):
-            message = (
-                "An .onnx file is timed against onnxruntime, and a network against the others."
-            )
+        if onnx_files.is_onnx(network) != (peer is Peer.ONNXRUNTIME):
+            message = "An .onnx file is timed against onnxruntime, and all else against the others."
             raise typer.BadParameter(message, param_hint="--against")
         if importlib.util.find_spec(peer) is None:
             message = f"{peer} is not installed. Run `pip install {peer}`."
             raise typer.BadParameter(message, param_hint="--against")
-    if is_file:
-        batch_size = onnx_files.rows_of(network, files, batch_size)
+    if onnx_files.is_onnx(network):  # A file or a sample that is wrong is no fault of a backend.
+        onnx_files.feed_for(gingham.onnx.load(network), sample)
     batches = _DEFAULT_BATCHES if examples is None else math.ceil(examples / batch_size)
-    job = Job(network if is_file else network.lower(), train, batch_size, batches, fp16, files)
+    job = Job(network.lower(), train, batch_size, batches, fp16)
+    job = replace(job, network=network, sample=vars(sample)) if is_file else job
     name = models.chosen_device(device).name
 
     accounts = {f"gingham {name}": _on_gingham(job, name)}
     for peer in against or []:
         accounts[peer.value] = _run(job, peer.value, {"KERAS_BACKEND": peer.value})
-    expected = _reference_answer(job) if check else None
-    ours = accounts[f"gingham {name}"].items
-    flops = ours[0]["flops"] if ours else None
-    results = [_result(*pair, job, flops, expected) for pair in accounts.items()]
+    ours = next(iter(accounts[f"gingham {name}"].items), {})
+    expected = _reference_answer(job) if check and ours.get("answer") else None
+    job, flops = replace(job, batch_size=ours.get("rows", batch_size)), ours.get("flops")
+    results = [_result(*pair, job, ours, expected) for pair in accounts.items()]
 
     if as_json:
         output.print_json(asdict(job) | {"flops_per_batch": flops, "results": results})
@@ -105,8 +111,8 @@ def bench(
 
 def _run(job: Job, label: str, environment: dict[str, str]) -> Account:
     with output.working(f"Running {job.network} on {label}"):
-        if onnx_files.is_onnx(job.network):
-            return isolated(onnx_files.measure, asdict(job), label, environment=environment)
+        if job.sample:
+            return isolated(model_files.measure, asdict(job), label, environment=environment)
         return isolated(networks.measure, asdict(job), environment=environment)
 
 
@@ -117,7 +123,7 @@ def _on_gingham(job: Job, device: str) -> Account:
 
 
 def _reference_answer(job: Job) -> dict[str, list[float]]:
-    is_whole = job.train or onnx_files.is_onnx(job.network)  # Whose rows may not be independent.
+    is_whole = job.train or job.sample  # Whose rows may not be independent.
     rows = job.batch_size if is_whole else min(job.batch_size, networks.CHECKED_ROWS)
     account = _on_gingham(replace(job, batch_size=rows, batches=0), REFERENCE)
     if account.failure is not None:
@@ -129,7 +135,7 @@ def _result(
     backend: str,
     account: Account,
     job: Job,
-    flops: int | None,
+    ours: dict[str, Any],
     expected: dict[str, list[float]] | None,
 ) -> dict[str, Any]:
     if account.failure is not None:
@@ -139,11 +145,14 @@ def _result(
     errors = {
         part: _error(found["answer"][part], values) for part, values in (expected or {}).items()
     }
-    within = [error <= _TOLERANCES[part][job.fp16] for part, error in errors.items()]
+    flops, least = ours.get("flops"), _QUANTIZED_TOLERANCE * ours.get("is_quantized", False)
+    is_half = job.fp16 or ours.get("has_halves", False)
+    within = [error <= max(_TOLERANCES[part][is_half], least) for part, error in errors.items()]
     return {
         "backend": backend,
         "compile_seconds": found["compile_seconds"],
         "latency_seconds": latency,
+        "new_shape_seconds": found.get("new_shape_seconds"),
         "examples_per_second": job.batch_size / latency,
         "gflops": flops and flops / latency / 1e9,
         "correct": all(within) if within else None,
@@ -160,13 +169,15 @@ def _error(found: list[float], expected: list[float]) -> float:
 
 def _show(job: Job, results: list[dict[str, Any]]) -> None:
     phase, dtype = "training" if job.train else "inference", "float16" if job.fp16 else "float32"
-    phase = phase if onnx_files.is_onnx(job.network) else f"{phase} in {dtype}"
+    phase = phase if job.sample else f"{phase} in {dtype}"
     output.say(f"{job.network}, {phase}: {job.batches} batches of {job.batch_size}\n")
+    has_shapes = any(result.get("new_shape_seconds") for result in results)
     rows = [
         (
             result["backend"],
             output.duration(result["compile_seconds"]),
             output.duration(result["latency_seconds"]),
+            *[output.duration(result["new_shape_seconds"] or 0)] * has_shapes,
             f"{result['examples_per_second']:,.1f}",
             "" if result["gflops"] is None else f"{result['gflops']:,.1f}",
             _verdict(result),
@@ -175,7 +186,8 @@ def _show(job: Job, results: list[dict[str, Any]]) -> None:
         if "error" not in result
     ]
     if rows:
-        output.table(["Backend", ">Compile", ">Latency", ">Examples/s", ">GFLOP/s", "Answer"], rows)
+        times = [">Compile", ">Latency", *[">New shape"] * has_shapes]
+        output.table(["Backend", *times, ">Examples/s", ">GFLOP/s", "Answer"], rows)
     for result in results:
         if "error" in result:
             output.complain(f"{result['backend']} failed: {result['error']}")

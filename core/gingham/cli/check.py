@@ -9,8 +9,8 @@ from typing import Annotated, Any
 
 import typer
 
-from gingham.cli import comparison, models, onnx_files, output, trials
-from gingham.cli.models import BatchSizeOption, ImportOption, InputOption
+from gingham.cli import comparison, model_files, models, output, trials
+from gingham.cli.models import AxisOption, BatchSizeOption, ImportOption, InputOption, Sample
 from gingham.cli.output import DeviceOption, JsonOption
 from gingham.cli.trials import Choice, Trials
 from gingham.devices import Device
@@ -38,6 +38,7 @@ def check(
     inputs: InputOption = None,
     modules: ImportOption = None,
     batch_size: BatchSizeOption = 2,
+    axes: AxisOption = None,
     tolerance: Annotated[
         float | None, typer.Option(min=0, max=1, help="By default 0.001, or more for half floats.")
     ] = None,
@@ -48,8 +49,8 @@ def check(
     as_json: JsonOption = False,
 ) -> None:
     """Run the conformance kit on a device, or compare a model with the reference."""
-    if model is None and (inputs or modules or tolerance is not None):
-        raise typer.BadParameter("--input, --import and --tolerance go with a model.")
+    if model is None and (inputs or axes or modules or tolerance is not None):
+        raise typer.BadParameter("--input, --axis, --import and --tolerance go with a model.")
     if model is not None and (quick or only):
         raise typer.BadParameter(
             "--quick and --only choose cases of the kit, and go with no model."
@@ -57,7 +58,7 @@ def check(
     if model is None:
         report, show = _run_kit(Trials(device), quick, only, timeout), _show_kit
     else:
-        job = str(model), modules or [], [*map(str, inputs or [])], batch_size, tolerance
+        job = str(model), vars(Sample.of(inputs, batch_size, axes, modules)), tolerance
         with output.working(f"Comparing {model.name} with the reference"):
             account = Trials(device).run(_compare_file, *job, watch=lambda stage: None)
         if account.died:
@@ -123,21 +124,13 @@ def _show_kit(report: dict[str, Any]) -> None:
 def _compare_file(
     choice: Choice,
     path: str,
-    modules: list[str],
-    inputs: list[str],
-    batch_size: int,
+    sample: dict[str, Any],
     tolerance: float | None,
 ) -> Iterator[Any]:
     """Yield what is about to be done, and at the end the report."""
     device = trials.opened(choice)
     yield f"Loading {path} on {device.name}"
-    if onnx_files.is_onnx(path):
-        model, computation = onnx_files.load(Path(path), inputs, batch_size)
-    else:
-        model = models.load(Path(path), modules)
-        computation = models.forward(
-            model, models.inputs_for(model, [*map(Path, inputs)], batch_size)
-        )
+    model, computation, _ = model_files.traced(Path(path), Sample(**sample))
     yield f"Comparing {model.name} on {device.name}"
     yield _compare(model, computation, device, tolerance)
 

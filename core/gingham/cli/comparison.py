@@ -5,13 +5,13 @@ from __future__ import annotations
 import bisect
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from gingham import dtypes
+from gingham import dtypes, ops
 from gingham.cli.models import Computation, ModelError
-from gingham.devices import Device
+from gingham.devices import Device, Roles
 from gingham.ops import Graph, Node
 
 
@@ -56,7 +56,9 @@ def _layer_results(graph: Graph) -> list[Node]:
 
 def _require_numbers(computation: Computation, outputs: Sequence[np.ndarray]) -> None:
     """Refuse a comparison that any device would pass."""
-    arguments = computation.roles.split(computation.arrays)[0]
+    arguments = computation.roles.split(computation.arrays)[0][: computation.given]
+    if computation.given is not None:  # A stage may hand on what is empty, or all infinite.
+        outputs = [np.concatenate([[], *[np.ravel(each).astype("float64") for each in outputs]])]
     for what, arrays in (("An input", arguments), ("The reference's output", outputs)):
         empty = any(array.shape[:1] == (0,) for array in arrays)
         lacking = [x.size and not np.isfinite(np.asarray(x, "float64")).any() for x in arrays]
@@ -67,7 +69,27 @@ def _require_numbers(computation: Computation, outputs: Sequence[np.ndarray]) ->
             )
 
 
+def _rounded_alike(computation: Computation) -> Computation:
+    """Give the device the reference's whole numbers, and compare what they were rounded from.
+
+    Rounding, as a quantized model does, makes a whole step of a difference in the last bit.
+    """
+    graph = computation.graph
+    steps = [node for node in graph.nodes if isinstance(node.op, ops.Round | ops.Ceil | ops.Floor)]
+    if not steps:
+        return computation
+    wholes = Graph(graph.inputs, steps).evaluate(computation.arrays)
+    outputs = [*[node.inputs[0] for node in steps], *graph.outputs]
+    return replace(
+        computation,
+        graph=Graph.between([*graph.inputs, *steps], outputs),
+        roles=Roles(computation.roles.fixed + computation.roles.updated + len(steps)),
+        arrays=[*computation.arrays, *wholes],
+    )
+
+
 def compare(computation: Computation, device: Device, tolerance: float) -> Comparison:
+    computation = _rounded_alike(computation)
     graph = computation.graph
     results = _layer_results(graph)
     values = Graph(graph.inputs, results).evaluate(computation.arrays)

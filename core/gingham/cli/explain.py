@@ -11,8 +11,15 @@ from typing import Annotated, Any
 
 import typer
 
-from gingham.cli import arithmetic, models, onnx_files, output, training
-from gingham.cli.models import BatchSizeOption, Computation, ImportOption, InputOption
+from gingham.cli import arithmetic, model_files, models, onnx_files, output
+from gingham.cli.models import (
+    AxisOption,
+    BatchSizeOption,
+    Computation,
+    ImportOption,
+    InputOption,
+    Sample,
+)
 from gingham.cli.output import DeviceOption, JsonOption
 from gingham.devices import Device, compile_on
 from gingham.devices.device import StepProfile
@@ -38,6 +45,7 @@ def explain(
     inputs: InputOption = None,
     modules: ImportOption = None,
     batch_size: BatchSizeOption = 1,
+    axes: AxisOption = None,
     everything: Annotated[
         bool, typer.Option("--all", help=f"List all in order, not the slowest {_SHOWN_ROWS}.")
     ] = False,
@@ -55,17 +63,9 @@ def explain(
         raise typer.BadParameter("The file's name must end in .json.", param_hint="--trace")
     if train and onnx_files.is_onnx(model):
         raise typer.BadParameter("An ONNX file has no training step.", param_hint="--train")
-    chosen = models.chosen_device(device)
+    sample, chosen = Sample.of(inputs, batch_size, axes, modules), models.chosen_device(device)
     with output.working(f"Compiling and timing {model.name} on {chosen.name}"):
-        if onnx_files.is_onnx(model):
-            (loaded, computation), step = onnx_files.load(model, inputs or [], batch_size), ""
-        else:
-            loaded = models.load(model, modules or [])
-            x = models.inputs_for(loaded, inputs or [], batch_size)
-            if train:
-                loaded, computation, step = training.step(model, loaded, x)
-            else:
-                computation, step = models.forward(loaded, x), ""
+        loaded, computation, step = model_files.traced(model, sample, train)
         report = {**_measure(loaded, computation, chosen), "training": step}
     if trace is not None:
         write_trace(trace, report["kernels"])

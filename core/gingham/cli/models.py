@@ -6,7 +6,7 @@ import importlib
 import os
 import sys
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -26,6 +26,7 @@ from gingham.ops.pruning import prune
 from gingham.tensor.jit import Traced
 
 OPEN_EXTENT = 64  # For an axis of any length. It survives the five halvings of an image network.
+_LONGEST_AXIS = 2**24
 
 InputOption = Annotated[
     list[Path] | None,
@@ -43,11 +44,69 @@ ImportOption = Annotated[
         "--import", metavar="MODULE", help="A module or .py file that registers custom layers."
     ),
 ]
+AxisOption = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--axis",
+        metavar="[NAME=]N",
+        help=f"The extent of an open axis, or of all. It is {OPEN_EXTENT} by default.",
+    ),
+]
 BatchSizeOption = Annotated[int, typer.Option(min=1, max=2**20, help="Rows in a batch.")]
 
 
 class ModelError(GinghamError):
     """A model could not be loaded, or could not be run on its inputs."""
+
+
+@dataclass(frozen=True)
+class Sample:
+    """What a model is to be run on, and the modules that it needs, as plain data."""
+
+    files: Sequence[str]
+    batch_size: int
+    extents: dict[str, int]  # By the axis's name, and under "" for all the others.
+    modules: Sequence[str]
+    longer: int = 0  # Added to each open axis but the batch's.
+
+    @classmethod
+    def of(
+        cls,
+        files: Sequence[Path] | None,
+        batch_size: int,
+        axes: Sequence[str] | None,
+        modules: Sequence[str] | None,
+    ) -> Sample:
+        extents = {}
+        for text in axes or ():
+            name, _, number = map(str.strip, text.rpartition("="))
+            if not number.isdecimal() or int(number) > _LONGEST_AXIS:
+                message = f"{text!r} is not N or NAME=N, with N from 0 to {_LONGEST_AXIS:,}."
+                raise typer.BadParameter(message, param_hint="--axis")
+            extents[name] = int(number)
+        if files and extents:
+            raise typer.BadParameter("--input has its own extents.", param_hint="--axis")
+        return cls([*map(str, files or ())], batch_size, extents, modules or [])
+
+    def shapes(self, declared: Mapping[str, Sequence[int | str | None]]) -> list[list[int]]:
+        """An axis goes by the name that the model gives it, or as in `image_axis1`."""
+        known: dict[str, None] = {}
+        shapes: list[list[int]] = []
+        for owner, shape in declared.items():
+            shapes.append(extents := [])
+            for axis, extent in enumerate(shape):
+                if not isinstance(extent, int):
+                    names = [f"{owner}_axis{axis}", *([extent] if extent else [])]
+                    known[names[-1]] = None
+                    given = [self.extents[name] for name in names if name in self.extents]
+                    usual = self.extents.get("", OPEN_EXTENT) if axis else self.batch_size
+                    extent = (given[0] if given else usual) + self.longer * bool(axis)
+                    known.update(dict.fromkeys(self.extents.keys() & names))
+                extents.append(extent)
+        if unknown := [name for name in self.extents if name and name not in known]:
+            listed = ", ".join(known) or "none"
+            raise ModelError(f"No open axis is named {unknown[0]!r}. The model has: {listed}.")
+        return shapes
 
 
 def chosen_device(name: str | None) -> Device:
@@ -69,6 +128,7 @@ class Computation:
     graph: Graph
     roles: Roles
     arrays: list[np.ndarray]
+    given: int | None = None  # How many arguments are the user's, if stages pass others on.
 
     @classmethod
     def of(cls, traced: Traced, arguments: Sequence[np.ndarray]) -> Computation:
@@ -78,7 +138,7 @@ class Computation:
 
     @property
     def argument_specs(self) -> list[str]:
-        return [str(node.spec) for node in self.roles.split(self.graph.inputs)[0]]
+        return [str(node.spec) for node in self.roles.split(self.graph.inputs)[0][: self.given]]
 
     def values_of(self, nodes: Sequence[Node], device: Device) -> list[np.ndarray]:
         """Compute any of the graph's nodes on a device, updating nothing."""
@@ -117,10 +177,10 @@ def _import(module: str) -> None:
         raise ModelError(f"Could not import {module}: {describe(error)}") from error
 
 
-def inputs_for(model: Any, files: Sequence[Path], batch_size: int) -> Any:
+def inputs_for(model: Any, sample: Sample) -> Any:
     """Return a batch for a model, nested as the model takes it."""
     keras = import_keras()
-    declared = _declared_inputs(model)
+    declared, files = _declared_inputs(model), list(map(Path, sample.files))
     if declared is None:
         if not files:
             raise ModelError(f"The model {model.name!r} states no inputs. Give them with --input.")
@@ -131,7 +191,9 @@ def inputs_for(model: Any, files: Sequence[Path], batch_size: int) -> Any:
         layers = model._flatten_layers()
         tables = [each.input_dim for each in layers if isinstance(each, keras.layers.Embedding)]
         random = np.random.default_rng(0)
-        arrays = [_invented(leaf, batch_size, min(tables, default=0), random) for leaf in leaves]
+        shapes = sample.shapes({leaf.name: (None, *leaf.shape[1:]) for leaf in leaves})
+        pairs = zip(leaves, shapes, strict=True)
+        arrays = [_invented(*pair, min(tables, default=0), random) for pair in pairs]
     elif len(files) == len(leaves):
         is_typed = hasattr(model, "inputs")  # A subclassed model saves its shapes alone.
         dtypes_ = [leaf.dtype if is_typed else None for leaf in leaves]
@@ -150,10 +212,9 @@ def _declared_inputs(model: Any) -> Any:
     return shapes and keras.tree.map_shape_structure(keras.KerasTensor, shapes)
 
 
-def _invented(leaf: Any, batch_size: int, vocabulary: int, random: np.random.Generator) -> Any:
+def _invented(leaf: Any, shape: list[int], vocabulary: int, random: np.random.Generator) -> Any:
     if leaf.dtype == "string":
         raise ModelError(f"The input {leaf.name!r} is text. Save the model without its lookups.")
-    shape = (batch_size, *[OPEN_EXTENT if n is None else n for n in leaf.shape[1:]])
     # Keras takes ids as floats too. Values below 1 are a valid id, and a sane pixel.
     is_float = dtypes.is_float(leaf.dtype)
     values = random.random(shape) if is_float else random.integers(0, vocabulary or 2, shape)

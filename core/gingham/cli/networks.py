@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import statistics
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -46,7 +46,7 @@ class Job:
     batch_size: int
     batches: int  # To time. None are for the reference.
     fp16: bool
-    inputs: Sequence[str] = ()  # Files of arrays, where the network is an ONNX file.
+    sample: dict[str, Any] | None = None  # A `Sample`, where the network is a file.
 
 
 def measure(settings: dict[str, Any]) -> Iterator[dict[str, Any]]:

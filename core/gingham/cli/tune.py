@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from gingham.cli import models, output, training, trials
-from gingham.cli.models import BatchSizeOption, ImportOption, InputOption
+from gingham.cli import model_files, models, output, trials
+from gingham.cli.models import AxisOption, BatchSizeOption, ImportOption, InputOption, Sample
 from gingham.cli.output import DeviceOption, JsonOption
 from gingham.cli.trials import Choice, Trials
 from gingham.errors import DeviceError
@@ -23,20 +23,24 @@ Report = dict[str, Any]
 
 def tune(
     model: Annotated[
-        Path, typer.Argument(exists=True, dir_okay=False, metavar="MODEL.keras", help="The model.")
+        Path,
+        typer.Argument(
+            exists=True, dir_okay=False, metavar="MODEL", help="A .keras or .onnx file."
+        ),
     ],
     device: DeviceOption = None,
     train: Annotated[bool, typer.Option("--train", help="Tune a training step.")] = False,
     inputs: InputOption = None,
     modules: ImportOption = None,
     batch_size: BatchSizeOption = 32,
+    axes: AxisOption = None,
     seconds: Annotated[
         float, typer.Option(min=1, max=86_400, help="How long to search, once the model is loaded.")
     ] = 60,
     as_json: JsonOption = False,
 ) -> None:
     """Search for the fastest kernels of one model, at one batch size, on a GPU."""
-    job = str(model), modules or [], [*map(str, inputs or [])], batch_size, train, seconds
+    job = str(model), vars(Sample.of(inputs, batch_size, axes, modules)), train, seconds
     with output.working(f"Loading {model.name}") as update:
 
         def show(report: Report) -> None:
@@ -54,9 +58,7 @@ def tune(
 def _search(
     choice: Choice,
     path: str,
-    modules: list[str],
-    inputs: list[str],
-    batch_size: int,
+    sample: dict[str, Any],
     train: bool,
     seconds: float,
 ) -> Iterator[Report]:
@@ -67,13 +69,9 @@ def _search(
     device = trials.opened(choice)
     report: Report = {"device": device.name, "tunable": False, "products": [], "path": None}
     yield report
-    model = models.load(Path(path), modules)
-    x = models.inputs_for(model, [*map(Path, inputs)], batch_size)
+    model, step, _ = model_files.traced(Path(path), Sample(**sample), train)
     if not isinstance(device, GpuDevice):
         return
-    model, step = (
-        training.step(Path(path), model, x)[:2] if train else (model, models.forward(model, x))
-    )
     report |= {"tunable": True, "inputs": step.argument_specs}
     yield report
     traits = device.effective_traits()

@@ -17,6 +17,7 @@ from gingham.feeds import FeedError, FeedWarning, IdRange, Source
 from gingham.feeds.faults import first_index
 from gingham.onnx import stages
 from gingham.onnx.elements import constant
+from gingham.onnx.operators import operator_for
 from gingham.onnx.preparing import lay_out_weights
 from gingham.onnx.reading import Reader, parse
 from gingham.onnx.structure import Declared, Metadata, Value
@@ -72,6 +73,10 @@ class Model:
         vars(self).update(state)
         lay_out_weights(self._body)
         self._stages = stages.Stages(self._body)
+
+    @property
+    def is_random(self) -> bool:
+        return any((op := operator_for(call.op)) and op.is_random for call in self._body.calls)
 
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(map(str, each)) for each in (self.inputs, self.outputs))
