@@ -1,6 +1,7 @@
 """`keras_gingham.stream`, and the prompts that it lays out."""
 
 import itertools
+import json
 
 import numpy as np
 import pytest
@@ -37,6 +38,14 @@ def test_messages_get_the_publishers_tokens(model, preset):
     theirs = tokenizers.Tokenizer.from_file(f"{preset}/tokenizer.json").encode(text).ids
     assert stream(model, [user(AWKWARD)]).prompt_ids == theirs
     assert stream(model, text).prompt_ids == theirs
+
+
+def test_a_tokenizer_that_is_called_gpt2s_splits_as_that_does(model, tmp_path):
+    preset = tiny.publish(tmp_path)
+    settings = json.loads((path := tmp_path / "tokenizer_config.json").read_text())
+    path.write_text(json.dumps(settings | {"tokenizer_class": "GPT2Tokenizer"}))
+    assert len(tiny.hub.models.Tokenizer.from_preset(preset).tokenize("12")) == 1
+    assert len(model.preprocessor.tokenizer.tokenize("12")) == 2
 
 
 def test_characters_are_never_split(model):
@@ -76,6 +85,11 @@ def test_the_cache_does_not_outlive_the_weights(preset):
     after = tokens(model, prompt)
     tokens(model, "something else")
     assert before != after == tokens(model, prompt)
+    table = model.backbone.token_embedding.embeddings
+    table.assign((kept := table.numpy()) * np.nan)
+    tokens(model, "the cat sleeps, " * 9)
+    table.assign(kept)
+    assert after == tokens(model, prompt)
     model.backbone.transformer_layers[0]._self_attention_layernorm.epsilon = 9.0
     edited = tokens(model, prompt)
     tokens(model, "something else")

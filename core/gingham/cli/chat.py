@@ -138,6 +138,7 @@ class _Conversation:
         self._start = lambda prompt: streaming.stream(model, prompt, max_new_tokens)
         self._opening: Messages = [{"role": "system", "content": system}] if system else []
         self._turns: Messages = []
+        self._max_new_tokens = max_new_tokens
         self._start("Hello")  # What would be wrong with any prompt ends the command.
         self._can_converse = prompts.chat_template(model.preprocessor.tokenizer) is not None
         if not self._can_converse:
@@ -153,7 +154,7 @@ class _Conversation:
         pieces, first, ending = [], None, ""
         try:
             for piece in answer:
-                first = first or (time.perf_counter(), len(answer.token_ids))
+                first = first or time.perf_counter()
                 pieces.append(piece)
                 print(output.text(piece).plain, end="", flush=True)
             ending = "" if answer.is_complete else ", cut short at the limit"
@@ -164,22 +165,23 @@ class _Conversation:
             self._turns += [question, {"role": "assistant", "content": "".join(pieces)}]
         report = f"{len(answer.token_ids)} tokens"
         if first is not None:
-            rate = (len(answer.token_ids) - first[1]) / (time.perf_counter() - first[0])
-            report += f", the first in {first[0] - start:.2f} s, then {rate:.0f} tokens/s"
+            report += f", the first in {first - start:.2f} s"
+        if rate := answer.tokens_a_second:
+            report += f", then {rate:.1f} tokens/s"
         output.note(f"[{report}{ending}]")
 
     def _fitted(self, question: dict[str, str]) -> Any:
-        """Start an answer, without the earlier half of the turns for as long as they do not fit."""
+        """Start an answer, dropping the earlier half of the turns until it has room."""
         turns = self._turns
-        while True:
-            try:
+        while turns:
+            with contextlib.suppress(LimitError):
                 answer = self._start([*self._opening, *turns, question])
-            except LimitError:
-                if not turns:
-                    raise
-                turns = turns[2 * (len(turns) // 4 + 1) :]
-                continue
-            if len(turns) < len(self._turns):
-                output.note("The model's context is full, so it has forgotten the earliest turns.")
-            self._turns = turns
-            return answer
+                if answer.most_tokens >= min(self._max_new_tokens, len(answer.prompt_ids) // 3):
+                    break
+            turns = turns[2 * (len(turns) // 4 + 1) :]
+        else:
+            answer = self._start([*self._opening, question])
+        if len(turns) < len(self._turns):
+            output.note("The model's context is full, so it has forgotten the earliest turns.")
+        self._turns = turns
+        return answer

@@ -50,6 +50,7 @@ class Cache:
         layout = families.empty_cache(model, batch, capacity)
         self._is_stacked = isinstance(layout, Tensor)
         self._parts = [State(_zeros(part.spec)) for part in self._apart(layout)]
+        self._has_nans = State(as_tensor(False))
         compiled: Any = (lambda function: function) if model.run_eagerly else gingham.jit
         self._read, self._write = compiled(self._reading), compiled(self._writing)
         self._choose = compiled(_chosen)
@@ -68,6 +69,10 @@ class Cache:
 
     def forget_if_stale(self) -> None:
         """Forget everything if a weight has changed, or anything else that the model reads."""
+        if self._has_nans.numpy():  # A mask does not hide those.
+            self.forget()
+            for part in (*self._parts, self._has_nans):
+                part.write(_zeros(part.spec))
         if not self._model.run_eagerly:
             run = np.zeros((len(self.tokens), min(_SHORT_RUN, self.capacity)), "int32")
             program = self._read.compiled_for(run, np.int32(0), np.int32(0))
@@ -132,6 +137,7 @@ class Cache:
         first = start >= 0, zeros, self._whole()
         _, logits, cache = keras.ops.while_loop(lambda more, *_: more, advance, first)
         self._keep(cache)
+        self._note_nans(logits)
         return logits
 
     @_unchecked()
@@ -147,6 +153,7 @@ class Cache:
             last, given = ops.split(ops.slice(window, [0, made], [len(window), 2]), 2, 1)
             logits, _, cache = model.call_with_cache(last, cache, made + start)
             token = _chosen(sampler, logits[:, 0], given)
+            self._note_nans(logits[:, 0])
             is_done = is_done | ops.any((given == FREE) & (token == stops), 1)
             return made + 1, ops.slice_update(window, [0, made + 1], token), is_done, cache
 
@@ -154,6 +161,9 @@ class Cache:
         made, window, _, cache = ops.while_loop(goes_on, advance, first)
         self._keep(cache)
         return window, made
+
+    def _note_nans(self, logits: Tensor) -> None:
+        self._has_nans.write(self._has_nans.read() | keras.ops.any(keras.ops.isnan(logits[:, 0])))
 
     def _apart(self, cache: Any) -> list[Tensor]:
         """Return the keys and the values of each layer, as [batch, token, head, depth]."""

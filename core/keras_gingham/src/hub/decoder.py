@@ -66,7 +66,7 @@ class Decoder:
         first = (given != FREE).sum(1).min()
         tokens, is_done = given[:, :first], np.zeros(len(given), bool)
         while (position := tokens.shape[1]) < length and not is_done.all():
-            count = max(int(seconds / self._seconds_a_token), 1)
+            count = max(int(seconds / self._seconds_a_token), 1) if position > first + 1 else 1
             ahead = np.full(
                 (len(given), min(count, MOST_WRITTEN, length - position)), FREE, "int32"
             )

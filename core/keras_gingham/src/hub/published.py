@@ -13,6 +13,11 @@ from gingham.errors import PresetError, warn
 
 FILE_NAME = "published.json"
 _ATTRIBUTE = "_gingham_published"
+_AS_GPT2 = {
+    "normalizer": None,
+    "pre_tokenizer": {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True},
+    "ignore_merges": False,
+}
 
 
 @dataclass(frozen=True)
@@ -74,7 +79,7 @@ def convert_tokenizer(original: Callable[..., Any], loader: Any, *args: Any, **k
     builder = getattr(type(tokenizer), "_set_vocabulary_and_merges_tokenizers", None)
     is_split_as_llama = builder is BytePairTokenizer._set_vocabulary_and_merges_tokenizers
     facts = Published(
-        splitting=_splitting(loader.preset) if is_split_as_llama else None,
+        splitting=_splitting(loader.preset, settings) if is_split_as_llama else None,
         named_tokens={name: text for name, text in named.items() if isinstance(text, str)},
         special_tokens=[each["content"] for each in added if each.get("special")],
         stop_ids=[stops] if isinstance(stops, int) else stops or [],
@@ -84,7 +89,9 @@ def convert_tokenizer(original: Callable[..., Any], loader: Any, *args: Any, **k
     return tokenizer
 
 
-def _splitting(preset: str) -> dict[str, Any] | None:
+def _splitting(preset: str, settings: dict[str, Any]) -> dict[str, Any] | None:
+    if str(settings.get("tokenizer_class")).removesuffix("Fast") == "GPT2Tokenizer":
+        return _AS_GPT2  # transformers goes by the class, whatever tokenizer.json says.
     if not (whole := _optional_json(preset, "tokenizer.json")):
         return None
     if "ByteLevel" not in json.dumps(whole["pre_tokenizer"]):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import numbers
+import time
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -56,13 +57,23 @@ def stream(
 class Answer(Iterator[str]):
     """Pieces of text. `token_ids` holds the answer's tokens so far, and `prompt_ids` the prompt's.
 
-    `is_complete` says that the model has ended it, and no limit.
+    `is_complete` says that the model has ended it, and no limit such as `most_tokens`.
     """
 
     def __init__(self, model: Any, prompt_ids: list[int], length: int) -> None:
         self.prompt_ids, self.is_complete = prompt_ids, False
+        self.most_tokens = length - len(prompt_ids)
         self.token_ids: list[int] = []
+        self._arrivals: list[tuple[float, int]] = []
         self._pieces = self._made(model, length)
+
+    @property
+    def tokens_a_second(self) -> float | None:
+        """The rate after the first two tokens, which may have waited for the compiler."""
+        if len(self._arrivals) < 3:
+            return None
+        (start, before), (end, count) = self._arrivals[1], self._arrivals[-1]
+        return (count - before) / (end - start)
 
     def __next__(self) -> str:
         return next(self._pieces)
@@ -76,6 +87,7 @@ class Answer(Iterator[str]):
         unseen = {*stops, *tokenizer.special_token_ids}
         given = np.array([self.prompt_ids], "int32")
         for made in decoder_of(model).continued(given, length, stops, _SECONDS_A_CALL, True):
+            self._arrivals.append((time.perf_counter(), len(self.token_ids) + made.size))
             for token in made[0].tolist():
                 self.token_ids.append(token)
                 self.is_complete = token in stops
