@@ -8,53 +8,7 @@ import gingham
 from keras_gingham.src.hub import decoder, families
 from keras_gingham.src.hub.cache import Cache
 from language_models import tiny
-from language_models.tiny import hub
-
-SIZES = {"vocabulary_size": 64, "num_layers": 2, "hidden_dim": 32, "intermediate_dim": 32}
-GROUPED = {"num_query_heads": 2, "num_key_value_heads": 1}
-WINDOW = {"sliding_window_size": 8}
-EXPERTS = {"num_experts": 2, "top_k": 1, "moe_intermediate_dim": 16}
-FAMILIES = {
-    "Llama": GROUPED,
-    "GPT2": {"num_heads": 2, "max_sequence_length": 50},
-    "Bloom": {"num_heads": 2},
-    "Falcon": {"num_attention_heads": 2},
-    "Gemma": GROUPED | WINDOW | {"head_dim": 16, "use_sliding_window_attention": True},
-    "Gemma3": GROUPED
-    | WINDOW
-    | {"head_dim": 16, "image_size": 16, "use_sliding_window_attention": True},
-    "GPTNeoX": {"num_heads": 2},
-    "GptOss": GROUPED | {"num_experts": 2, "top_k": 1, "sliding_window": 8},
-    "Mistral": GROUPED | {"sliding_window": 8},
-    "Mixtral": GROUPED | {"num_experts": 2, "top_k": 1, "sliding_window": 8},
-    "OPT": {"num_heads": 2, "max_sequence_length": 50},
-    "Phi3": GROUPED,
-    "Qwen": GROUPED,
-    "QwenMoe": GROUPED | EXPERTS | {"shared_expert_intermediate_dim": 16},
-    "Qwen3": GROUPED | {"head_dim": 16},
-    "Qwen3Moe": GROUPED | EXPERTS | {"head_dim": 16},
-    "SmolLM3": {
-        "num_attention_heads": 2,
-        "num_key_value_heads": 1,
-        "attention_bias": False,
-        "attention_dropout": 0.0,
-        "rope_layer_enabled_list": [True, False],
-        "mlp_bias": False,
-        "layer_types": ["attention"] * 2,
-        "layer_norm_epsilon": 1e-5,
-        "rope_theta": 1e4,
-        "max_position_embeddings": 128,
-        "partial_rotary_factor": 1.0,
-    },
-}
-
-
-def made(family, sampler="greedy"):
-    backbone = getattr(hub.models, f"{family}Backbone")(**SIZES, **FAMILIES[family])
-    model = getattr(hub.models, f"{family}CausalLM")(backbone=backbone, preprocessor=None)
-    tiny.scramble(model.weights)
-    model.compile(sampler=sampler)
-    return model
+from language_models.tiny import FAMILIES, hub, made
 
 
 def assert_as_stock(model, inputs, stops=None):

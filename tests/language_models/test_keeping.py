@@ -13,7 +13,7 @@ from safetensors.numpy import load_file
 from gingham.errors import PresetError
 from keras_gingham import stream
 from language_models import tiny
-from language_models.tiny import hub
+from language_models.tiny import FAMILIES, hub, made
 
 pytestmark = pytest.mark.filterwarnings("ignore:`model.quantize")
 full = pytest.mark.full
@@ -23,7 +23,7 @@ MESSAGES = [{"role": "user", "content": "12 (a\n\nb"}]
 def tuned(preset, mode, lora=True, **options):
     model = tiny.load(preset, **options)
     if mode:
-        model.backbone.quantize(mode, verbose=False)
+        model.quantize(mode, verbose=False)  # Whole, with a preprocessor that has not run.
     if lora:
         model.backbone.enable_lora(2)
         for weight in model.backbone.trainable_weights:  # Small beside a step of int4.
@@ -75,6 +75,17 @@ def test_a_quantized_head_comes_back(tmp_path, mode):
     (model := hub.models.BertTextClassifier(backbone, 3)).quantize(mode, verbose=False)
     inputs = tiny.prompts([8], 8) | {"segment_ids": np.zeros((1, 8), "int32")}
     np.testing.assert_array_equal(reloaded(model, tmp_path, "preset")(inputs), model(inputs))
+
+
+@full
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_family_comes_back_in_int4_with_lora(tmp_path, family):
+    (model := made(family)).quantize("int4", verbose=False)
+    model.backbone.enable_lora(2)
+    tiny.scramble(model.trainable_weights)
+    again = reloaded(model, tmp_path, "preset")
+    for ours, theirs in zip(again.weights, model.weights, strict=True):
+        np.testing.assert_array_equal(ours, theirs)
 
 
 def as_kerashub_saves(value):

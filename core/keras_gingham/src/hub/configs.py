@@ -10,6 +10,7 @@ from typing import Any
 import keras
 
 from gingham.errors import PresetError
+from keras_gingham.src.hub.standin import StandIn
 
 _NOT_IN_LLAMA = {"attention_bias": False, "mlp_bias": False, "hidden_act": "silu"}
 
@@ -42,7 +43,11 @@ def llama_config(original: Callable[..., Any], backbone: Any) -> dict[str, Any]:
 
 def backbone_config(original: Callable[..., Any], backbone: Any) -> dict[str, Any]:
     """Keep the float dtype that a quantized backbone computes in."""
-    config = original(backbone)
+    by_path: dict[str, Any] = {}  # Some models give several layers one path, which a map refuses.
+    for layer in backbone._flatten_layers():
+        if layer.path not in by_path or not layer.quantization_mode:
+            by_path[layer.path] = layer
+    config = original(StandIn(backbone, _flatten_layers=by_path.values))
     if _is_policy_map(config["dtype"]):
         own = getattr(backbone.dtype_policy, "default_policy", backbone.dtype_policy)
         config["dtype"] = _computing_in(own.name, config["dtype"])

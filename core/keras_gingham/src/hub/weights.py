@@ -7,28 +7,16 @@ in int4. That sum is still saved, for other backends. The two parts are saved be
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import keras
 import numpy as np
 
 from keras_gingham.src.hub.configs import untold_backbones
+from keras_gingham.src.hub.standin import shadowed
 
 _BASE, _FACTORS = "lora_base", "lora_factors"
-
-
-@contextlib.contextmanager
-def _shadowed(layer: Any, name: str, value: Any) -> Iterator[None]:
-    """Change an attribute for a while, with no word to Keras or to compiled steps."""
-    attributes = vars(layer)
-    before = {name: attributes[name]} if name in attributes else {}
-    attributes[name] = value
-    try:
-        yield
-    finally:
-        del attributes[name]
-        attributes.update(before)
 
 
 def _factors(layer: Any, name: str) -> dict[str, Any]:
@@ -39,7 +27,7 @@ def save(original: Callable[..., None], layer: Any, store: Any, name: str) -> No
     original(layer, store, name)
     path = getattr(store, "_h5_entry_path", None)
     if path is not None and layer.built and layer.lora_enabled and layer.quantization_mode:
-        with _shadowed(layer, "lora_enabled", False):
+        with shadowed(layer, "lora_enabled", False):
             original(layer, store.make(f"{path}/{_BASE}"), name)
         store.make(f"{path}/{_FACTORS}")
         for key, value in {**_factors(layer, name), "alpha": np.float32(layer.lora_alpha)}.items():
@@ -74,7 +62,8 @@ def _quantize_as_stored(layer: Any, store: Any, name: str) -> None:
     """A description names quantized layers by their paths, and misses those that Keras numbers."""
     if layer.quantization_mode or "0" not in store or (codes := store["0"]).dtype != np.int8:
         return
-    if codes.shape == tuple(getattr(layer, f"_{name}").shape):
+    is_nibbles = codes.shape[-1] == 1 and not (codes >> 4).any()  # One column packs into one.
+    if codes.shape == tuple(getattr(layer, f"_{name}").shape) and not is_nibbles:
         layer.quantize("int8", type_check=False)
         return
     has_bias = getattr(layer, "bias", None) is not None
@@ -100,5 +89,5 @@ def enable_lora(original: Callable[..., None], backbone: Any, rank: int, *a: Any
         is_first = not getattr(backbone, "_lora_enabled_layers", None)
         for layer in backbone._flatten_layers() if is_first else ():
             if getattr(layer, "lora_enabled", False) and layer.lora_rank == rank:
-                stack.enter_context(_shadowed(layer, "enable_lora", lambda rank: None))
+                stack.enter_context(shadowed(layer, "enable_lora", lambda rank: None))
         original(backbone, rank, *a, **k)
