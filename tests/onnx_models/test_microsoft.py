@@ -226,8 +226,9 @@ def test_an_op(model, feed, device):
         assert_same(found, expected)
 
 
+@pytest.mark.parametrize("device", ["numpy", "llvm_cpu"])
 @pytest.mark.parametrize("seed", range(8))
-def test_suppression_of_crowded_boxes(seed):
+def test_suppression_of_crowded_boxes(seed, device):
     random = np.random.default_rng(seed)
     boxes = random.integers(0, 12, (2, 150, 4)).astype("float32")
     scores = random.integers(-20, 20, (2, 3, 150)).astype("float32")
@@ -235,7 +236,8 @@ def test_suppression_of_crowded_boxes(seed):
     model, feed = case(
         ".NonMaxSuppression", boxes, scores, *limits, fed=2, center_point_box=seed % 2
     ).values
-    assert_same(gingham.onnx.load(model).run(feed), session(model).run(None, feed))
+    with using(device):
+        assert_same(gingham.onnx.load(model).run(feed), session(model).run(None, feed))
 
 
 def test_a_transform_of_a_large_prime_length():

@@ -9,6 +9,7 @@ import pytest
 import gingham
 from gingham.feeds import FeedWarning
 from gingham.onnx import OnnxError, load
+from gingham.onnx.reading import read_file
 from onnx_models.making import normal, parsed
 
 LOOKUP = """net (int64[N, T] ids, float[N, 3, 2, 4] image)
@@ -69,6 +70,17 @@ def test_a_file_that_is_cut_anywhere_is_refused(tmp_path):
         load(path)
     with pytest.raises(OnnxError, match=r"Could not read .*absent\.onnx"):
         load(tmp_path / "absent.onnx")
+
+
+def test_large_weights_are_read_past_protobuf_and_a_cut_in_them_is_seen(tmp_path):
+    table, path = normal(50, 300), tmp_path / "large.onnx"
+    path.write_bytes(whole := parsed(LOOKUP, table=table).SerializeToString())
+    assert list(read_file(path)[1]) == ["table"]
+    np.testing.assert_array_equal(load(path).run(FEED)[0], table[FEED["ids"]])
+    for length in (*range(0, len(whole), 997), len(whole) - 1):
+        path.write_bytes(whole[:length])
+        with pytest.raises(OnnxError, match=f"is truncated.*{length:,} bytes"):
+            load(path)
 
 
 def test_external_data_must_be_there_and_whole(tmp_path):

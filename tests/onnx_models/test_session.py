@@ -10,6 +10,7 @@ import pytest
 import gingham
 from gingham.devices import discovery
 from gingham.onnx.operators import registry
+from gingham.plugin import hookimpl
 from onnx_models.making import assert_same, normal, parsed
 
 TEXT = """net (float[N, 2, ?] x, int64[3] n) => (float[N, 4, L] y, int64[3] m) {
@@ -50,7 +51,7 @@ def test_a_model_that_has_run_pickles():
 
 def test_a_plugin_adds_an_op(monkeypatch):
     class Plugin:
-        @gingham.hookimpl
+        @hookimpl
         def register_onnx_ops(self, register):
             register("com.example.Scaled", lambda x, *, scale_by=1.0: x * scale_by)
 

@@ -19,7 +19,7 @@ from gingham.onnx import stages
 from gingham.onnx.elements import constant
 from gingham.onnx.operators import operator_for
 from gingham.onnx.preparing import lay_out_weights
-from gingham.onnx.reading import Reader, parse
+from gingham.onnx.reading import Reader, parse, read_file
 from gingham.onnx.structure import Declared, Metadata, Value
 from gingham.onnx.support import require_support
 from gingham.tensor import Tensor, as_tensor
@@ -35,12 +35,8 @@ def load(source: str | os.PathLike[str] | bytes | onnx.ModelProto) -> Model:
         return Model(source)
     if isinstance(source, bytes):
         return Model(parse(source, "The model"))
-    path = Path(source)
-    try:
-        proto = parse(path.read_bytes(), str(path))
-    except OSError as error:
-        raise OnnxError(f"Could not read {path}: {error.strerror}.") from error
-    return Model(proto, path)
+    proto, arrays = read_file(path := Path(source))
+    return Model(proto, path, arrays)
 
 
 class Model:
@@ -51,11 +47,14 @@ class Model:
         self,
         proto: onnx.ModelProto,
         path: Path | None = None,
-        data: Mapping[str, np.ndarray] | None = None,
+        data: dict[str, np.ndarray] | None = None,
     ) -> None:
         self.name = path.stem if path else proto.graph.name
         self._body, unsupported_types = Reader.read(proto, path, data or {})
         require_support(self._body, unsupported_types, str(path or "the model"))
+        if path and data:
+            data.clear()  # So that each weight which is laid out anew is freed.
+        lay_out_weights(self._body)
         self._stages = stages.Stages(self._body)
         self._accepted = {each.name: each for each in self._body.inputs}
         self.inputs = [each for each in self._body.inputs if each.name not in self._body.constants]

@@ -56,13 +56,22 @@ def _as_kernel(array: np.ndarray) -> Tensor:
     return Tensor(views.transpose(stored.node, [order.index(axis) for axis in range(array.ndim)]))
 
 
-def with_narrow_types(body: Body, outer: dict[str, int]) -> Body:
+def _split(call: Call) -> list[Call]:
+    """A device can choose the boxes. Only listing them has a shape that depends on data."""
+    if call.op != "NonMaxSuppression":
+        return [call]
+    chosen = (f"survivors for {call.outputs[0]}",)
+    first = replace(call, op="gingham.Survivors", outputs=chosen)
+    return [first, replace(call, inputs=chosen, attributes={})]
+
+
+def prepared(body: Body, outer: dict[str, int]) -> Body:
     """Bytes hold the narrow integers, so tell each op that must know which type it has."""
     narrow, calls = outer | body.narrow, []
-    for call in body.calls:
+    for call in [part for whole in body.calls for part in _split(whole)]:
         given = [narrow.get(name, 0) for name in (*call.inputs, "", "", "")]
         bodies = {name: x for name, x in call.attributes.items() if isinstance(x, Body)}
-        inner = {name: with_narrow_types(x, narrow) for name, x in bodies.items()}
+        inner = {name: prepared(x, narrow) for name, x in bodies.items()}
         attributes: dict[str, Any] = call.attributes | inner
         op = call.op.rpartition(".")[2]
         if op == "QuantizeLinear" and given[2]:

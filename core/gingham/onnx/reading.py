@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import graphlib
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -19,11 +20,24 @@ from gingham.errors import OnnxError
 from gingham.onnx.elements import DTYPES, NARROW_RANGES, constant
 from gingham.onnx.inlining import Function, Reference, inlined
 from gingham.onnx.phases import with_true_phases
-from gingham.onnx.preparing import lay_out_weights, with_narrow_types
+from gingham.onnx.preparing import prepared
 from gingham.onnx.structure import Body, Call, Declared, needed_for
+from gingham.onnx.wire import without_weights
 
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
 _STANDARD_DOMAINS = ("", "ai.onnx")
+
+
+def read_file(path: Path) -> tuple[onnx.ModelProto, dict[str, np.ndarray]]:
+    """Return a model, and the arrays of those of its tensors that it no longer holds."""
+    try:
+        if path.is_file():
+            with contextlib.suppress(EOFError, DecodeError, OnnxError), path.open("rb") as file:
+                data, arrays = without_weights(file)
+                return parse(data, str(path)), arrays
+        return parse(path.read_bytes(), str(path)), {}  # It is a pipe, or this says what is wrong.
+    except OSError as error:
+        raise OnnxError(f"Could not read {path}: {error.strerror}.") from error
 
 
 def parse(data: bytes, name: str) -> onnx.ModelProto:
@@ -48,7 +62,7 @@ class Reader:
     """Reads graphs. What has a type that no tensor can have is noted in `unsupported_types`."""
 
     def __init__(
-        self, opsets: Mapping[str, int], path: Path | None, data: Mapping[str, np.ndarray]
+        self, opsets: Mapping[str, int], path: Path | None, data: dict[str, np.ndarray]
     ) -> None:
         self._opsets, self._path, self._data = opsets, path, data
         self.unsupported_types: list[tuple[str, str]] = []
@@ -56,7 +70,7 @@ class Reader:
 
     @classmethod
     def read(
-        cls, model: onnx.ModelProto, path: Path | None, data: Mapping[str, np.ndarray]
+        cls, model: onnx.ModelProto, path: Path | None, data: dict[str, np.ndarray]
     ) -> tuple[Body, list[tuple[str, str]]]:
         """`data` holds external tensors that are already in memory."""
         reader = cls(opsets_of(model.opset_import), path, data)
@@ -69,8 +83,7 @@ class Reader:
                 functions[op] = reader.function(defined.pop(op))
                 pending.append(functions[op].body)
                 pending += [x for x in functions[op].defaults.values() if isinstance(x, Body)]
-        body = with_narrow_types(with_true_phases(inlined(body, functions)), {})
-        lay_out_weights(body)
+        body = prepared(with_true_phases(inlined(body, functions)), {})
         if body.captured:
             names = ", ".join(map(repr, body.captured))
             raise OnnxError(f"The graph is broken: nothing in it gives {names}.")

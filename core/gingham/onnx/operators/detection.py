@@ -16,17 +16,17 @@ from gingham.onnx.elements import constant
 from gingham.onnx.operators.convolution import channels_first, channels_last, convolution_op
 from gingham.onnx.operators.indexing import checked
 from gingham.onnx.operators.registry import integer, operator, values
+from gingham.onnx.operators.shapes import concatenate
 from gingham.onnx.structure import Call
-from gingham.tensor import Tensor, apply, arithmetic, arrays
+from gingham.ops.composites.suppression import Suppress
+from gingham.tensor import Tensor, apply, arithmetic, arrays, scalar
 from gingham.tensor.arguments import positions, widened
 from gingham.tensor.arithmetic import where
 from gingham.tensor.subscripts import flat_index
 
-_BLOCK = 32  # Boxes of each class that are settled at once. The work grows with its square.
 
-
-@operator("NonMaxSuppression", on_host=True)
-def suppress(
+@operator("gingham.Survivors")
+def survivors(
     boxes: Tensor,
     scores: Tensor,
     most: Tensor | None = None,
@@ -35,68 +35,23 @@ def suppress(
     *,
     center_point_box: int = 0,
 ) -> Tensor:
-    limit = np.float32(0 if most_overlap is None else values(most_overlap).item())
-    floor = -np.inf if least_score is None else values(least_score).item()
-    chosen = [np.empty((0, 3), "int64")]
-    for batch, (places, marks) in enumerate(zip(values(boxes), values(scores), strict=True)):
-        passing = marks > floor
-        labels, columns = np.flatnonzero(passing.any(1)), np.flatnonzero(passing.any(0))
-        one, other = places[columns].T.reshape(2, 2, -1)
-        one, other = (one - other / 2, one + other / 2) if center_point_box else (one, other)
-        lows, highs = np.minimum(one, other), np.maximum(one, other)
-        corners = np.vstack([lows, highs, (highs - lows).prod(0)])
-        order = _by_score(
-            marks[labels][:, columns] if len(columns) < len(places) else marks[labels]
-        )
-        counts = passing.sum(1)[labels]
-        rows, ranks = _survivors(
-            corners, order, counts, 0 if most is None else integer(most), limit
-        )
-        found = np.full(len(rows), batch), labels[rows], columns[order[rows, ranks]]
-        chosen.append(np.stack(found, 1))
-    return constant(np.concatenate(chosen))
+    """The part of NonMaxSuppression that has a fixed shape. `preparing` splits it off."""
+    ends = arrays.swapaxes(boxes.astype("float32"), 1, 2)
+    one, other = ends[:, :2], ends[:, 2:]
+    one, other = (one - other / 2, one + other / 2) if center_point_box else (one, other)
+    lows, highs = arithmetic.minimum(one, other), arithmetic.maximum(one, other)
+    corners = concatenate([lows, highs, (highs - lows).prod(1, keepdims=True)], 1)
+    floor = -math.inf if least_score is None else least_score.reshape(())
+    marks = where(scores > floor, scores.astype("float32"), -math.inf)
+    limit = scalar(0, "float32") if most_overlap is None else most_overlap.reshape(())
+    count = 0 if most is None else min(max(integer(most), 0), scores.shape[2])
+    return apply(Suppress(count), corners, marks, limit.astype("float32"))
 
 
-def _by_score(scores: np.ndarray) -> np.ndarray:
-    """Return a stable descending argsort of rows, with NaN last, by a sort that has vector code."""
-    bits = (np.fmax(scores, -np.inf, dtype="float32") + 0).view("int32")
-    keys = (~(bits ^ (bits >> 31 & 0x7FFFFFFF))).astype("int64") << 32
-    keys |= np.arange(scores.shape[1])
-    keys.sort()
-    return keys.astype("int32")
-
-
-def _overlap(one: np.ndarray, other: np.ndarray, limit: np.float32) -> np.ndarray:
-    """Each has two low corners, two high ones and the area, as `[5, class, box]`."""
-    one, other = one[..., None], other[:, :, None]
-    sides = np.minimum(one[2:4], other[2:4])
-    sides -= np.maximum(one[:2], other[:2])
-    np.maximum(sides, 0, out=sides)
-    shared = sides[0] * sides[1]
-    with np.errstate(invalid="ignore", divide="ignore"):  # Boxes of no area suppress nothing.
-        return shared / (one[4] + other[4] - shared) > limit
-
-
-def _survivors(
-    corners: np.ndarray, order: np.ndarray, counts: np.ndarray, most: int, limit: np.float32
-) -> tuple[np.ndarray, ...]:
-    """Return the class and the rank of each box that no better survivor of its class overlaps."""
-    kept, totals = np.zeros(order.shape, bool), np.zeros(len(order), int)
-    for start in range(0, order.shape[1], _BLOCK):
-        if not len(rows := np.flatnonzero((totals < most) & (counts > start))):
-            break
-        block = corners[:, order[rows, start : start + _BLOCK]]
-        free = np.arange(start, start + block.shape[2]) < counts[rows, None]
-        if start:  # Each class's survivors so far, and to fill its row, its first one again.
-            ranks = np.sort(kept[rows, :start] * np.arange(start))[:, -totals[rows].max() :]
-            free &= ~_overlap(corners[:, order[rows[:, None], ranks]], block, limit).any(1)
-        beats, alive = np.triu(_overlap(block, block, limit), 1), free
-        while not np.array_equal(alive, settled := free & ~(beats & alive[..., None]).any(1)):
-            alive = settled  # Each round settles at least the next box.
-        alive = alive & (alive.cumsum(1) + totals[rows, None] <= most)
-        kept[rows, start : start + _BLOCK] = alive
-        totals[rows] += alive.sum(1)
-    return np.nonzero(kept)
+@operator("NonMaxSuppression", on_host=True)
+def listed(chosen: Tensor) -> Tensor:
+    image, label, _ = places = np.nonzero(values(chosen) >= 0)
+    return constant(np.array([image, label, values(chosen)[places]], "int64").T.copy())
 
 
 def _corners(pixels: Tensor, images: Tensor, places: list[Tensor]) -> list[Tensor]:
