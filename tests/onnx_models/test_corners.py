@@ -1,10 +1,14 @@
 """Rare settings and values of the standard's ops, beside ONNX Runtime or the reference."""
 
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import onnx
 import pytest
 from onnx.reference import ReferenceEvaluator
 
+from gingham.devices.choice import using
 from gingham.onnx import load
 from onnx_models.making import assert_agrees, assert_same, normal, parsed, session
 
@@ -76,3 +80,22 @@ def test_external_data_whose_length_is_given_as_zero(tmp_path):
     model.graph.initializer[0].external_data[-1].value = "0"
     path.write_bytes(model.SerializeToString())
     assert_same(load(path).run({"x": normal(9)}), session(path).run(None, {"x": normal(9)}))
+
+
+def test_threads_meet_new_shapes_in_every_stage():
+    text = """net (float[N] x) => (float[1, K] y) {
+        where = NonZero (x) picked = Gather (x, where) y = Mish (picked)
+    }"""
+    model, oracle, interval = load(parsed(text)), session(parsed(text)), sys.getswitchinterval()
+
+    def run(size):
+        feed = {"x": normal(size % 150 + 1)}
+        with using("numpy"):
+            assert_same(model.run(feed), oracle.run(None, feed))
+
+    sys.setswitchinterval(1e-5)
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(run, range(0, 2100, 7)))
+    finally:
+        sys.setswitchinterval(interval)
