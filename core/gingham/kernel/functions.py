@@ -10,7 +10,7 @@ from typing import Any
 from gingham import dtypes
 from gingham.dtypes import DType
 from gingham.kernel.builder import Builder
-from gingham.kernel.values import Value, call, constant, divide, remainder, select
+from gingham.kernel.values import SAFE, Value, call, constant, divide, remainder, select
 from gingham.ops.random import threefry
 
 _Table = dict[str, Callable[..., Value]]
@@ -32,36 +32,11 @@ def _wrapping(function: Callable[..., Value]) -> Callable[..., Value]:
     return lambda *values: function(*map(_unsigned, values)).cast(values[0].dtype)
 
 
-def _negated(x: Value) -> Value:
-    return (0 - _unsigned(x)).cast(x.dtype)
+def _in_32_bits(function: Callable[..., Value], **settings: Any) -> Callable[..., Value]:
+    return lambda *values: function(*map(_widened, values), **settings).cast(values[0].dtype)
 
 
-def _safe_divisor(y: Value) -> Value:
-    """Dividing by 0 may trap, as may dividing the lowest integer by -1, even in an unused arm."""
-    traps = y.equals(0) | (y.dtype in dtypes.SIGNED and y.equals(-1))
-    return select(traps, 1, _widened(y))
-
-
-def _quotient(x: Value, y: Value) -> Value:
-    result = divide(_widened(x), _safe_divisor(y)).cast(x.dtype)
-    if x.dtype in dtypes.SIGNED:
-        result = select(y.equals(-1), _negated(x), result)
-    return select(y.equals(0), 0, result)
-
-
-def _remainder(x: Value, y: Value) -> Value:
-    wide, divisor = _widened(x), _safe_divisor(y)
-    return (wide - divide(wide, divisor) * divisor).cast(x.dtype)
-
-
-def _shift(x: Value, count: Value, to_left: bool) -> Value:
-    bits = 8 * dtypes.itemsize(x.dtype)
-    is_within = _unsigned(count) < bits
-    limited = select(is_within, _unsigned(count), bits - 1)
-    shifted = (_unsigned(x) << limited if to_left else _widened(x) >> limited).cast(x.dtype)
-    return select(is_within | (x.dtype in dtypes.SIGNED and not to_left), shifted, 0)
-
-
+_negated = _in_32_bits(SAFE.negated)
 _ANY: _Table = {"equal": Value.equals, "not_equal": Value.differs, "select": select}
 _ORDERED: _Table = _ANY | {"less": operator.lt, "less_equal": operator.le}
 _BITWISE: _Table = {
@@ -86,10 +61,10 @@ _INTEGER: _Table = {
     "minimum": lambda x, y: select(x < y, x, y),
     "negative": _negated,
     "abs": lambda x: select(x < 0, _negated(x), x) if x.dtype in dtypes.SIGNED else x,
-    "quotient": _quotient,
-    "remainder": _remainder,
-    "shift_left": lambda x, count: _shift(x, count, to_left=True),
-    "shift_right": lambda x, count: _shift(x, count, to_left=False),
+    "quotient": _in_32_bits(SAFE.quotient),
+    "remainder": _in_32_bits(SAFE.remainder),
+    "shift_left": _in_32_bits(SAFE.shifted, to_left=True),
+    "shift_right": _in_32_bits(SAFE.shifted, to_left=False),
 }
 _FLOAT: _Table = {
     **_ORDERED,
@@ -109,18 +84,10 @@ def apply(code: Builder, function: str, dtype: DType, *values: Value) -> Value:
     if function == "random_bits":
         return threefry(*[_Word(code, value) for value in values]).value
     if function == "cast":
-        return code.let(_cast(values[0], dtype))
+        return code.let(SAFE.cast(values[0], dtype))
     if function == "bitcast":
         return code.let(values[0].bitcast(dtype))
     return code.let(table[function](*values) if function in table else call(function, *values))
-
-
-def _cast(x: Value, dtype: DType) -> Value:
-    if not (dtypes.is_float(x.dtype) and dtypes.is_integer(dtype)):
-        return x.cast(dtype)
-    lowest, highest = dtypes.lowest(dtype), dtypes.highest(dtype)
-    saturated = select(x >= highest, highest, select(x <= lowest, lowest, x.cast(dtype)))
-    return select(call("is_nan", x), 0, saturated)
 
 
 class _Rounded(Value):

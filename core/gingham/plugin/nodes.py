@@ -8,6 +8,7 @@ from gingham.ops.indexing import clamp_index
 from gingham.ops.node import constant, parameter
 from gingham.ops.random import threefry
 from gingham.ops.reductions import accumulator, identity
+from gingham.ops.safe_arithmetic import SafeArithmetic
 from gingham.ops.views import (
     box,
     broadcast,
@@ -23,6 +24,7 @@ from gingham.ops.views import (
 
 __all__ = [
     "Operands",
+    "SafeArithmetic",
     "accumulator",
     "box",
     "broadcast",

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from gingham.plugin import DType, dtypes
 from gingham.plugin.compiler import Instruction
-from gingham.plugin.nodes import threefry
+from gingham.plugin.nodes import SafeArithmetic, threefry
 from gingham_llvm_cpu import maths
 from gingham_llvm_cpu.ir import Value
 from gingham_llvm_cpu.system import InstructionSet
@@ -77,31 +77,8 @@ def _keeping_nan(left: Value, chosen: Value) -> Value:
     return chosen
 
 
-def _traps(divisor: Value) -> Value:
-    return (
-        divisor.equals(0) | divisor.equals(-1)
-        if divisor.dtype in dtypes.SIGNED
-        else divisor.equals(0)
-    )
-
-
-def _quotient(left: Value, right: Value) -> Value:
-    select, traps = left.function.select, _traps(right)
-    return select(traps, select(right.equals(0), 0, -left), left // select(traps, 1, right))
-
-
 def _remainder(left: Value, right: Value) -> Value:
-    if dtypes.is_float(left.dtype):
-        return _from_library("fmod")(left, right)
-    return left % left.function.select(_traps(right), 1, right)
-
-
-def _shift(x: Value, count: Value, leftward: bool) -> Value:
-    select, width = x.function.select, 8 * dtypes.itemsize(x.dtype)
-    inside = count.bits_as(f"uint{width}") < width
-    if not leftward and x.dtype in dtypes.SIGNED:
-        return x >> select(inside, count, width - 1)
-    return select(inside, x << count if leftward else x >> count, 0)
+    return (_from_library("fmod") if dtypes.is_float(left.dtype) else _SAFE.remainder)(left, right)
 
 
 def _abs(x: Value) -> Value:
@@ -112,8 +89,7 @@ def _abs(x: Value) -> Value:
     )
 
 
-def cast(x: Value, dtype: DType) -> Value:
-    select = x.function.select
+def _convert(x: Value, dtype: DType) -> Value:
     if dtype == "bool":
         return x.differs(0)
     if not dtypes.is_float(x.dtype):
@@ -121,45 +97,22 @@ def cast(x: Value, dtype: DType) -> Value:
         return x.convert(signed, dtype) if dtypes.is_float(dtype) else x.resized(dtype)
     if dtypes.is_float(dtype):
         return x.convert("fpext" if dtype == "float64" else "fptrunc", dtype)
-    low, high = dtypes.lowest(dtype), dtypes.highest(dtype)
-    inside = select((x > low) & (x < high), x, 0)
-    whole = inside.convert("fptosi" if dtype in dtypes.SIGNED else "fptoui", dtype)
-    return select(x >= high, high, select(x <= low, low, whole))
+    return x.convert("fptosi" if dtype in dtypes.SIGNED else "fptoui", dtype)
 
 
-def _pack_bfloat16(x: Value) -> Value:
-    bits = x.bits_as("uint32")
-    rounded = (bits + (((bits >> 16) & 1) + 0x7FFF)) >> 16
-    return x.function.select(x.differs(x), 0x7FC0, rounded).resized("uint16")
+def _select(condition: Value, chosen: Value | float, otherwise: Value | float) -> Value:
+    return condition.function.select(condition, chosen, otherwise)
 
 
-def _pack_float16(x: Value) -> Value:
-    """In integer steps: without F16C, `fptrunc` calls a function that no library here has."""
-    select = x.function.select
-    size = x.function.intrinsic("fabs", x)
-    bits = size.bits_as("uint32")
-    normal = (bits + (((bits >> 13) & 1) + (0xFFF - (112 << 23)))) >> 13
-    subnormal = (size + 0.5).bits_as("uint32") - 0x3F000000  # Its unit is 0.5's last place.
-    finite = select(size < 2.0**-14, subnormal, normal)
-    result = select(size < 65536, finite, (x.differs(x).resized("uint32") << 9) | 0x7C00)
-    return (result | ((x.bits_as("uint32") >> 16) & 0x8000)).resized("uint16")
-
-
-def _unpack_float16(half: Value) -> Value:
-    bits = half.resized("uint32")
-    size = (bits & 0x7FFF) << 13
-    subnormal = (size >> 13).bits_as("int32").convert("sitofp", "float32") * 2.0**-24
-    finite = half.function.select(size < 1 << 23, subnormal.bits_as("uint32"), size + (112 << 23))
-    magnitude = half.function.select(size >= 0x7C00 << 13, size | 0x7F800000, finite)
-    return (magnitude | ((bits & 0x8000) << 16)).bits_as("float32")
-
+_SAFE = SafeArithmetic(_select, Value.bits_as, _convert, operator.floordiv, lambda x: x.differs(x))
+cast = _SAFE.cast
 
 FUNCTIONS: dict[str, Callable[..., Value]] = {
     "add": operator.add,
     "subtract": operator.sub,
     "multiply": operator.mul,
     "divide": operator.truediv,
-    "quotient": _quotient,
+    "quotient": _SAFE.quotient,
     "remainder": _remainder,
     "negative": operator.neg,
     "abs": _abs,
@@ -181,13 +134,13 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     "and": operator.and_,
     "or": operator.or_,
     "xor": operator.xor,
-    "shift_left": lambda x, count: _shift(x, count, leftward=True),
-    "shift_right": lambda x, count: _shift(x, count, leftward=False),
+    "shift_left": lambda x, count: _SAFE.shifted(x, count, to_left=True),
+    "shift_right": lambda x, count: _SAFE.shifted(x, count, to_left=False),
     "equal": Value.equals,
     "not_equal": Value.differs,
     "less": operator.lt,
     "less_equal": operator.le,
-    "select": lambda condition, *choices: condition.function.select(condition, *choices),
+    "select": _select,
     "random_bits": threefry,
 }
 
@@ -210,7 +163,9 @@ def pack(x: Value, half: DType, instructions: InstructionSet) -> Value:
         # LLVM 22 would join this to a rounding from float64, and call a function that we lack.
         fenced = x.function.intrinsic("arithmetic.fence", x)
         return fenced.convert("fptrunc", half).bits_as("uint16")
-    return _pack_bfloat16(x) if is_bfloat16 else _pack_float16(x)
+    if is_bfloat16:
+        return (_SAFE.round_bfloat16(x).bits_as("uint32") >> 16).resized("uint16")
+    return _SAFE.pack_float16(x)  # Without F16C, `fptrunc` calls a function that we lack.
 
 
 def unpack(bits: Value, half: DType, instructions: InstructionSet) -> Value:
@@ -218,4 +173,4 @@ def unpack(bits: Value, half: DType, instructions: InstructionSet) -> Value:
         return (bits.resized("uint32") << 16).bits_as("float32")
     if instructions.converts_float16:
         return bits.bits_as("float16").convert("fpext", "float32")
-    return _unpack_float16(bits)
+    return _SAFE.unpack_float16(bits)
