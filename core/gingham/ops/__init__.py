@@ -54,9 +54,12 @@ from gingham.ops.elementwise import (
 from gingham.ops.graph import Graph
 from gingham.ops.indexing import DynamicSlice, DynamicUpdate, Gather, Scatter
 from gingham.ops.node import REGISTRY, Constant, Fusion, Node, Op, Shape, Spec, register_op
+from gingham.ops.operators import add_to_nodes
 from gingham.ops.random import RandomBits
 from gingham.ops.reductions import ArgExtreme, ArgSort, CumulativeSum, Reduce
 from gingham.ops.views import Broadcast, Concatenate, Iota, Pad, Reshape, Slice, Transpose, Windows
+
+add_to_nodes()
 
 __all__ = [
     "REGISTRY",

@@ -133,6 +133,7 @@ class Op:
         return dtype
 
 
+Operator = Callable[["Node", Any], "Node"]
 Built = TypeVar("Built")
 OpType = TypeVar("OpType", bound=type[Op])
 
@@ -153,12 +154,17 @@ ORIGIN: ContextVar[str] = ContextVar("gingham_origin", default="")
 """The label that new nodes get, such as a layer's path. For reports: never for generated code."""
 
 
-def _operator(name: str, reflected: bool = False) -> Callable[[Node, Node | float], Node]:
-    def apply(self: Node, other: Node | float) -> Node:
-        operand = other if isinstance(other, Node) else constant(other, self.dtype)
-        return REGISTRY[name]()(*((operand, self) if reflected else (self, operand)))
+def operator_of(function: Callable[[Node, Node], Node]) -> tuple[Operator, Operator]:
+    """Return the method of `Node` that calls `function`, and its reflection."""
 
-    return apply
+    def operand(value: Node | float, like: Node) -> Node:
+        return value if isinstance(value, Node) else constant(value, like.dtype)
+
+    return lambda x, y: function(x, operand(y, x)), lambda x, y: function(operand(y, x), x)
+
+
+def _primitive(name: str) -> tuple[Operator, Operator]:
+    return operator_of(lambda left, right: REGISTRY[name]()(left, right))
 
 
 class Node:
@@ -215,15 +221,35 @@ class Node:
     def __invert__(self) -> Node:
         return REGISTRY["not"]()(self)
 
-    __add__, __radd__ = _operator("add"), _operator("add", True)
-    __sub__, __rsub__ = _operator("subtract"), _operator("subtract", True)
-    __mul__, __rmul__ = _operator("multiply"), _operator("multiply", True)
-    __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", True)
-    __and__, __or__, __xor__ = _operator("and"), _operator("or"), _operator("xor")
-    __lshift__, __rshift__ = _operator("shift_left"), _operator("shift_right")
-    __lt__, __gt__ = _operator("less"), _operator("less", True)
-    __le__, __ge__ = _operator("less_equal"), _operator("less_equal", True)
-    equals, differs = _operator("equal"), _operator("not_equal")
+    def __abs__(self) -> Node:
+        return REGISTRY["abs"]()(self)
+
+    def __pos__(self) -> Node:
+        return self
+
+    def __divmod__(self, other: Node | float) -> tuple[Node, Node]:
+        return self // other, self % other
+
+    __add__, __radd__ = _primitive("add")
+    __sub__, __rsub__ = _primitive("subtract")
+    __mul__, __rmul__ = _primitive("multiply")
+    __truediv__, __rtruediv__ = _primitive("divide")
+    __and__, __rand__ = _primitive("and")
+    __or__, __ror__ = _primitive("or")
+    __xor__, __rxor__ = _primitive("xor")
+    __lshift__, __rlshift__ = _primitive("shift_left")
+    __rshift__, __rrshift__ = _primitive("shift_right")
+    __lt__, __gt__ = _primitive("less")
+    __le__, __ge__ = _primitive("less_equal")
+    equals, differs = _primitive("equal")[0], _primitive("not_equal")[0]
+    # The module `operators` defines these, with ops that need this class.
+    __pow__: ClassVar[Operator]
+    __rpow__: ClassVar[Operator]
+    __mod__: ClassVar[Operator]
+    __rmod__: ClassVar[Operator]
+    __floordiv__: ClassVar[Operator]
+    __rfloordiv__: ClassVar[Operator]
+    __matmul__: ClassVar[Operator]
 
 
 @dataclass(frozen=True)

@@ -4,19 +4,17 @@ from __future__ import annotations
 
 import math
 import operator
-import string
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from gingham import dtypes, ops
 from gingham.dtypes import DType, Kind
 from gingham.errors import DTypeError, ShapeError
-from gingham.ops.elementwise import broadcast_shapes
+from gingham.ops import operators
 from gingham.tensor.tensor import Tensor, apply, as_tensor, scalar
 from gingham.tensor.widths import in_operands_width, is_wide
 
 _PYTHON_SCALARS = (bool, int, float)
-_LARGEST_MULTIPLIED_POWER = 64
 
 
 def _operand(value: Any) -> Any:
@@ -114,75 +112,32 @@ def _numbers(*values: Any) -> list[Tensor]:
     return [each.astype("int32") if each.dtype == "bool" else each for each in unify(*values)]
 
 
-def _truncated(left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
-    """Return C's remainder, and whether Python's differs from it."""
-    remainder = apply(ops.Remainder(), left, right)
-    return remainder, (remainder != 0) & ((remainder < 0) != (right < 0))
+def _dividing(op: ops.Op) -> Callable[[Any, Any], Tensor]:
+    @in_operands_width
+    def function(left: Any, right: Any) -> Tensor:
+        if (whole := _whole_part(left, right)) and whole == right:
+            return function(left, whole).astype(float)
+        return apply(op, *_numbers(left, right))
+
+    return function
 
 
-@in_operands_width
-def mod(left: Any, right: Any) -> Tensor:
-    if (whole := _whole_part(left, right)) and whole == right:
-        return mod(left, whole).astype(float)
-    left, right = _numbers(left, right)
-    remainder, differs = _truncated(left, right)
-    return where(differs, remainder + right, remainder)
-
-
-@in_operands_width
-def floor_divide(left: Any, right: Any) -> Tensor:
-    if (whole := _whole_part(left, right)) and whole == right:
-        return floor_divide(left, whole).astype(float)
-    left, right = _numbers(left, right)
-    remainder, differs = _truncated(left, right)
-    if dtypes.is_integer(left.dtype):
-        return apply(ops.Quotient(), left, right) - differs.astype(left.dtype)
-    quotient = where(right == 0, left, left - remainder) / right
-    return apply(ops.Round(), quotient - differs.astype(left.dtype))
+mod, floor_divide = _dividing(operators.Modulo()), _dividing(operators.FloorDivide())
 
 
 @in_operands_width
 def power(base: Any, exponent: Any) -> Tensor:
-    whole = type(exponent) in (int, float) and 0 < exponent <= _LARGEST_MULTIPLIED_POWER
     base, exponents = _numbers(base, exponent)
-    if whole and exponent == int(exponent):
-        result = base
-        for bit in f"{int(exponent):b}"[1:]:
-            result = result * result * base if bit == "1" else result * result
-        return result
-    if dtypes.is_float(base.dtype):
-        return apply(ops.Power(), base, exponents)
-    # Past 64, all that does not overflow is 0, 1 or -1, for which only the parity matters.
-    negative, odd = exponents < 0, exponents & 1
-    exponents = where(negative | (exponents > 63), odd + 62, exponents)
-    result, square = scalar(1, base.dtype), base
-    for position in range(6):
-        result = where((exponents >> position) & 1, result * square, result)
-        square = square * square
-    return where(negative & (abs(base) != 1), 0, result)
+    product = operators.multiplied_out(base, exponent)
+    return apply(operators.power_op(base.dtype), base, exponents) if product is None else product
 
 
 @in_operands_width
 def matmul(left: Any, right: Any) -> Tensor:
     left, right = unify(left, right)
-    if not left.ndim or not right.ndim or left.shape[-1] != right.shape[-min(right.ndim, 2)]:
-        raise ShapeError(f"matmul cannot multiply the shapes {left.shape} and {right.shape}.")
     if left.dtype == "bool":
         return matmul(left.astype("int32"), right.astype("int32")) != 0
-    batch = broadcast_shapes("matmul", left.shape[:-2], right.shape[:-2])
-    labels = string.ascii_uppercase[: len(batch)]
-
-    def unbroadcast(operand: Tensor) -> tuple[Tensor, str]:
-        own = operand.shape[:-2]
-        axes = zip(labels[::-1], own[::-1], batch[::-1], strict=False)
-        kept = [(label, extent) for label, extent, whole in axes if extent == whole][::-1]
-        shape = (*[extent for _, extent in kept], *operand.shape[-2:])
-        return reshape(operand, shape), "".join(label for label, _ in kept)
-
-    rows, columns = "m" if left.ndim > 1 else "", "n" if right.ndim > 1 else ""
-    (left, left_batch), (right, right_batch) = unbroadcast(left), unbroadcast(right)
-    product = ops.Dot(f"{left_batch}{rows}k", f"{right_batch}k{columns}", labels + rows + columns)
-    return apply(product, left, right)
+    return apply(*operators.matrix_product(left, right, reshape))
 
 
 def normalize_axis(axis: Any, rank: int) -> int:
