@@ -61,6 +61,24 @@ def stacked_state(inputs):
     return control.scan(step, 3, [inputs.normal((2, 9))], [inputs.normal((3, 1, 9))])
 
 
+def convolved(inputs, x, size, strides=(1, 1)):
+    op = ops.Conv(strides, ((size // 2, size // 2),) * 2, (1, 1), (1, 1))
+    return op(x, inputs.normal((size, size, 4, 4)))
+
+
+def strided_pixels(inputs):
+    x = inputs.normal((2, 9, 8, 4))
+    y = ops.Relu()(convolved(inputs, convolved(inputs, x, 3), 1) + x)
+    return [convolved(inputs, y, 1, (2, 3)), views.narrow(convolved(inputs, y, 1, (2, 1)), 3, 1, 2)]
+
+
+def channels_first(inputs):
+    y = views.move_axis(convolved(inputs, inputs.normal((2, 5, 6, 4)), 3), 3, 1)
+    y = views.concatenate([ops.Relu()(y * inputs.normal((4, 1, 1))), y], 3)
+    y = ops.Pad(((0, 0), (0, 0), (1, 2), (0, 1)))(views.narrow(y, 2, 1, 3), inputs.normal(()))
+    return [ops.Reduce("sum", (2,))(y), convolved(inputs, views.move_axis(y, 1, 3), 1)]
+
+
 def embedding(inputs):
     return inputs.with_gradients(
         ops.Gather()(inputs.normal((90, 16)), inputs.of([3, 8, 3], "int32"))
@@ -86,6 +104,8 @@ def scaled_bytes(inputs):
 PASSES = {
     "simplify": (neutral_operands, lowering, "simplify"),
     "narrowing": (last_token, lowering, "narrow_sliced"),
+    "narrowing of convolutions": (strided_pixels, lowering, "narrow_sliced"),
+    "layout": (channels_first, lowering, "sink_transposes"),
     "products": (dense_then_mean, lowering, "lower_dot"),
     "stacks": (swapped_halves, lowering, "joined_view"),
     "loops": (recurrence, lowering, "batch_products"),

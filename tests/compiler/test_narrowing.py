@@ -53,3 +53,18 @@ def test_attention_keeps_its_mask_bias_and_offset_for_the_queries_that_are_read(
     trial = inputs.trial([views.narrow(output, 2, 3, 4)])
     assert flops(narrow_sliced(trial.graph).nodes) < 0.5 * flops(trial.graph.nodes)
     trial.check(find_device("llvm_cpu"))
+
+
+def test_a_strided_slice_of_causal_attention_keeps_each_query_in_its_place():
+    inputs = Inputs(0)
+    output = ops.Attention(0.5, causal=True)(*[inputs.normal((1, 9, 2, 4))] * 3).results()[0]
+    inputs.trial([views.narrow(output * 2, 1, 1, 3, 3)]).check(find_device("llvm_cpu"))
+
+
+def test_a_slice_of_a_slice_reaches_through_a_sum_along_two_axes():
+    inputs = Inputs(0)
+    product = ops.Dot("bmk", "kn", "bmn")(inputs.normal((6, 12, 4)), inputs.normal((4, 5)))
+    every_other = ops.Slice((1, 0), (3, 6), (1, 2))(ops.Reduce("sum", (2,))(ops.Tanh()(product)))
+    trial = inputs.trial([views.narrow(every_other, 1, 2, 2)])
+    assert [n.shape for n in narrow_sliced(trial.graph).nodes if n.op.name == "dot"] == [(3, 2, 5)]
+    trial.check(find_device("llvm_cpu"))

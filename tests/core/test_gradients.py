@@ -5,9 +5,14 @@ import pytest
 
 from gingham import ops
 from gingham.errors import GradientError
+from gingham.library.activations import Activation, LeakyRelu, LogSoftmax
+from gingham.library.norms import BatchNorm
+from gingham.library.resizing import Filter, Resize
+from gingham.library.windows import AveragePool, MaxPool, Patches, Window
 from gingham.ops import Graph, Op, views
 from gingham.ops.autodiff import Termwise, backpropagate
 from gingham.ops.composites.attention import BiasGradient
+from gingham.ops.composites.filled import FilledAttention
 from gingham.ops.elementwise import select
 from gingham.testing import Inputs
 from gingham.testing.cases.control import graph_of, repeat, scan, switch
@@ -80,6 +85,13 @@ def transformed(count, *parts):
     return ops.Fourier(0, count)(roots, *parts).results()
 
 
+def resized(x):
+    filters = [Filter("lanczos3", antialias=True), Filter("cubic", excludes_outside=False)]
+    stretch = ops.Abs()(x()) * 0.1 + 1
+    tables = [each.taps(9, 2)(x.positive(4) * 2, stretch).results() for each in filters]
+    return [Resize((1,), (4,), f)(x(2, 9), *t) for f, t in zip(filters, tables, strict=True)]
+
+
 def attending(x):
     op = ops.Attention(0.7, True, True, True, True, dropout=0.3, soft_cap=2.0)
     mask = x.of(x.random.random((2, 1, 3, 5)) < 0.6, "bool")
@@ -102,6 +114,22 @@ GRAPHS = {
         for op in plain_ops("float64")
         if not isinstance(op, ops.elementwise.Comparison | ops.StopGradient)
     },
+    **{
+        op.name: lambda x, op=op: [op()(x(3, 4) * 3, *[x.positive(4), x(3, 1) + 4][: op.arity - 1])]
+        for op in Activation.__subclasses__()
+    },
+    "log_softmax": lambda x: [LogSoftmax((0, 2))(x(3, 2, 4))],
+    "batch_norm": lambda x: [
+        BatchNorm(0.1, is_folded)(x(3, 4), x(4), x(4), x(1, 4), x.positive(4))
+        for is_folded in (False, True)
+    ],
+    "pools": lambda x: [
+        pool(Window(1, (3,), (2,), (1,), ((1, 2),)))(x(2, 7, 3))
+        for pool in (MaxPool, AveragePool, Patches)
+    ],
+    "resize": resized,
+    "operators": lambda x: [x(3, 4) % x(4), x.positive(3) ** x(3), x(2, 3) @ x(4, 3, 2)],
+    "an_operand_given_twice": lambda x: [LeakyRelu()(a, a) for a in [x(9)]],
     "select": lambda x: [select(x.whole((3, 1), "bool"), x(4), x(3, 4))],
     "quantized_dot": lambda x: [
         ops.QuantizedDot(3, 1)(
@@ -169,6 +197,9 @@ GRAPHS = {
     ],
     "cross_entropy": lambda x: ops.CrossEntropy()(x(4, 5), x.ints([0, 4, -1, 5])).results()[:1],
     "attention": attending,
+    "filled_attention": lambda x: FilledAttention(0.7, causal=True, fill=-2.0)(
+        *[x(1, 3, 2, 2) for _ in range(3)]
+    ).results()[:1],
     "attention_gradient": lambda x: [
         *ops.AttentionGradient(BIASED)(*(given := attention_gradient_inputs(x))).results(),
         BiasGradient(BIASED)(*given),

@@ -17,8 +17,8 @@ from gingham.lru import LruCache
 from gingham.ops import Graph, Spec
 from gingham.ops.reductions import Combiner, accumulator
 from gingham.tensor import Tensor, Trace, apply, as_tensor, scalar, untraced
+from gingham.tensor.weights import is_weight
 from gingham.tensor.widths import in_operands_width
-from gingham.tensor.windows import is_weight
 
 _KINDS: dict[str, Combiner] = {"+=": "sum", "*=": "prod", "max=": "max", "min=": "min", "=": "sum"}
 _MOST_SIGNATURES = 16  # Of dtypes alone, of which a program uses few.

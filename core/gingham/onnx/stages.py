@@ -14,23 +14,19 @@ from typing import Any
 
 import numpy as np
 
-from gingham import dtypes, ops
+from gingham import dtypes
 from gingham.errors import OutOfRangeError, TracingError
 from gingham.feeds import IdRange
 from gingham.feeds.gathers import id_ranges
-from gingham.onnx.cropping import crop
 from gingham.onnx.elements import constant
-from gingham.onnx.layout import sink_transposes
 from gingham.onnx.operators import ValueNeeded, operator_for
 from gingham.onnx.scope import Scope
 from gingham.onnx.structure import Body, Call, Value
-from gingham.ops import Graph, Node
+from gingham.ops import Node
 from gingham.ops.graph import ancestors
-from gingham.ops.node import next_serial
 from gingham.tensor import Tensor, jit, trees
 from gingham.tensor.context import context
 from gingham.tensor.jit import Traced
-from gingham.tensor.storage import Stored
 
 Values = dict[str, Value]
 
@@ -104,7 +100,7 @@ class Stages:
 
 def _trace(body: Body, before: Stage, fixed: _Contents, arguments: Values) -> tuple[Stage, Values]:
     stage, made = Stage(len(body.calls), {}), Values()
-    first_serial, scope = next_serial(), Scope(before.known | fixed.values | arguments)
+    scope = Scope(before.known | fixed.values | arguments)
     with dtypes.keeping_64_bits():
         _advance(body, stage, scope, before.stop)
     for name in body.needed_from(stage.stop - (stage.on_host is not None)):
@@ -116,7 +112,7 @@ def _trace(body: Body, before: Stage, fixed: _Contents, arguments: Values) -> tu
     tensors = {name: x.node for name, x in arguments.items() if isinstance(x, Tensor)}
     found = id_ranges([*tensors.values()], _nodes(made))
     stage.limits = [([*tensors][position], ids) for position, ids in found]
-    return stage, _optimized(made, first_serial)
+    return stage, made
 
 
 def _advance(body: Body, stage: Stage, scope: Scope, start: int) -> None:
@@ -141,7 +137,7 @@ def _advance(body: Body, stage: Stage, scope: Scope, start: int) -> None:
 
 def inlined(body: Body, values: Values) -> list[Value]:
     """Apply a graph as part of the caller's own trace or gradient."""
-    first_serial, scope = next_serial(), Scope(body.constants | values)
+    scope = Scope(body.constants | values)
     for call in body.calls:
         if context.trace and (operator := operator_for(call.op)) and operator.is_random:
             raise TracingError(f"Inside a compiled function, {call} would draw its numbers once.")
@@ -154,21 +150,7 @@ def inlined(body: Body, values: Values) -> list[Value]:
                 "function is compiled. Run the model outside gingham.jit, or, if an input of the "
                 "model decides the shape, close over that input as a NumPy array."
             ) from None
-    return _optimized([scope.values[each.name] for each in body.outputs], first_serial)
-
-
-def _optimized(nest: Any, first_serial: int) -> Any:
-    """Run the passes over the nodes that were made since `first_serial`."""
-
-    def is_outside(node: Node) -> bool:
-        return node.serial < first_serial or isinstance(node.op, Stored)
-
-    leaves, structure = trees.flatten(nest)
-    outputs = _nodes(leaves)
-    inputs = filter(is_outside, ancestors(outputs, is_outside))
-    nodes = crop(sink_transposes(Graph(inputs, outputs), (ops.Conv,))).outputs
-    pairs = zip(nodes, leaves, strict=True)
-    return trees.unflatten(structure, [Tensor(node, x.traced_by, x.tape) for node, x in pairs])
+    return [scope.values[each.name] for each in body.outputs]
 
 
 def _nodes(nest: Any) -> list[Node]:

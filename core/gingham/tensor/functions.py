@@ -11,12 +11,12 @@ from functools import partial
 from typing import Any
 
 from gingham import ops
-from gingham.tensor.arithmetic import where
+from gingham.library.activations import Activation
+from gingham.tensor.arguments import widened
+from gingham.tensor.arithmetic import unify, where
 from gingham.tensor.tensor import Tensor, apply, scalar
 
 _HUGE = 2.0**28  # From here on, x * x + 1 is x * x even in float64.
-_GELU_CUBIC = 0.044715  # Hendrycks and Gimpel, 2016.
-_GELU_END = 25.0  # From here on, the gate is 0 or 1 even in float64.
 
 exp, expm1 = partial(apply, ops.Exp()), partial(apply, ops.Expm1())
 log, log1p = partial(apply, ops.Log()), partial(apply, ops.Log1p())
@@ -79,27 +79,6 @@ def arctanh(x: Tensor) -> Tensor:
     return (log1p(x) - log1p(-x)) * 0.5
 
 
-def gelu(x: Tensor, approximate: bool = True) -> Tensor:
-    if not approximate:
-        return x * (0.5 + 0.5 * erf(x * math.sqrt(0.5)))
-    # (1 + tanh(u)) / 2 is sigmoid(2 u), which reaches 0 and 1 on every driver.
-    near = where(x < -_GELU_END, -_GELU_END, where(x > _GELU_END, _GELU_END, x))
-    twice = near * (1 + _GELU_CUBIC * (near * near)) * math.sqrt(8 / math.pi)
-    return x * apply(ops.Sigmoid(), twice)
-
-
-def softplus(x: Tensor) -> Tensor:
-    # Each side is smooth through zero, so every derivative is right there. With abs, only one is.
-    is_positive = x > 0
-    return where(is_positive, x, 0) + log1p(exp(where(is_positive, -x, x)))
-
-
-def elu(x: Tensor, alpha: Any = 1.0) -> Tensor:
-    # The inner choice keeps an overflow on the unused side out of the gradient.
-    is_positive = x > 0
-    return where(is_positive, x, alpha * expm1(where(is_positive, 0, x)))
-
-
-def celu(x: Tensor, alpha: Any = 1.0) -> Tensor:
-    is_positive = x > 0
-    return where(is_positive, x, alpha * expm1(where(is_positive, 0, x) / alpha))
+def activated(op: type[Activation], x: Tensor, *settings: Any) -> Tensor:
+    """Apply one of the library's activations, in float32 at least."""
+    return apply(op(), *unify(widened(x), *settings)).astype(x.dtype)

@@ -28,6 +28,7 @@ from gingham.compiler.passes import float8
 from gingham.compiler.passes.carries import split_carries
 from gingham.compiler.passes.hoisting import Invariance, hoist
 from gingham.compiler.passes.in_place import branch_in_place
+from gingham.compiler.passes.layout import sink_transposes
 from gingham.compiler.passes.loops import batch_products
 from gingham.compiler.passes.narrowing import narrow_sliced
 from gingham.compiler.passes.products import lower_dot
@@ -41,6 +42,7 @@ from gingham.ops import Fusion, Graph, Node, views
 from gingham.ops.elementwise import cast, clamp, select
 from gingham.ops.graph import ancestors
 from gingham.ops.indexing import clamp_index, last_alike, window_offset
+from gingham.ops.inlined import Inlined
 from gingham.ops.node import Result
 from gingham.ops.pruning import prune
 from gingham.ops.reductions import accumulator
@@ -70,7 +72,7 @@ def is_call(node: Node, target: Target) -> bool:
 
 
 def lower(graph: Graph, target: Target, invariant: list[Node]) -> Graph:
-    reduced = narrow_sliced(prune(graph))
+    reduced = narrow_sliced(sink_transposes(prune(graph)))
     return rewrite(split_carries(reduced), _Lowering(target, invariant).rule)
 
 
@@ -106,6 +108,8 @@ class _Lowering:
             return None
         if isinstance(op, ops.Cast) and (bits := float8.lower_cast(inputs[0], op.dtype)):
             return bits
+        if isinstance(op, Inlined):
+            return op.decompose(*inputs)
         if op.fusion is Fusion.ELEMENTWISE and op.name in self._target.functions:
             return None
         match op:

@@ -2,7 +2,7 @@
 
 The function is traced (`tracing`) with a number for each open axis that carries its formula
 (`extents`, `formulas`, `stand_ins`). Where Python asks about such a size (`guards`), the other
-answer is traced too (`paths`). Each trace is put in ONNX's terms (`patterns`, `lowering`) and
+answer is traced too (`paths`). Each trace is put in ONNX's terms (`layers`, `lowering`) and
 written with the nodes for its formulas (`writer`, `sizes`). Last, `verification` runs the result.
 """
 

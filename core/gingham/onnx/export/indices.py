@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from gingham import ops
-from gingham.onnx.export.lowering import take
-from gingham.onnx.export.patterns import match
+from gingham.onnx.export.native import take
+from gingham.onnx.export.spellings import match
 from gingham.ops import Node, views
 from gingham.ops.graph import ancestors
 from gingham.ops.node import on_behalf_of

@@ -5,29 +5,30 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 from gingham import dtypes, ops
+from gingham.compiler.passes.layout import sink_transposes
 from gingham.compiler.passes.rewrite import rewrite
 from gingham.errors import OnnxError
-from gingham.onnx.export.extents import Size
+from gingham.library.resizing import Resize
+from gingham.onnx.export.convolutions import convolution, with_bias
+from gingham.onnx.export.extents import Size, is_open
+from gingham.onnx.export.layers import as_layer
 from gingham.onnx.export.native import (
+    WIDELY_RUN,
     Native,
     Pointwise,
     Spatial,
-    moved,
     native,
     pointwise,
-    with_channels_first,
+    take,
+    wider,
 )
-from gingham.onnx.export.patterns import Patterns
-from gingham.onnx.layout import sink_transposes
 from gingham.ops import Graph, Node, Spec, views
-from gingham.ops.composites.resized import Resized
 from gingham.ops.composites.rows import along
 from gingham.ops.elementwise import cast, select
 from gingham.ops.indexing import clamp_index
-from gingham.ops.node import Result, constant
+from gingham.ops.node import Parameter, Result, constant
 from gingham.tensor.storage import Stored
 
 ELEMENTWISE: dict[type[ops.Op], str] = {
@@ -43,14 +44,12 @@ _FINAL = (
     *(Native, Pointwise, Result, Size, Stored, ops.Constant, ops.Iota, ops.Cast, ops.CumulativeSum),
     *(ops.Transpose, ops.Broadcast, ops.Slice, ops.Pad, ops.Concatenate),
 )
-_WIDELY_RUN = (*dtypes.FLOATS, "int32", "int64")  # The dtypes that ONNX Runtime has all ops for.
 _BITWISE = (ops.And, ops.Or, ops.Xor, ops.Not)
 
 
 def lower(graph: Graph, opset: int) -> Graph:
     rule = _Lowering(opset)
-    graph = rewrite(rewrite(graph, rule.without_composites), Patterns(opset))
-    return sink_transposes(rewrite(graph, rule), (Spatial,))
+    return sink_transposes(rewrite(rewrite(graph, rule.layer), rule), Spatial)
 
 
 def refusal(node: Node, reason: str) -> OnnxError:
@@ -62,19 +61,27 @@ class _Lowering:
     def __init__(self, opset: int) -> None:
         self._opset = opset
         self._done: list[ops.Op] = []  # Loops and branches whose bodies are lowered.
+        self._fixed: set[Node] = set()  # What follows from weights and constants alone.
 
-    def without_composites(self, node: Node) -> Node | list[Node] | None:
-        """Remove what only wraps other ops, so that patterns can be seen through it."""
+    def layer(self, node: Node) -> Node | list[Node] | None:
+        """Give layers ONNX's ops for them, and remove what only wraps other ops."""
         op, inputs = node.op, node.inputs
+        is_input = isinstance(op, Parameter | Size) or is_open(node.shape)
+        if self._fixed.issuperset(inputs) and not is_input:
+            self._fixed.add(node)  # As primitives, the writer computes it.
+        elif found := as_layer(node, self._opset):
+            return found
         match op:
             case ops.Attention():
                 return _attention(node) if self._has_attention(op) else op.at_once(inputs)
             case ops.Normalize() if self._opset >= (17 if op.centred else 23):
                 return _normalization(node)
-            case ops.Softmax() if len(op.axes) == 1:
-                return native("Softmax", node.spec, *inputs, axis=op.axes[0])
-            case Resized() if self._opset >= 18 or not op.antialias:
-                return _resized(node)
+            case ops.Conv():
+                return convolution(node)
+            case ops.Add() if inputs[1] in self._fixed:
+                return with_bias(*inputs)
+            case Resize() if not inputs[1:]:
+                raise refusal(node, "antialiasing with open axes needs opset_version=18 or more.")
             case ops.TopK():
                 return _ranking(node, largest=1)
             case ops.Barrier():
@@ -156,17 +163,13 @@ class _Lowering:
         return self._decomposed(node)
 
 
-def _wider(dtype: dtypes.DType) -> dtypes.DType:
-    return dtype if dtype in _WIDELY_RUN else "int32" if dtypes.itemsize(dtype) < 4 else "int64"
-
-
 def _widely_run(node: Node, positions: Sequence[int] | None = None) -> Node | None:
     """Return the node computed in a wider dtype, unless runtimes have it in its own."""
     inputs, chosen = list(node.inputs), range(len(node.inputs)) if positions is None else positions
-    if inputs[chosen[0]].dtype in (*_WIDELY_RUN, "uint64", *dtypes.FLOAT8):
+    if inputs[chosen[0]].dtype in (*WIDELY_RUN, "uint64", *dtypes.FLOAT8):
         return None
     for position in chosen:
-        inputs[position] = cast(inputs[position], _wider(inputs[position].dtype))
+        inputs[position] = cast(inputs[position], wider(inputs[position].dtype))
     return cast(node.op(*inputs), node.dtype)
 
 
@@ -233,37 +236,6 @@ def _normalization(node: Node) -> Node:
     return views.transpose(y, [order.index(axis) for axis in range(x.rank)])
 
 
-def _resized(node: Node) -> Node:
-    op, x = node.op, node.inputs[0]
-    if op.method == "nearest":  # In integers: Resize settles ties by the rounding of floats.
-        for axis in (1, 2):
-            centres = 2 * cast(views.Iota(node.shape[axis])(), "int64") + 1
-            halves = constant(2 * node.shape[axis], "int64")
-            x = take(x, ops.Quotient()(centres * x.shape[axis], halves), axis)
-        return cast(x, node.dtype)
-    settings: dict[str, Any] = {"mode": op.method.removeprefix("bi")}
-    if op.antialias:
-        settings |= {"antialias": 1, "exclude_outside": 1}
-    if op.method == "bicubic":
-        settings |= {"cubic_coeff_a": -0.5, "exclude_outside": 1}
-
-    def make(first: Node, spec: Spec) -> Node:
-        resize = partial(Spatial, "Resize", attributes=tuple(settings.items()))
-        if op.method == "bilinear":
-            return resize(spec)(first)
-        # ONNX Runtime would move the transposes inside, and has no cubic kernel for that order.
-        planes = views.reshape(first, (1, math.prod(first.shape[:2]), *first.shape[2:]))
-        resized = resize(Spec((*planes.shape[:2], *spec.shape[2:]), spec.dtype))(planes)
-        return views.reshape(resized, spec.shape)
-
-    return with_channels_first(cast(x, node.dtype), 3, node, make)
-
-
-def take(x: Node, indices: Node, axis: int) -> Node:
-    spec = ops.Gather(axis).infer(x, indices)
-    return native("Gather", spec, x, cast(indices, _wider(indices.dtype)), axis=axis)
-
-
 def _window_positions(op: ops.Windows, count: int) -> Node:
     return (
         views.reshape(views.Iota(count)() * op.stride, (count, 1))
@@ -306,24 +278,26 @@ def _scatter(node: Node) -> Node:
     rows = views.reshape(select((rows >= 0) & (rows < extent), rows, extent), (indices.size, 1))
     flat = views.reshape(updates, views.replaced(target.shape, op.axis, indices.size))
     widths = ((0, 1), *[(0, 0)] * (target.rank - 1))
-    padded = ops.Pad(widths)(moved(target, op.axis, 0), constant(0, target.dtype))
+    padded = ops.Pad(widths)(views.move_axis(target, op.axis, 0), constant(0, target.dtype))
     names = {"sum": "add", "prod": "mul", "max": "max", "min": "min"}
     settings = {"reduction": names[op.kind]} if op.kind in names else {}
-    result = native("ScatterND", padded.spec, padded, rows, moved(flat, op.axis, 0), **settings)
-    return moved(views.narrow(result, 0, 0, extent), 0, op.axis)
+    result = native(
+        "ScatterND", padded.spec, padded, rows, views.move_axis(flat, op.axis, 0), **settings
+    )
+    return views.move_axis(views.narrow(result, 0, 0, extent), 0, op.axis)
 
 
 def _position_of_extreme(node: Node) -> Node:
     op, (x,) = node.op, node.inputs
     order = [*[axis for axis in range(x.rank) if axis not in op.axes], *sorted(op.axes)]
     length = math.prod(x.shape[axis] for axis in op.axes)
-    rows = cast(views.reshape(views.transpose(x, order), (*node.shape, length)), _wider(x.dtype))
+    rows = cast(views.reshape(views.transpose(x, order), (*node.shape, length)), wider(x.dtype))
     found = native(f"Arg{op.kind.title()}", Spec(node.shape, "int64"), rows, axis=-1, keepdims=0)
     return cast(found, "int32")
 
 
 def _ranking(node: Node, largest: int) -> Node:
-    keys = cast(node.inputs[0], _wider(node.inputs[0].dtype))
+    keys = cast(node.inputs[0], wider(node.inputs[0].dtype))
     return cast(native("TopK", Spec(node.shape, "int64"), keys, largest=largest), "int32")
 
 

@@ -6,8 +6,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from gingham.ops import Fusion, Node, Op, Spec, views
-from gingham.tensor.windows import Padding, same_padding
+from gingham import dtypes
+from gingham.library.windows import Padding, same_padding
+from gingham.onnx.export.extents import is_open
+from gingham.ops import Fusion, Gather, Node, Op, Spec, views
+from gingham.ops.elementwise import cast
+
+WIDELY_RUN = (*dtypes.FLOATS, "int32", "int64")  # The dtypes that ONNX Runtime has all ops for.
 
 
 @dataclass(frozen=True)
@@ -47,15 +52,26 @@ def native(type_: str, spec: Spec, *inputs: Node, **attributes: Any) -> Node:
     return Native(type_, spec, tuple(attributes.items()))(*inputs)
 
 
-def moved(x: Node, source: int, destination: int) -> Node:
-    order = [axis for axis in range(x.rank) if axis != source]
-    order.insert(destination, source)
-    return views.transpose(x, order)
+def wider(dtype: dtypes.DType) -> dtypes.DType:
+    return dtype if dtype in WIDELY_RUN else "int32" if dtypes.itemsize(dtype) < 4 else "int64"
+
+
+def take(x: Node, indices: Node, axis: int) -> Node:
+    spec = Gather(axis).infer(x, indices)
+    return native("Gather", spec, x, cast(indices, wider(indices.dtype)), axis=axis)
+
+
+def channel_axis(values: Node, x: Node) -> int | None:
+    """Return the one axis of `x`, but for its first, along which `values` run, if there is one."""
+    axes = [axis for axis, n in enumerate(values.shape, x.rank - values.rank) if n != 1]
+    fits = len(axes) == 1 and values.rank <= x.rank and not is_open(values.shape)
+    return axes[0] if fits and axes[0] and x.shape[axes[0]] == values.size else None
 
 
 def with_channels_first(x: Node, axis: int, like: Node, make: Callable[[Node, Spec], Node]) -> Node:
     """Return what `make` gives for `x` with its channels, on `axis`, moved first and back."""
-    return moved(make(moved(x, axis, 1), moved(like, axis, 1).spec), 1, axis)
+    first, spec = views.move_axis(x, axis, 1), views.move_axis(like, axis, 1).spec
+    return views.move_axis(make(first, spec), 1, axis)
 
 
 def is_same(

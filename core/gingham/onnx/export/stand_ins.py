@@ -25,8 +25,9 @@ from gingham.onnx.export.guards import RECORDING, Pin
 from gingham.tensor import Tensor, arithmetic, scalar
 
 _OWN_MODULES = (
-    *("gingham.ops.", "gingham.tensor.", "keras_gingham.src."),
-    *[f"gingham.onnx.{name}" for name in ("layout", "export.lowering", "export.patterns")],
+    *("gingham.ops.", "gingham.library.", "gingham.tensor.", "keras_gingham.src."),
+    *[f"gingham.onnx.export.{name}" for name in ("convolutions", "layers", "lowering")],
+    "gingham.compiler.passes.layout",
 )
 _lock = threading.RLock()
 

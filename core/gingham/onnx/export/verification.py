@@ -13,8 +13,6 @@ from gingham.onnx.export.builder import stored_dtype
 from gingham.onnx.export.tracing import Tracer
 from gingham.onnx.model import Model
 from gingham.ops import Graph, Node, Spec
-from gingham.ops.composites.base import decomposed
-from gingham.ops.composites.resized import Resized
 from gingham.ops.pruning import prune
 from gingham.tensor import Trace
 from gingham.tensor.evaluation import close_over
@@ -52,8 +50,7 @@ def _compare(model: Model, graph: Graph, remedy: str) -> None:
         raise _mismatch(f"it would fail on {shapes} ({error})", remedy) from error
     used = {node.dtype for node in graph.nodes}
     tolerance = max(_TOLERANCES.get(dtype, _TOLERANCE) for dtype in used or [""])
-    plain = decomposed(graph, lambda node: not isinstance(node.op, Resized))
-    expected = _evaluate(plain.inputs, plain.outputs, given)
+    expected = _evaluate(graph.inputs, graph.outputs, given)
     for output, ours, theirs in zip(model.outputs, found, expected, strict=True):
         ours, theirs = (np.squeeze(each).astype("float64") for each in (ours, theirs))
         largest = np.abs(theirs[np.isfinite(theirs)]).max(initial=0)

@@ -1,6 +1,7 @@
 """ONNX's operators, as functions of tensors. Importing a family registers it."""
 
 from gingham.onnx.operators import (  # noqa: F401
+    activations,
     control,
     convolution,
     detection,
@@ -23,7 +24,7 @@ EXPANDED = frozenset(
     | {"GeGLU", "GroupedMatMul", "LogCumSumExp", "Pack", "Unpack"}
     | {"HannWindow", "LinearAttention", "MeanVarianceNormalization"}
     | {"Mish", "NegativeLogLikelihoodLoss", "RotaryEmbedding", "Shrink"}
-    | {"SoftmaxCrossEntropyLoss", "Softsign", "SwiGLU", "Swish", "ThresholdedRelu"}
+    | {"SoftmaxCrossEntropyLoss", "SwiGLU", "Swish"}
 )
 """The ops that are left to their definitions in the standard, as functions of other ops."""
 

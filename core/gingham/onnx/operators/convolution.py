@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, Literal
 
-from gingham import dtypes, ops
+from gingham import ops
+from gingham.library.windows import AveragePool, MaxPool, Patches, Window, same_padding
 from gingham.onnx.operators.indexing import scatter_elements
 from gingham.onnx.operators.integers import Quantized, can_convolve, convolved
 from gingham.onnx.operators.registry import integers, operator
 from gingham.onnx.operators.shapes import full
 from gingham.onnx.structure import Call
-from gingham.tensor import Tensor, apply, arithmetic, arrays
+from gingham.tensor import Tensor, apply, arithmetic, arrays, scalar
 from gingham.tensor.arguments import positions, widened
-from gingham.tensor.windows import Padding, same_padding, windows
 
 AutoPad = Literal["", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"]
 PerAxis = list[int] | None
@@ -29,50 +29,46 @@ def channels_first(x: Tensor) -> Tensor:
     return arrays.moveaxis(x, -1, 1)
 
 
-@dataclass(frozen=True)
-class _Window:
-    sizes: tuple[int, ...]
-    strides: tuple[int, ...]
-    dilations: tuple[int, ...]
-    padding: Padding
+def _window(sizes: Sequence[int], strides: PerAxis, dilations: PerAxis, pads: PerAxis) -> Window:
+    rank, ones = len(sizes), [1] * len(sizes)
+    padding = zip(pads[:rank], pads[rank:], strict=True) if pads else [(0, 0)] * rank
+    return Window(1, (*sizes,), (*(strides or ones),), (*(dilations or ones),), (*padding,))
 
-    @classmethod
-    def of(
-        cls, sizes: Sequence[int], strides: PerAxis, dilations: PerAxis, pads: PerAxis
-    ) -> _Window:
-        rank = len(sizes)
-        padding = zip(pads[:rank], pads[rank:], strict=True) if pads else [(0, 0)] * rank
-        ones = [1] * rank
-        return cls(tuple(sizes), tuple(strides or ones), tuple(dilations or ones), tuple(padding))
 
-    @property
-    def reaches(self) -> list[int]:
-        return [(n - 1) * step + 1 for n, step in zip(self.sizes, self.dilations, strict=True)]
+def _padded(window: Window, auto_pad: AutoPad, x: Tensor) -> Window:
+    if not auto_pad.startswith("SAME"):
+        return window
+    padding = same_padding(x.shape[2:], window.reaches, window.strides)
+    if auto_pad == "SAME_LOWER":
+        padding = tuple([(high, low) for low, high in padding])
+    return replace(window, padding=padding)
 
-    def padded(self, auto_pad: AutoPad, space: Sequence[int]) -> _Window:
-        if not auto_pad.startswith("SAME"):
-            return self
-        padding = same_padding(space, self.reaches, self.strides)
-        if auto_pad == "SAME_LOWER":
-            padding = tuple([(high, low) for low, high in padding])
-        return replace(self, padding=padding)
 
-    def rounded_up(self, space: Sequence[int]) -> _Window:
-        """Pad for a last window that sticks out, unless it would start in the padding."""
-        padding = []
-        for n, reach, stride, (low, high) in zip(
-            space, self.reaches, self.strides, self.padding, strict=True
-        ):
-            last = -(-(n + low + high - reach) // stride) * stride
-            last -= stride if last >= n + low else 0
-            padding.append((low, max(last + reach - n - low, 0)))
-        return replace(self, padding=tuple(padding))
+def pool_window(
+    x: Tensor,
+    *,
+    kernel_shape: list[int],
+    auto_pad: AutoPad = "NOTSET",
+    ceil_mode: int = 0,
+    dilations: PerAxis = None,
+    pads: PerAxis = None,
+    strides: PerAxis = None,
+) -> Window:
+    """`ceil_mode` pads for a last window that sticks out, unless it would start in the padding."""
+    window, padding = _padded(_window(kernel_shape, strides, dilations, pads), auto_pad, x), []
+    if not ceil_mode:
+        return window
+    axes = zip(x.shape[2:], window.reaches, window.strides, window.padding, strict=True)
+    for n, reach, stride, (low, high) in axes:
+        last = -(-(n + low + high - reach) // stride) * stride
+        last -= stride if last >= n + low else 0
+        padding.append((low, max(last + reach - n - low, 0)))
+    return replace(window, padding=tuple(padding))
 
-    def over(self, x: Tensor, fill: float) -> tuple[Tensor, tuple[int, ...]]:
-        """Return the windows of `x`, whose channels are last, and the axes within one."""
-        axes = range(1, x.ndim - 1)
-        view = windows(x, axes, self.sizes, self.strides, self.padding, fill, self.dilations)
-        return view, tuple([2 * axis for axis in axes])
+
+def _taps(window: Window, x: Tensor, fill: float) -> Tensor:
+    """Return the windows of `x`, whose channels are last, with what is in each on a last axis."""
+    return arrays.merged_last(apply(Patches(window, fill), x), window.inner_axes)
 
 
 def convolution_op(
@@ -86,7 +82,7 @@ def convolution_op(
     pads: PerAxis = None,
     strides: PerAxis = None,
 ) -> ops.Conv:
-    window = _Window.of(kernel.shape[2:], strides, dilations, pads).padded(auto_pad, x.shape[2:])
+    window = _padded(_window(kernel.shape[2:], strides, dilations, pads), auto_pad, x)
     return ops.Conv(window.strides, window.padding, window.dilations, (1,) * (x.ndim - 2), group)
 
 
@@ -117,7 +113,7 @@ def conv_transpose(
     strides: PerAxis = None,
 ) -> Tensor:
     (channels, filters, *sizes), rank = kernel.shape, x.ndim - 2
-    window, padding = _Window.of(sizes, strides, dilations, pads), []
+    window, padding = _window(sizes, strides, dilations, pads), []
     for axis, (reach, stride) in enumerate(zip(window.reaches, window.strides, strict=True)):
         (low, high), extra = window.padding[axis], output_padding[axis] if output_padding else 0
         if output_shape or auto_pad.startswith("SAME"):
@@ -133,77 +129,37 @@ def conv_transpose(
     return channels_first(y if bias is None else y + bias)
 
 
-@operator("MaxPool")
-def max_pool(
-    x: Tensor,
-    *,
-    kernel_shape: list[int],
-    auto_pad: AutoPad = "NOTSET",
-    ceil_mode: int = 0,
-    dilations: PerAxis = None,
-    pads: PerAxis = None,
-    storage_order: int = 0,
-    strides: PerAxis = None,
-    call: Call,
-) -> Tensor | tuple[Tensor, Tensor]:
-    space = x.shape[2:]
-    window = _Window.of(kernel_shape, strides, dilations, pads).padded(auto_pad, space)
-    window = window.rounded_up(space) if ceil_mode else window
-    view, inner = window.over(channels_last(x), dtypes.lowest(x.dtype))
-    peaks = apply(ops.Reduce("max", inner, first_wins=True), view)
+@operator("MaxPool", like=pool_window)
+def max_pool(x: Tensor, *, storage_order: int = 0, call: Call, **settings: Any) -> Any:
+    window, space, last = pool_window(x, **settings), x.shape[2:], channels_last(x)
+    peaks = apply(MaxPool(window), last)
     if not any(call.outputs[1:]):
         return channels_first(peaks)
     places = positions(x.size).reshape(*x.shape[:2], *(space[::-1] if storage_order else space))
     places = places.transpose(0, 1, *range(x.ndim - 1, 1, -1)) if storage_order else places
-    candidates = arrays.merged_last(window.over(channels_last(places), -1)[0], inner)
-    is_peak = (arrays.merged_last(view, inner) == peaks[..., None]) & (candidates >= 0)
+    candidates = _taps(window, channels_last(places), -1)
+    is_peak = (_taps(window, last, 0) == peaks[..., None]) & (candidates >= 0)
     chosen = arrays.pick_along(candidates, arrays.argmax(is_peak, -1, True), peaks.ndim)[..., 0]
     return channels_first(peaks), channels_first(chosen).astype("int64")
 
 
-@operator("AveragePool")
-def average_pool(
-    x: Tensor,
-    *,
-    kernel_shape: list[int],
-    auto_pad: AutoPad = "NOTSET",
-    ceil_mode: int = 0,
-    count_include_pad: int = 0,
-    dilations: PerAxis = None,
-    pads: PerAxis = None,
-    strides: PerAxis = None,
-) -> Tensor:
-    space = x.shape[2:]
-    declared = _Window.of(kernel_shape, strides, dilations, pads).padded(auto_pad, space)
-    window = counted = declared.rounded_up(space) if ceil_mode else declared
-    view, inner = window.over(channels_last(widened(x)), 0)
-    if count_include_pad:  # But not what rounding up has added.
-        pairs = list(zip(space, declared.padding, window.padding, strict=True))
-        space = tuple([n + min(sum(own), sum(whole)) for n, own, whole in pairs])
-        added = [(0, max(whole[1] - own[1], 0)) for _, own, whole in pairs]
-        counted = replace(window, padding=tuple(added))
-    counts: Tensor | int = math.prod(kernel_shape)
-    if any(map(any, counted.padding)):
-        counts = counted.over(full((1, *space, 1), 1, view.dtype), 0)[0].sum(inner)
-    return channels_first((view.sum(inner) / counts).astype(x.dtype))
+@operator("AveragePool", like=pool_window)
+def average_pool(x: Tensor, *, count_include_pad: int = 0, **settings: Any) -> Tensor:
+    window, wide = pool_window(x, **settings), channels_last(widened(x))
+    declared = pool_window(x, **settings | {"ceil_mode": 0}).padding
+    if count_include_pad and any(map(any, declared)):  # But not what `ceil_mode` has added.
+        own = [min(pair) for pair in zip(declared, window.padding, strict=True)]
+        wide = apply(ops.Pad(((0, 0), *own, (0, 0))), wide, scalar(0, wide.dtype))
+        added = [(0, whole[1] - high) for whole, (_, high) in zip(window.padding, own, strict=True)]
+        window = replace(window, padding=tuple(added))
+    return channels_first(apply(AveragePool(window), wide).astype(x.dtype))
 
 
-@operator("LpPool", since=2)
-def lp_pool(
-    x: Tensor,
-    *,
-    kernel_shape: list[int],
-    auto_pad: AutoPad = "NOTSET",
-    ceil_mode: int = 0,
-    dilations: PerAxis = None,
-    p: int = 2,
-    pads: PerAxis = None,
-    strides: PerAxis = None,
-) -> Tensor:
-    window = _Window.of(kernel_shape, strides, dilations, pads).padded(auto_pad, x.shape[2:])
-    window = window.rounded_up(x.shape[2:]) if ceil_mode else window
-    view, inner = window.over(abs(channels_last(widened(x))) ** p, 0)
-    return channels_first((view.sum(inner) ** (1 / p)).astype(x.dtype))
+@operator("LpPool", since=2, like=pool_window)
+def lp_pool(x: Tensor, *, p: int = 2, **settings: Any) -> Tensor:
+    window = pool_window(x, **settings)
+    total = apply(Patches(window), abs(channels_last(widened(x))) ** p).sum(window.inner_axes)
+    return channels_first((total ** (1 / p)).astype(x.dtype))
 
 
 def global_pool(kind: str, x: Tensor) -> Tensor:
@@ -225,7 +181,7 @@ def max_unpool(
     pads: PerAxis = None,
     strides: PerAxis = None,
 ) -> Tensor:
-    window = _Window.of(kernel_shape, strides, None, pads)
+    window = _window(kernel_shape, strides, None, pads)
     axes = zip(x.shape[2:], window.strides, window.sizes, window.padding, strict=True)
     shape = [*x.shape[:2], *[(n - 1) * stride + size - sum(pair) for n, stride, size, pair in axes]]
     shape = shape if output_shape is None else integers(output_shape)
@@ -243,13 +199,10 @@ def columns_to_image(
     pads: PerAxis = None,
     strides: PerAxis = None,
 ) -> Tensor:
-    space, window = (
-        integers(image_shape),
-        _Window.of(integers(block_shape), strides, dilations, pads),
-    )
+    space, window = integers(image_shape), _window(integers(block_shape), strides, dilations, pads)
     pixels, taps = math.prod(space), math.prod(window.sizes)
-    view, inner = window.over(positions(pixels).reshape(1, *space, 1), -1)  # Padding is dropped.
-    places = arrays.merged_last(view, inner).reshape(-1, taps).T
+    # Padding is dropped.
+    places = _taps(window, positions(pixels).reshape(1, *space, 1), -1).reshape(-1, taps).T
     blocks = x.reshape(len(x), -1, *places.shape)
     image = apply(
         ops.Scatter("sum", 2), full((*blocks.shape[:2], pixels), 0, x.dtype), places, blocks

@@ -1,11 +1,11 @@
-"""Arithmetic, logic, casts and activations."""
+"""Arithmetic, logic and casts."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable
 from functools import partial, reduce
-from typing import Any, Literal
+from typing import Literal
 
 import ml_dtypes
 import numpy as np
@@ -39,12 +39,11 @@ _FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "Cosh": functions.cosh,
     "Reciprocal": lambda x: 1 / x,
     "Sinh": functions.sinh,
-    "Softplus": functions.softplus,
     "Tan": functions.tan,
 }
 
 
-def _inline(x: Tensor) -> Tensor:
+def inline(x: Tensor) -> Tensor:
     """Return a known single value in a form that the compiler sees as a constant."""
     if x.size != 1 or not x.ndim or x.storage is None or x.is_taped:
         return x
@@ -52,7 +51,7 @@ def _inline(x: Tensor) -> Tensor:
 
 
 def _primitive(op: ops.Op, *operands: Tensor) -> Tensor:
-    return apply(op, *map(_inline, operands))
+    return apply(op, *map(inline, operands))
 
 
 def _fold(op: ops.Op, *operands: Tensor) -> Tensor:
@@ -124,17 +123,6 @@ def is_infinite(x: Tensor, *, detect_negative: int = 1, detect_positive: int = 1
     return ((x == math.inf) & bool(detect_positive)) | ((x == -math.inf) & bool(detect_negative))
 
 
-@operator("Clip")
-def clip(x: Tensor, min: Any = None, max: Any = None) -> Tensor:
-    """As choices, each of which is one instruction. `maximum` would also look for NaN bounds."""
-    low, high = (_inline(each) if isinstance(each, Tensor) else each for each in (min, max))
-    if dtypes.is_float(x.dtype):  # A bound that is left out is the last finite number.
-        largest = float(ml_dtypes.finfo(dtypes.numpy_dtype(x.dtype)).max)
-        low, high = -largest if low is None else low, largest if high is None else high
-    x = x if low is None else where(x < low, low, x)
-    return x if high is None else where(x > high, high, x)
-
-
 def converted(x: Tensor, dtype: dtypes.DType, saturate: int = 1) -> Tensor:
     if saturate and dtype in dtypes.FLOAT8 and x.dtype != dtype:
         largest = float(ml_dtypes.finfo(dtypes.numpy_dtype(dtype)).max)
@@ -162,43 +150,3 @@ def cast_like(
 @operator("BitCast")
 def bitcast(x: Tensor, *, to: int) -> Tensor:
     return arrays.view(x, DTYPES[to])
-
-
-@operator("LeakyRelu")
-def leaky_relu(x: Tensor, *, alpha: float = 0.01) -> Tensor:
-    return where(x < 0, x * alpha, x)
-
-
-@operator("PRelu", since=7)
-def parametric_relu(x: Tensor, slope: Tensor) -> Tensor:
-    return where(x < 0, x * slope, x)
-
-
-@operator("HardSigmoid")
-def hard_sigmoid(x: Tensor, *, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
-    return clip(x * alpha + beta, 0, 1)
-
-
-@operator("HardSwish")
-def hard_swish(x: Tensor) -> Tensor:
-    return _rounded_once(lambda wide: wide * hard_sigmoid(wide, alpha=1 / 6), x)
-
-
-@operator("Elu")
-def elu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
-    return _rounded_once(partial(functions.elu, alpha=alpha), x)
-
-
-@operator("Celu")
-def celu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
-    return _rounded_once(partial(functions.celu, alpha=alpha), x)
-
-
-@operator("Selu", since=6)
-def selu(x: Tensor, *, alpha: float = 1.67326319, gamma: float = 1.05070102) -> Tensor:
-    return _rounded_once(lambda wide: gamma * functions.elu(wide, alpha), x)
-
-
-@operator("Gelu")
-def gelu(x: Tensor, *, approximate: Literal["none", "tanh"] = "none") -> Tensor:
-    return _rounded_once(partial(functions.gelu, approximate=approximate == "tanh"), x)

@@ -15,10 +15,10 @@ from typing import Any
 import numpy as np
 
 from gingham import ops
+from gingham.library.windows import Patches, Window
 from gingham.onnx.elements import constant
 from gingham.tensor import Tensor, apply, arithmetic, arrays, scalar
 from gingham.tensor.arguments import sliced
-from gingham.tensor.windows import windows
 
 BYTES = ("int8", "uint8")
 _DEEPEST = 2**31 // 255**2  # Products of bytes that an int32 can sum.
@@ -185,8 +185,8 @@ def convolved(op: ops.Conv, x: Quantized, kernel: Quantized) -> Tensor:
     if x.has_offset:
         sums = sums - x.offset * _sums(kernel.codes, tuple(range(1, rank))).flatten()
     if kernel.has_offset:
-        space, pixels = range(1, rank - 1), codes.sum(-1, keepdims=True)
-        view = windows(pixels, space, weights.shape[:-2], op.strides, op.padding, 0, op.dilations)
-        totals = view.sum([2 * axis for axis in space]) - x.offset * depth
+        window = Window(1, weights.shape[:-2], op.strides, op.dilations, op.padding)
+        view = apply(Patches(window), codes.sum(-1, keepdims=True))
+        totals = view.sum(window.inner_axes) - x.offset * depth
         sums = sums - totals * kernel.offset.flatten()
     return sums

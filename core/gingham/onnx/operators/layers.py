@@ -7,6 +7,8 @@ from typing import Any
 
 from gingham import ops
 from gingham.errors import OnnxError
+from gingham.library.norms import BatchNorm
+from gingham.library.windows import Patches, Window
 from gingham.onnx.elements import DTYPES
 from gingham.onnx.operators.convolution import channels_first, channels_last
 from gingham.onnx.operators.registry import operator, values
@@ -14,7 +16,6 @@ from gingham.onnx.operators.shapes import concatenate, full
 from gingham.onnx.structure import Call
 from gingham.tensor import Tensor, apply, arithmetic, arrays, as_tensor, functions
 from gingham.tensor.arguments import widened
-from gingham.tensor.windows import windows
 
 
 @operator("BatchNormalization", since=7)
@@ -43,8 +44,8 @@ def batch_normalization(
         before, (mean, variance) = (mean, variance), (wide.mean(axes), arrays.var(wide, axes))
         for old, new in zip(before, (mean, variance), strict=True):
             running.append((old * momentum + new * (1 - momentum)).astype(old.dtype))
-    factor = scale / functions.sqrt(widened(variance) + epsilon)
-    y = wide * factor + (offset - mean * factor)  # One multiply-add, rounded as in ONNX Runtime.
+    operands = arithmetic.unify(wide, scale, offset, mean, variance)
+    y = apply(BatchNorm(epsilon, is_folded=True), *operands)
     return channels_first(y.astype(x.dtype)), *running
 
 
@@ -117,7 +118,7 @@ def local_response_normalization(
     x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
 ) -> Tensor:
     wide, padding = channels_last(widened(x)), (((size - 1) // 2, size // 2),)
-    squares = windows(wide * wide, range(x.ndim - 1, x.ndim), [size], [1], padding, 0).sum(-1)
+    squares = apply(Patches(Window(x.ndim - 1, (size,), (1,), (1,), padding)), wide * wide).sum(-1)
     return channels_first((wide * (bias + alpha / size * squares) ** -beta).astype(x.dtype))
 
 

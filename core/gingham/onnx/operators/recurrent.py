@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, Literal
 
 from gingham import ops
 from gingham.errors import OnnxError
-from gingham.onnx.operators import elementwise
+from gingham.library import activations as library
 from gingham.onnx.operators.indexing import checked
 from gingham.onnx.operators.registry import operator
 from gingham.onnx.operators.shapes import full, split_by, stack
@@ -15,6 +16,7 @@ from gingham.tensor import Tensor, apply, arrays, functions, scan
 from gingham.tensor.arguments import positions
 from gingham.tensor.arithmetic import where
 from gingham.tensor.checks import require_length
+from gingham.tensor.functions import activated
 
 Activation = Callable[[Tensor], Tensor]
 Cell = Callable[..., list[Tensor]]
@@ -23,16 +25,16 @@ Cell = Callable[..., list[Tensor]]
 # Each takes x, and then as many of an alpha and a beta as it has defaults for.
 _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[float, ...]]] = {
     "affine": (lambda x, alpha, beta: alpha * x + beta, (1, 0)),
-    "elu": (functions.elu, (1,)),
-    "hardsigmoid": (lambda x, a, b: elementwise.hard_sigmoid(x, alpha=a, beta=b), (0.2, 0.5)),
-    "leakyrelu": (lambda x, alpha: elementwise.leaky_relu(x, alpha=alpha), (0.01,)),
+    "elu": (partial(activated, library.Elu), (1,)),
+    "hardsigmoid": (lambda x, a, b: activated(library.Clip, x * a + b, 0, 1), (0.2, 0.5)),
+    "leakyrelu": (partial(activated, library.LeakyRelu), (0.01,)),
     "relu": (lambda x: apply(ops.Relu(), x), ()),
     "scaledtanh": (lambda x, alpha, beta: alpha * functions.tanh(beta * x), (1, 1)),
     "sigmoid": (lambda x: apply(ops.Sigmoid(), x), ()),
-    "softplus": (functions.softplus, ()),
-    "softsign": (lambda x: x / (1 + abs(x)), ()),
+    "softplus": (partial(activated, library.Softplus), ()),
+    "softsign": (partial(activated, library.Softsign), ()),
     "tanh": (functions.tanh, ()),
-    "thresholdedrelu": (lambda x, alpha: where(x > alpha, x, 0), (1,)),
+    "thresholdedrelu": (lambda x, alpha: activated(library.Threshold, x, alpha, 0), (1,)),
 }
 
 

@@ -9,6 +9,7 @@ from typing import Literal
 import numpy as np
 
 from gingham import dtypes, ops
+from gingham.library.activations import LogSoftmax
 from gingham.onnx.operators.integers import matmul as quantized_matmul
 from gingham.onnx.operators.registry import Integers, integer, integers, operator
 from gingham.onnx.operators.shapes import flatten
@@ -112,9 +113,7 @@ def _softmax(x: Tensor, axis: int) -> Tensor:
 
 
 def _log_softmax(x: Tensor, axis: int) -> Tensor:
-    wide = widened(x)
-    shifted = wide - apply(ops.StopGradient(), wide).max(axis, keepdims=True)
-    return (shifted - functions.log(functions.exp(shifted).sum(axis, True))).astype(x.dtype)
+    return apply(LogSoftmax((axis,)), widened(x)).astype(x.dtype)
 
 
 def _hardmax(x: Tensor, axis: int) -> Tensor:

@@ -5,13 +5,14 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable
-from functools import partial, reduce
+from functools import reduce
 from operator import and_
 from typing import Any, Literal
 
 import numpy as np
 
 from gingham import dtypes, ops
+from gingham.library.resizing import Filter, Resize
 from gingham.onnx.elements import constant
 from gingham.onnx.operators.convolution import channels_first, channels_last
 from gingham.onnx.operators.registry import integers, operator, values
@@ -20,6 +21,7 @@ from gingham.tensor import Tensor, apply, arrays
 from gingham.tensor.arguments import ordered_axes, positions, widened
 from gingham.tensor.arithmetic import where
 from gingham.tensor.subscripts import flat_index
+from gingham.tensor.tensor import build
 
 Coordinates = Literal[
     "half_pixel",
@@ -38,12 +40,6 @@ _ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "floor": np.floor,
     "ceil": np.ceil,
 }
-
-
-def _cubic(distance: Any, a: float, choose: Callable[..., Any]) -> Any:
-    """Keys's kernel, within its radius of 2."""
-    inner = ((a + 2) * distance - (a + 3)) * distance * distance + 1
-    return choose(distance <= 1, inner, a * (((distance - 5) * distance + 8) * distance - 4))
 
 
 def _centres(mode: Coordinates, old: int, new: int, scale: float, crop: np.ndarray) -> np.ndarray:
@@ -65,20 +61,6 @@ def _centres(mode: Coordinates, old: int, new: int, scale: float, crop: np.ndarr
                 old - 1
             )
     return (own + 0.5) / scale - 0.5
-
-
-def _taps(
-    centres: np.ndarray, radius: int, weight: Callable[[np.ndarray], np.ndarray], stretch: float
-) -> tuple[np.ndarray, np.ndarray]:
-    """Return the positions that each new element reads and their weights, as `[tap, new]`."""
-    reach = math.ceil(radius * stretch)
-    sources = np.floor(centres) + np.arange(1 - reach, 1 + reach)[:, None]
-    distances = abs(sources - centres) / stretch
-    return sources, np.where(distances < radius, weight(distances), 0)
-
-
-def _taken(x: Tensor, axis: int, sources: np.ndarray) -> Tensor:
-    return apply(ops.Gather(axis), x, constant(sources.clip(0, x.shape[axis] - 1).astype("int32")))
 
 
 def _along(x: Tensor, axis: int, values_: np.ndarray) -> Tensor:
@@ -138,10 +120,10 @@ def resize(
     crops = values(roi if coordinates == "tf_crop_and_resize" else [0, 0] * len(along))
     if mode != "nearest":
         x = _for_weighing(x)
-    inside = []
+    filter_, inside = Filter(mode, bool(antialias), bool(exclude_outside), cubic_coeff_a), []
     plans = list(zip(along, olds, news, factors, crops.reshape(2, -1).T.astype(float), strict=True))
     # As in Pillow and ONNX Runtime, antialiased integers are rounded along each axis, last first.
-    rounds_each = antialias and not dtypes.is_float(dtype)
+    rounds_each = antialias and mode != "nearest" and not dtypes.is_float(dtype)
     for axis, old, new, factor, crop in sorted(plans)[::-1] if rounds_each else plans:
         centres = _centres(coordinates, old, new, factor, crop)
         if np.array_equal(centres, np.arange(old)):
@@ -150,18 +132,11 @@ def resize(
             inside.append(_along(x, axis, (centres >= 0) & (centres <= old - 1)))
         if mode == "nearest":
             rounding = ("ceil" if factor < 1 else "floor") if is_old else nearest_mode
-            x = _taken(x, axis, _ROUNDINGS[rounding](centres.astype("float32")))
-            continue
-        cubic = 2, partial(_cubic, a=cubic_coeff_a, choose=np.where)
-        kernel = cubic if mode == "cubic" else (1, lambda distance: 1 - distance)
-        sources, weights = _taps(centres, *kernel, max(1 / factor, 1) if antialias else 1)
-        if exclude_outside:
-            weights = np.where((sources >= 0) & (sources < old), weights, 0)
-        weights = (weights / weights.sum(0)).astype(x.dtype)
-        terms = [
-            _taken(x, axis, s) * _along(x, axis, w) for s, w in zip(sources, weights, strict=True)
-        ]
-        x = sum(terms[1:], terms[0])
+            tables = [_ROUNDINGS[rounding](centres.astype("float32")).astype("int32")]
+        else:
+            sources, weights = filter_.tables(int(old), centres, factor)
+            tables = [sources, weights.astype(x.dtype)]
+        x = apply(Resize((axis,), (int(new),), filter_), x, *map(constant, tables))
         x = apply(ops.Floor(), x + 0.5).astype(dtype).astype(x.dtype) if rounds_each else x
     for flags in inside:
         x = where(flags, x, extrapolation_value)
@@ -184,6 +159,7 @@ def grid_sample(
 ) -> Tensor:
     batch, channels, *space = x.shape
     margin, is_cubic = 0 if align_corners else 0.5, mode.endswith("cubic")
+    filter_ = Filter(mode.removeprefix("bi"), cubic_slope=-0.75)
 
     def folded(place: Tensor, extent: int) -> Tensor:
         if padding_mode == "reflection":
@@ -198,7 +174,7 @@ def grid_sample(
         else:
             near = [apply(ops.Floor(), place) + n for n in ((-1, 0, 1, 2) if is_cubic else (0, 1))]
             gaps = [abs(place - each) for each in near]
-            weights = [_cubic(gap, -0.75, where) if is_cubic else 1 - gap for gap in gaps]
+            weights = [build(filter_.weight, gap) for gap in gaps]
             weighted = [(folded(n, extent), w) for n, w in zip(near, weights, strict=True)]
         return [(n.astype("int32"), w, (n >= 0) & (n < extent)) for n, w in weighted]
 

@@ -10,13 +10,17 @@ import numpy as np
 
 from gingham import dtypes, ops
 from gingham.dtypes import DType
+from gingham.library.activations import Activation, LogSoftmax
+from gingham.library.norms import BatchNorm
+from gingham.library.resizing import Filter, Resize
+from gingham.library.windows import AveragePool, MaxPool, Patches, Window
 from gingham.ops import Attention, Node, Shape, views
 from gingham.ops.composites.attention import Operands
 from gingham.ops.composites.filled import FilledAttention
 from gingham.ops.composites.fourier import roots_of_unity
 from gingham.ops.reductions import accumulator
 from gingham.testing.cases import control
-from gingham.testing.trial import Case, Inputs
+from gingham.testing.trial import Case, Inputs, awkward_values
 
 _PLAIN = Attention(0.25)
 _CAUSAL = replace(_PLAIN, causal=True)
@@ -161,17 +165,45 @@ def _fourier(shape: Shape, axis: int, dtype: DType, inputs: Inputs) -> list[Node
     ]
 
 
+def _activations(dtype: DType, inputs: Inputs) -> list[Node]:
+    x = ops.Concatenate(0)(inputs.of(awkward_values(dtype), dtype), inputs.normal((99,), dtype, 4))
+    settings = [inputs.of(value, dtype) for value in (0.5, 2)]
+    return [op()(x, *settings[: op.arity - 1]) for op in Activation.__subclasses__()]
+
+
+def _library(inputs: Inputs) -> list[Node]:
+    x, window = inputs.normal((2, 7, 6, 5)), Window(1, (3, 2), (2, 1), (1, 2), ((1, 1), (0, 2)))
+    scale, offset, mean = (inputs.normal((5,)) for _ in range(3))
+    cubic, centres = Filter("cubic", antialias=True), np.linspace(0, 6, 4, dtype="float32")
+    tables = [inputs.of(table, table.dtype.name) for table in cubic.tables(7, centres, 4 / 7)]
+    return inputs.with_gradients(
+        *[pool(window)(x) for pool in (MaxPool, AveragePool, Patches)],
+        BatchNorm(1e-3)(x, scale, offset, mean, scale * scale),
+        LogSoftmax((3,))(x),
+        Resize((1,), (4,), cubic)(x, *tables),
+    )
+
+
+def _operators(dtype: DType, inputs: Inputs) -> list[Node]:
+    left, right = inputs.whole((9, 1), dtype, 9), inputs.whole((1, 31), dtype, 5)
+    return [left % right, left // right, left**right, left @ right]
+
+
 def cases() -> Iterator[Case]:
     for name, (op, sizes) in _ATTENTIONS.items():
         for dtype in dtypes.FLOATS if name in _IN_EVERY_DTYPE else ["float32"]:
             quick = (name, dtype) == ("grouped", "float32")
             build = partial(_attention, op, sizes, dtype)
             yield Case(f"composite/attention/{name}/{dtype}", build, dtype, quick)
+    for dtype in ("float32", "int32"):
+        yield Case(f"composite/operators/{dtype}", partial(_operators, dtype), dtype)
+    yield Case("composite/library", _library)
     yield Case("composite/attention/strided", _strided_attention)
     yield Case("composite/attention/extreme", _extreme_attention)
     yield Case("composite/attention/no_data", _no_data_attention)
     yield Case("composite/attention/in_a_loop", _attention_in_a_loop)
     for dtype in dtypes.FLOATS:
+        yield Case(f"composite/activations/{dtype}", partial(_activations, dtype), dtype)
         yield Case(f"composite/rows/{dtype}", partial(_rows, dtype), dtype)
         yield Case(f"composite/rows/few/{dtype}", partial(_few_rows, dtype), dtype)
         yield Case(

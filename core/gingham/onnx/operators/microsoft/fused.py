@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 from gingham import ops
-from gingham.onnx.operators import elementwise
+from gingham.onnx.operators import activations
 from gingham.onnx.operators.convolution import conv, convolution_op
 from gingham.onnx.operators.indexing import gather
 from gingham.onnx.operators.layers import normalized, rms_normalization
@@ -25,12 +25,12 @@ def total(x: Tensor, *others: Tensor | None) -> Tensor:
 
 @operator("com.microsoft.Gelu", "com.microsoft.BiasGelu")
 def gelu(x: Tensor, bias: Tensor | None = None) -> Tensor:
-    return elementwise.gelu(total(x, bias)).astype(x.dtype)
+    return activations.gelu(total(x, bias)).astype(x.dtype)
 
 
 @operator("com.microsoft.FastGelu")
 def fast_gelu(x: Tensor, bias: Tensor | None = None) -> Tensor:
-    return elementwise.gelu(total(x, bias), approximate="tanh").astype(x.dtype)
+    return activations.gelu(total(x, bias), approximate="tanh").astype(x.dtype)
 
 
 @operator("com.microsoft.QuickGelu")
@@ -41,7 +41,7 @@ def quick_gelu(x: Tensor, *, alpha: float = 1.702) -> Tensor:
 @operator("com.microsoft.BiasSplitGelu")
 def gated_gelu(x: Tensor, bias: Tensor) -> Tensor:
     wide, half = total(x, bias), x.shape[-1] // 2
-    return (wide[..., :half] * elementwise.gelu(wide[..., half:])).astype(x.dtype)
+    return (wide[..., :half] * activations.gelu(wide[..., half:])).astype(x.dtype)
 
 
 operator("com.microsoft.BiasAdd")(lambda x, bias, skip: total(x, bias, skip).astype(x.dtype))
@@ -132,7 +132,7 @@ def fused_gemm(
 ) -> Tensor:
     y = gemm(*operands, **settings)
     if activation == "Selu":
-        return elementwise.selu(y, alpha=activation_alpha or 1.67326319, gamma=activation_gamma)
+        return activations.selu(y, alpha=activation_alpha or 1.67326319, gamma=activation_gamma)
     given = [iter([] if each is None else [each]) for each in (activation_alpha, activation_beta)]
     return activation_named(activation, given)(y) if activation else y
 
@@ -151,6 +151,6 @@ def fused_conv(
     y = conv(x, kernel, bias, **window)
     y = y if skip is None else y + skip
     if activation == "Clip":
-        return elementwise.clip(y, *activation_params)
+        return activations.clip(y, *activation_params)
     given = [iter(activation_params[n : n + 1]) for n in range(2)]
     return activation_named(activation, given)(y) if activation else y

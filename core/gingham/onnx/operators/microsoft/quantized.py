@@ -9,7 +9,7 @@ from typing import Any, Literal
 import numpy as np
 
 from gingham import ops
-from gingham.onnx.operators import convolution, elementwise, recurrent
+from gingham.onnx.operators import activations, convolution, recurrent
 from gingham.onnx.operators.indexing import gather
 from gingham.onnx.operators.integers import block_numbers, by_blocks, derived, spread
 from gingham.onnx.operators.microsoft.attention import attend_projected
@@ -185,7 +185,7 @@ def _softmax(x: Tensor, *, opset: int, axis: int = -1) -> Tensor:
 _QUANTIZED: dict[str, tuple[int, Callable[..., Tensor]]] = {
     "Add": (2, lambda a, b: a + b),
     "Mul": (2, lambda a, b: a * b),
-    "LeakyRelu": (1, elementwise.leaky_relu),
+    "LeakyRelu": (1, activations.leaky_relu),
     "Sigmoid": (1, lambda x: apply(ops.Sigmoid(), x)),
     "Softmax": (1, _softmax),
     "ReduceMean": (1, lambda x, axes, keepdims: x.mean(tuple(axes), bool(keepdims))),
@@ -196,10 +196,12 @@ for _name, (_count, _function) in _QUANTIZED.items():
     )
 
 
-@operator("com.microsoft.QLinearAveragePool", like=convolution.average_pool)
-def quantized_pool(*operands: Any, channels_last: int = 0, **window: Any) -> Tensor:
-    pool = partial(_pooled, convolution.average_pool, channels_last=channels_last)
-    return _through_floats(1, pool, *operands, **window)
+@operator("com.microsoft.QLinearAveragePool", like=convolution.pool_window)
+def quantized_pool(
+    *operands: Any, channels_last: int = 0, count_include_pad: int = 0, **window: Any
+) -> Tensor:
+    mean = partial(convolution.average_pool, count_include_pad=count_include_pad, **window)
+    return _through_floats(1, partial(_pooled, mean, channels_last=channels_last), *operands)
 
 
 @operator("com.microsoft.QLinearGlobalAveragePool")

@@ -1,13 +1,17 @@
-"""Activations. At a kink, the gradient is that of the piece which JAX picks."""
+"""Keras's activations. Those that other front ends have too are the library's."""
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
-from gingham import ops
+from gingham import dtypes, ops
 from gingham.errors import ShapeError
-from gingham.tensor import Tensor, apply, functions
-from gingham.tensor.arithmetic import normalize_axes, normalize_axis, where
+from gingham.library import activations
+from gingham.tensor import Tensor, apply
+from gingham.tensor.arithmetic import normalize_axes, normalize_axis, unify, where
+from gingham.tensor.functions import activated
+from gingham.tensor.widths import in_operands_width
 from keras_gingham.src.ops import numpy
 from keras_gingham.src.ops.core import convert_to_tensor, stop_gradient
 from keras_gingham.src.ops.nn.precision import floating, in_full_precision
@@ -15,14 +19,37 @@ from keras_gingham.src.ops.nn.precision import floating, in_full_precision
 _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805  # Klambauer et al., 2017.
 _SQUAREPLUS_FAR = 2.0**60  # Its square fits in float32, and leaves no trace of an ordinary `b`.
 
-gelu = in_full_precision(functions.gelu)
-softplus = in_full_precision(functions.softplus)
-elu = in_full_precision(functions.elu)
-celu = in_full_precision(functions.celu)
+
+@in_operands_width
+def _activated(op: type[activations.Activation], x: Any, *settings: Any) -> Tensor:
+    return activated(op, floating(x), *settings)
 
 
-def _clamp(x: Tensor, low: float, high: float) -> Tensor:
-    return where(x < low, low, where(x > high, high, x))
+def _in_own_dtype(op: type[activations.Activation], x: Tensor, *settings: Any) -> Tensor:
+    return apply(op(), *unify(x, *settings))
+
+
+softplus = partial(_activated, activations.Softplus)
+softsign = partial(_activated, activations.Softsign)
+silu = partial(_activated, activations.Silu)
+hard_silu = partial(_activated, activations.HardSilu)
+hard_sigmoid = partial(_activated, activations.HardSigmoid)
+
+
+def gelu(x: Any, approximate: bool = True) -> Tensor:
+    return _activated(activations.TanhGelu if approximate else activations.Gelu, x)
+
+
+def elu(x: Any, alpha: Any = 1.0) -> Tensor:
+    return _activated(activations.Elu, x, alpha)
+
+
+def celu(x: Any, alpha: Any = 1.0) -> Tensor:
+    return _activated(activations.Celu, x, alpha)
+
+
+def selu(x: Any) -> Tensor:
+    return _activated(activations.Selu, x, _SELU_ALPHA, _SELU_SCALE)
 
 
 def relu(x: Any) -> Tensor:
@@ -31,18 +58,21 @@ def relu(x: Any) -> Tensor:
 
 
 def relu6(x: Any) -> Tensor:
-    positive = relu(x)
-    return positive if positive.dtype == "bool" else where(positive >= 6, 6, positive)
+    x = convert_to_tensor(x)
+    return x if x.dtype == "bool" else _in_own_dtype(activations.Relu6, x)
 
 
 def leaky_relu(x: Any, negative_slope: Any = 0.2) -> Tensor:
     x = floating(x)
-    return where(x >= 0, x, x * convert_to_tensor(negative_slope, x.dtype))
+    return _in_own_dtype(activations.LeakyRelu, x, convert_to_tensor(negative_slope, x.dtype))
 
 
+@in_operands_width
 def threshold(x: Any, threshold: Any, default_value: Any) -> Tensor:
     x = convert_to_tensor(x)
-    return where(x > threshold, x, default_value)
+    if not dtypes.is_float(x.dtype):  # A level between two integers leaves them integers.
+        return where(x > threshold, x, default_value)
+    return _in_own_dtype(activations.Threshold, x, threshold, default_value)
 
 
 def sigmoid(x: Any) -> Tensor:
@@ -54,27 +84,13 @@ def tanh(x: Any) -> Tensor:
 
 
 def hard_tanh(x: Any) -> Tensor:
-    return _clamp(convert_to_tensor(x), -1, 1)
-
-
-@in_full_precision
-def hard_sigmoid(x: Tensor) -> Tensor:
-    return relu6(x + 3) * (1 / 6)
+    x = convert_to_tensor(x)
+    return _in_own_dtype(activations.Clip, x, 0 if x.dtype in dtypes.UNSIGNED else -1, 1)
 
 
 @in_full_precision
 def sparse_sigmoid(x: Tensor) -> Tensor:
-    return _clamp(x + 1, 0, 2) * 0.5
-
-
-@in_full_precision
-def silu(x: Tensor) -> Tensor:
-    return x * sigmoid(x)
-
-
-@in_full_precision
-def hard_silu(x: Tensor) -> Tensor:
-    return x * hard_sigmoid(x)
+    return _activated(activations.Clip, x + 1, 0, 2) * 0.5
 
 
 @in_full_precision
@@ -106,32 +122,16 @@ def squareplus(x: Tensor, b: Any = 4) -> Tensor:
 
 
 @in_full_precision
-def softsign(x: Tensor) -> Tensor:
-    return x / (1 + abs(x))
-
-
-@in_full_precision
-def selu(x: Tensor) -> Tensor:
-    return _SELU_SCALE * elu(x, _SELU_ALPHA)
-
-
-@in_full_precision
 def tanh_shrink(x: Tensor) -> Tensor:
     return x - tanh(x)
 
 
-@in_full_precision
-def soft_shrink(x: Tensor, threshold: Any = 0.5) -> Tensor:
-    return where(abs(x) <= threshold, 0, where(x > 0, x - threshold, x + threshold))
+def soft_shrink(x: Any, threshold: Any = 0.5) -> Tensor:
+    return _activated(activations.SoftShrink, x, threshold)
 
 
-@in_full_precision
-def hard_shrink(x: Tensor, threshold: Any = 0.5) -> Tensor:
-    return where(abs(x) <= threshold, 0, x)
-
-
-def _below_peak(x: Tensor, axis: Any) -> Tensor:
-    return x - stop_gradient(x).max(axis, keepdims=True)
+def hard_shrink(x: Any, threshold: Any = 0.5) -> Tensor:
+    return _activated(activations.HardShrink, x, threshold)
 
 
 def softmax(x: Any, axis: Any = -1) -> Tensor:
@@ -141,14 +141,13 @@ def softmax(x: Any, axis: Any = -1) -> Tensor:
 
 @in_full_precision
 def log_softmax(x: Tensor, axis: Any = -1) -> Tensor:
-    shifted = _below_peak(x, axis)
-    return shifted - numpy.log(numpy.exp(shifted).sum(axis, keepdims=True))
+    return apply(activations.LogSoftmax(normalize_axes(axis, x.ndim)), x)
 
 
 @in_full_precision
 def sparsemax(x: Tensor, axis: int = -1) -> Tensor:
     """The projection onto the simplex: x less the level above which it sums to one."""
-    x = numpy.moveaxis(_below_peak(x, axis), axis, -1)
+    x = numpy.moveaxis(x - stop_gradient(x).max(axis, keepdims=True), axis, -1)
     descending = -numpy.sort(-stop_gradient(x), -1)
     levels = (numpy.cumsum(descending, -1) - 1) / numpy.arange(1, x.shape[-1] + 1)
     support = x > levels.max(-1, keepdims=True)

@@ -9,7 +9,7 @@ from keras.src.backend.common import backend_utils, standardize_data_format
 from gingham import ops
 from gingham.errors import ShapeError
 from gingham.tensor import Tensor, apply, arithmetic
-from gingham.tensor.windows import is_weight
+from gingham.tensor.weights import is_weight
 from keras_gingham.src.ops.nn.geometry import padding_for, per_axis, spatial_axes
 
 

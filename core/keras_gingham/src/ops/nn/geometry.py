@@ -10,8 +10,8 @@ from typing import Any
 from keras.src.backend.common import standardize_data_format
 
 from gingham.errors import ShapeError
+from gingham.library.windows import Padding, same_padding
 from gingham.tensor import Tensor
-from gingham.tensor.windows import Padding, same_padding
 
 
 def spatial_axes(x: Tensor, data_format: str | None) -> range:

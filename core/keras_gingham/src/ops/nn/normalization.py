@@ -8,10 +8,11 @@ from typing import Any
 import ml_dtypes
 
 from gingham import dtypes, ops
+from gingham.library.norms import BatchNorm
 from gingham.tensor import Tensor, apply, arithmetic, statistics
 from gingham.tensor.widths import in_operands_width
 from keras_gingham.src.ops import numpy
-from keras_gingham.src.ops.core import convert_to_tensor, stop_gradient
+from keras_gingham.src.ops.core import convert_to_tensor
 from keras_gingham.src.ops.nn.precision import floating, in_full_precision, widened
 
 
@@ -52,15 +53,11 @@ def batch_normalization(
     scale: Any = None,
     epsilon: float = 1e-3,
 ) -> Tensor:
-    """Centring comes first: with the mean folded into the offset, a large one would cancel."""
     axes = arithmetic.normalize_axes(axis, x.ndim)
-    deviation = numpy.sqrt(_along(x, axes, variance) + epsilon)
-    factor = (1 if scale is None else _along(x, axes, scale)) / deviation
-    centre, shift = _along(x, axes, mean), 0 if offset is None else _along(x, axes, offset)
-    if centre.is_taped:  # Through the shift, the mean's gradient shares the sum of the offset's.
-        fixed = stop_gradient(centre)
-        centre, shift = fixed, shift - (centre - fixed) * factor
-    return (x - centre) * factor + shift
+    given = 1 if scale is None else scale, 0 if offset is None else offset, mean, variance
+    if isinstance(epsilon, Tensor):
+        given, epsilon = (*given[:3], variance + epsilon), 0.0
+    return apply(BatchNorm(float(epsilon)), x, *[_along(x, axes, each) for each in given])
 
 
 def layer_normalization(x: Tensor, gamma: Any, beta: Any, axis: Any, epsilon: float) -> Tensor:

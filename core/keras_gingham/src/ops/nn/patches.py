@@ -7,8 +7,8 @@ from typing import Any
 
 from gingham import ops
 from gingham.errors import ShapeError
+from gingham.library.windows import Patches, Window
 from gingham.tensor import Tensor, apply, arithmetic, scalar
-from gingham.tensor.windows import windows
 from keras_gingham.src.ops.core import convert_to_tensor
 from keras_gingham.src.ops.nn.geometry import per_axis
 
@@ -20,7 +20,7 @@ def _patches(
     sizes, strides = per_axis("kernel_size", kernel_size, 2), per_axis("stride", stride, 2)
     widths = tuple([(width, width) for width in per_axis("padding", padding, 2)])
     dilations = per_axis("dilation", dilation, 2)
-    view = windows(images, range(2, 4), sizes, strides, widths, fill, dilations)
+    view = apply(Patches(Window(2, sizes, strides, dilations, widths), fill), images)
     places = view.shape[2] * view.shape[4]
     return view.transpose(0, 1, 3, 5, 2, 4).reshape(*view.shape[:2], math.prod(sizes), places)
 

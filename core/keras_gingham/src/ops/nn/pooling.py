@@ -1,36 +1,30 @@
-"""Pools are reductions over a view of the windows."""
+"""Keras's pools, over fixed windows or adaptive bins."""
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import numpy as np
 
-from gingham import dtypes, ops
+from gingham import ops
 from gingham.errors import ShapeError
+from gingham.library.windows import AveragePool, MaxPool, Window
 from gingham.ops.views import replaced
-from gingham.tensor import Tensor, apply, arithmetic, as_tensor, scalar
+from gingham.tensor import Tensor, apply, arithmetic, as_tensor
 from gingham.tensor.arguments import positions
-from gingham.tensor.windows import windows
 from keras_gingham.src.ops.core import convert_to_tensor
 from keras_gingham.src.ops.nn.geometry import padding_for, per_axis, spatial_axes
 from keras_gingham.src.ops.nn.precision import in_full_precision
 
 
-def _pool_windows(
-    x: Tensor, pool_size: Any, strides: Any, padding: str, axes: range, fill: float
-) -> tuple[Tensor, tuple[int, ...]]:
-    """Return the view of the windows, and its axes that run over the positions in one."""
+def _window(
+    x: Tensor, pool_size: Any, strides: Any, padding: str, data_format: str | None
+) -> Window:
+    axes = spatial_axes(x, data_format)
     sizes = per_axis("pool_size", pool_size, len(axes))
     strides = sizes if strides is None else per_axis("strides", strides, len(axes))
     widths = padding_for(padding, x.shape[axes.start : axes.stop], sizes, strides)
-    inner = tuple([axes.start + 2 * number + 1 for number in range(len(axes))])
-    return windows(x, axes, sizes, strides, widths, fill), inner
-
-
-def _largest(x: Tensor, axes: tuple[int, ...]) -> Tensor:
-    return apply(ops.Reduce("max", axes, first_wins=True), x)
+    return Window(axes.start, sizes, strides, (1,) * len(axes), widths)
 
 
 def max_pool(
@@ -41,8 +35,7 @@ def max_pool(
     data_format: str | None = None,
 ) -> Tensor:
     x = convert_to_tensor(inputs)
-    axes = spatial_axes(x, data_format)
-    return _largest(*_pool_windows(x, pool_size, strides, padding, axes, dtypes.lowest(x.dtype)))
+    return apply(MaxPool(_window(x, pool_size, strides, padding, data_format)), x)
 
 
 @in_full_precision
@@ -53,14 +46,7 @@ def average_pool(
     padding: str = "valid",
     data_format: str | None = None,
 ) -> Tensor:
-    """Padding does not count toward the average."""
-    axes = spatial_axes(x, data_format)
-    view, inner = _pool_windows(x, pool_size, strides, padding, axes, 0)
-    if padding.lower() == "valid":
-        return view.sum(inner) * (1 / math.prod(view.shape[axis] for axis in inner))
-    plane = [extent if axis in axes else 1 for axis, extent in enumerate(x.shape)]
-    ones = arithmetic.broadcast_to(scalar(1, x.dtype), plane)
-    return view.sum(inner) / _pool_windows(ones, pool_size, strides, padding, axes, 0)[0].sum(inner)
+    return apply(AveragePool(_window(x, pool_size, strides, padding, data_format)), x)
 
 
 def _bins(x: Tensor, axis: int, count: int) -> tuple[Tensor, np.ndarray]:
@@ -84,7 +70,7 @@ def adaptive_max_pool(inputs: Any, output_size: Any, data_format: str | None = N
     axes = spatial_axes(x, data_format)
     counts = per_axis("output_size", output_size, len(axes))
     for axis, count in zip(axes[::-1], counts[::-1], strict=True):
-        x = _largest(_bins(x, axis, count)[0], (axis + 1,))
+        x = apply(ops.Reduce("max", (axis + 1,), first_wins=True), _bins(x, axis, count)[0])
     return x
 
 

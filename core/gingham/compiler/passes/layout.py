@@ -1,7 +1,7 @@
 """Keep a convolution's results in the order it made them, for as long as nothing minds.
 
-ONNX has channels first and `ops.Conv` has them last, so each convolution stands between two
-transposes. Moving the second past the ops that follow lets it cancel the next convolution's first.
+`ops.Conv` has channels last, so where a model has them first, as in ONNX, each convolution stands
+between two transposes. Moving the second past the ops that follow lets it cancel the next one's.
 """
 
 from __future__ import annotations
@@ -12,30 +12,40 @@ from typing import Any
 
 from gingham import ops
 from gingham.compiler.passes.rewrite import rewrite
+from gingham.library.resizing import Resize
 from gingham.ops import Fusion, Graph, Node, views
 
 _REORDERING = (ops.Transpose, ops.Reshape, ops.Dot)
 
 
-def sink_transposes(graph: Graph, anchors: tuple[type[ops.Op], ...]) -> Graph:
-    """Move down the transposes of what the `anchors` give, and of what follows from that."""
-    anchored: set[Node] = set()
+def sink_transposes(graph: Graph, leader: type[ops.Op] = ops.Conv) -> Graph:
+    """Move down the transposes of what each `leader` gives, and of what follows from that."""
+    ordered: set[Node] = set()
+
+    def note(node: Node) -> None:
+        follows = not isinstance(node.op, _REORDERING) and not ordered.isdisjoint(node.inputs)
+        if follows or isinstance(node.op, leader):
+            ordered.add(node)
+
+    def is_transposed(node: Node) -> bool:
+        return isinstance(node.op, ops.Transpose) and node.inputs[0] in ordered
 
     def rule(node: Node) -> Node | None:
         if isinstance(node.op, ops.Transpose):
             return _merged(node)
-        for source in node.inputs:
-            is_transposed = isinstance(source.op, ops.Transpose) and source.inputs[0] in anchored
-            if is_transposed and isinstance(node.op, ops.Reduce) and not node.op.first_wins:
+        for source in filter(is_transposed, node.inputs):
+            if isinstance(node.op, ops.Reduce) and not node.op.first_wins:
                 return _reduced_in_place(node.op, source)
-            if is_transposed and (moved := _before_transpose(node, source)) is not None:
+            if (moved := _before_transpose(node, source)) is not None:
                 return views.transpose(moved, source.op.axes)
-        follows = not isinstance(node.op, _REORDERING) and not anchored.isdisjoint(node.inputs)
-        if follows or isinstance(node.op, anchors):
-            anchored.add(node)
+        note(node)
         return None
 
-    return rewrite(graph, rule)
+    for node in graph.nodes:
+        if is_transposed(node):
+            return rewrite(graph, rule)
+        note(node)
+    return graph
 
 
 def _merged(node: Node) -> Node | None:
@@ -77,4 +87,6 @@ def _before_transpose(node: Node, transposed: Node) -> Node | None:
             return ops.Slice(reordered(op.starts), reordered(op.shape), reordered(op.steps))(x)
         case ops.Gather() if node.inputs[0] is transposed and node.inputs[1].rank == 1:
             return replace(op, axis=axes[op.axis])(x, node.inputs[1])
+        case Resize() if node.inputs[0] is transposed:
+            return replace(op, axes=tuple([axes[axis] for axis in op.axes]))(x, *node.inputs[1:])
     return None

@@ -1,0 +1,96 @@
+"""Sliding windows, and the pools that reduce over them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from gingham import dtypes
+from gingham.ops import Node, Pad, Reduce, Spec, Windows, views
+from gingham.ops.inlined import Inlined
+from gingham.ops.node import constant
+
+Padding = tuple[tuple[int, int], ...]
+
+
+def same_padding(space: Sequence[int], reaches: Sequence[int], strides: Sequence[int]) -> Padding:
+    """Return the padding that gives one window for each stride. An odd element goes at the end."""
+    totals = [
+        max(reach - 1 - (extent - 1) % stride, 0)
+        for extent, reach, stride in zip(space, reaches, strides, strict=True)
+    ]
+    return tuple([(total // 2, total - total // 2) for total in totals])
+
+
+@dataclass(frozen=True)
+class Window:
+    """It slides along as many axes as it has `sizes`, from the `first`."""
+
+    first: int
+    sizes: tuple[int, ...]
+    strides: tuple[int, ...]
+    dilations: tuple[int, ...]
+    padding: Padding
+
+    @property
+    def axes(self) -> range:
+        return range(self.first, self.first + len(self.sizes))
+
+    @property
+    def inner_axes(self) -> tuple[int, ...]:
+        """The axes of what `over` gives that run within one window."""
+        return tuple(range(self.first + 1, self.first + 2 * len(self.sizes), 2))
+
+    @property
+    def reaches(self) -> list[int]:
+        return [(n - 1) * step + 1 for n, step in zip(self.sizes, self.dilations, strict=True)]
+
+    def padded(self, x: Node, fill: float) -> Node:
+        widths = ((0, 0),) * self.first + self.padding + ((0, 0),) * (x.rank - self.axes.stop)
+        return Pad(widths)(x, constant(fill, x.dtype)) if any(map(any, self.padding)) else x
+
+    def over(self, x: Node, fill: float) -> Node:
+        """Replace each of the axes by two: the windows along it, and the positions in a window."""
+        x = self.padded(x, fill)
+        for axis, *step in zip(self.inner_axes, self.sizes, self.strides, self.dilations):  # noqa: B905
+            x = Windows(axis - 1, *step)(x)
+        return x
+
+
+@dataclass(frozen=True)
+class Sliding(Inlined):
+    window: Window
+
+    def infer(self, x: Node) -> Spec:
+        return self.decompose(x).spec
+
+    def work(self, result: Node) -> int:
+        return max(result.inputs[0].size, result.size * math.prod(self.window.sizes))
+
+
+@dataclass(frozen=True)
+class Patches(Sliding):
+    fill: float = 0
+
+    def decompose(self, x: Node) -> Node:
+        return self.window.over(x, self.fill)
+
+
+class MaxPool(Sliding):
+    """The first of equal maxima gets the gradient."""
+
+    def decompose(self, x: Node) -> Node:
+        view = self.window.over(x, dtypes.lowest(x.dtype))
+        return Reduce("max", self.window.inner_axes, first_wins=True)(view)
+
+
+class AveragePool(Sliding):
+    """Padding does not count toward the average."""
+
+    def decompose(self, x: Node) -> Node:
+        window, total = self.window, Reduce("sum", self.window.inner_axes)
+        if not any(map(any, window.padding)):
+            return total(window.over(x, 0)) * (1 / math.prod(window.sizes))
+        plane = [extent if axis in window.axes else 1 for axis, extent in enumerate(x.shape)]
+        return total(window.over(x, 0)) / total(window.over(views.full(plane, 1, x.dtype), 0))

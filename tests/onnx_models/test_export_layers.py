@@ -1,0 +1,93 @@
+"""Each activation, pool, norm and resize that ONNX has an op for is exported as that op."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+from keras import activations, layers, ops
+
+from gingham.library.activations import Activation
+from gingham.onnx.export.layers import RULES
+from onnx_models.making import session
+from onnx_models.test_export import exported, on_the_reference, stack  # noqa: F401
+
+ACTIVATIONS = {
+    "celu": ("Celu", partial(ops.celu, alpha=0.7)),
+    "elu": ("Elu", partial(ops.elu, alpha=0.7)),
+    "gelu": ("Gelu", partial(ops.gelu, approximate=False)),
+    "gelu_tanh": ("Gelu", partial(ops.gelu, approximate=True)),
+    "hard_shrink": ("Shrink", ops.hard_shrink),
+    "hard_sigmoid": ("HardSigmoid", ops.hard_sigmoid),
+    "hard_silu": ("HardSwish", ops.hard_silu),
+    "hard_tanh": ("Clip", ops.hard_tanh),
+    "leaky_relu": ("LeakyRelu", ops.leaky_relu),
+    "log_softmax": ("LogSoftmax", ops.log_softmax),
+    "mish": ("Mish", activations.mish),
+    "relu": ("Relu", ops.relu),
+    "relu6": ("Clip", ops.relu6),
+    "selu": ("Selu", ops.selu),
+    "sigmoid": ("Sigmoid", ops.sigmoid),
+    "silu": ("Swish", ops.silu),
+    "soft_shrink": ("Shrink", ops.soft_shrink),
+    "softmax": ("Softmax", ops.softmax),
+    "softplus": ("Softplus", ops.softplus),
+    "softsign": ("Softsign", ops.softsign),
+    "tanh": ("Tanh", ops.tanh),
+    "threshold": ("ThresholdedRelu", partial(ops.threshold, threshold=0.3, default_value=0)),
+}
+LAYERS = {
+    "max_pool": ("MaxPool", partial(layers.MaxPooling2D, 3, 2, "same")),
+    "average_pool": ("AveragePool", partial(layers.AveragePooling2D, 3, 2, "same")),
+    "global_max_pool": ("GlobalMaxPool", layers.GlobalMaxPooling2D),
+    "global_average_pool": ("GlobalAveragePool", layers.GlobalAveragePooling2D),
+    "kept_global_pool": (
+        "GlobalAveragePool",
+        partial(layers.GlobalAveragePooling2D, keepdims=True),
+    ),
+    "parametric_relu": ("PRelu", partial(layers.PReLU, "glorot_uniform", shared_axes=[1, 2])),
+    "batch_norm": ("BatchNormalization", layers.BatchNormalization),
+    "bare_batch_norm": (
+        "BatchNormalization",
+        partial(layers.BatchNormalization, center=False, scale=False),
+    ),
+    "layer_norm": ("LayerNormalization", layers.LayerNormalization),
+    "rms_norm": ("RMSNormalization", layers.RMSNormalization),
+    "bilinear": ("Resize", partial(layers.Resizing, 9, 30)),
+    "bicubic": ("Resize", partial(layers.Resizing, 9, 30, "bicubic")),
+    "antialiased": ("Resize", partial(layers.Resizing, 9, 30, antialias=True)),
+    "nearest": ("Resize", partial(layers.Resizing, 24, 36, "nearest")),
+}
+AROUND = {"Identity", "Transpose", "Reshape", "Shape", "Gather", "Concat"}  # These move no value.
+
+
+@pytest.mark.parametrize("name", ACTIVATIONS)
+def test_an_activation_is_one_op(name, tmp_path):
+    type_, function = ACTIVATIONS[name]
+    model = stack((7,), function)
+    found = exported(model, tmp_path, [(3, 7)], opset_version=24 if name == "silu" else None)
+    assert set(found) - {"Identity", *("Equal", "Where") * (type_ == "Shrink")} == {type_}
+    far = np.array([[-200, -6, -3, 0, 3, 6, 200], [np.nan] * 7], "float32")
+    answers = session(tmp_path / "model.onnx").run(None, {model.inputs[0].name: far})
+    np.testing.assert_allclose(answers[0], model(far), rtol=1e-5, atol=1e-6)
+
+
+def test_every_activation_of_the_library_has_a_rule():
+    assert set(Activation.__subclasses__()) <= RULES.keys()
+
+
+@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.parametrize("side", [12, None])
+def test_a_layer_is_one_op(name, side, tmp_path):
+    type_, make = LAYERS[name]
+    found = exported(stack((side, side, 3), make()), tmp_path)
+    if side is None:  # Sizes are worked out beside it. Nearest neighbours then need integers.
+        assert found[type_] == (name != "nearest")
+    else:
+        assert set(found) - AROUND <= {type_, "Mul"} and found[type_] == 1
+
+
+@pytest.mark.parametrize(("opset", "dtype"), [(13, "float32"), (23, "float64")])
+def test_where_there_is_no_such_op_the_formula_is_written(opset, dtype, tmp_path):
+    steps = [layers.Activation(name, dtype=dtype) for name in ("hard_silu", "silu", "softsign")]
+    found = exported(stack((7,), *steps, dtype=dtype), tmp_path, opset_version=opset)
+    assert not {"HardSwish", "Swish"} & found.keys()
