@@ -103,8 +103,8 @@ def scaled_bytes(inputs):
 # With each, the function that must change it, unless its pass is one that every graph meets.
 PASSES = {
     "simplify": (neutral_operands, lowering, "simplify"),
-    "narrowing": (last_token, lowering, "narrow_sliced"),
-    "narrowing of convolutions": (strided_pixels, lowering, "narrow_sliced"),
+    "cropping": (last_token, lowering, "crop"),
+    "cropping of convolutions": (strided_pixels, lowering, "crop"),
     "layout": (channels_first, lowering, "sink_transposes"),
     "products": (dense_then_mean, lowering, "lower_dot"),
     "stacks": (swapped_halves, lowering, "joined_view"),

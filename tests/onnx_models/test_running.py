@@ -11,8 +11,8 @@ import pytest
 
 import gingham
 from gingham import ops
+from gingham.compiler.passes.cropping import crop
 from gingham.compiler.passes.layout import sink_transposes
-from gingham.compiler.passes.narrowing import narrow_sliced
 from gingham.onnx import backend
 from onnx_models.making import assert_agrees, assert_same, normal, parsed, session
 
@@ -114,7 +114,7 @@ def test_only_the_pixels_that_a_strided_convolution_reads_are_computed():
     weights = {"wide": normal(4, 4, 3, 3), "narrow": normal(4, 4, 1, 1), "bias": normal(4)}
     feeds = [{"x": normal(2, 4, *size)} for size in [(9, 9), (8, 7), (1, 3), (2, 4)]]
     graph = graph_of(assert_agrees(parsed(text, **weights), *feeds), feeds[0])
-    graph = narrow_sliced(sink_transposes(graph))
+    graph = crop(sink_transposes(graph))
     assert {n.shape for n in graph.nodes if isinstance(n.op, ops.Conv)} == {(2, 5, 3, 4)}
 
 
@@ -131,7 +131,7 @@ def test_only_the_token_that_a_classifier_reads_is_computed():
     }"""
     feed = {"x": normal(2, 5, 4)}
     graph = graph_of(assert_agrees(parsed(text, w=normal(4, 4), scale=normal(4)), feed), feed)
-    graph = narrow_sliced(graph)
+    graph = crop(graph)
     assert [n.shape for n in graph.nodes if isinstance(n.op, ops.Dot)] == [(2, 1, 4)]
 
 

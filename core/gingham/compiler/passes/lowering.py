@@ -26,11 +26,11 @@ from gingham.compiler.lowered import (
 )
 from gingham.compiler.passes import float8
 from gingham.compiler.passes.carries import split_carries
+from gingham.compiler.passes.cropping import crop
 from gingham.compiler.passes.hoisting import Invariance, hoist
 from gingham.compiler.passes.in_place import branch_in_place
 from gingham.compiler.passes.layout import sink_transposes
 from gingham.compiler.passes.loops import batch_products
-from gingham.compiler.passes.narrowing import narrow_sliced
 from gingham.compiler.passes.products import lower_dot
 from gingham.compiler.passes.rewrite import rewrite
 from gingham.compiler.passes.simplify import simplify, uniform
@@ -72,8 +72,8 @@ def is_call(node: Node, target: Target) -> bool:
 
 
 def lower(graph: Graph, target: Target, invariant: list[Node]) -> Graph:
-    reduced = narrow_sliced(sink_transposes(prune(graph)))
-    return rewrite(split_carries(reduced), _Lowering(target, invariant).rule)
+    cropped = crop(sink_transposes(prune(graph)))
+    return rewrite(split_carries(cropped), _Lowering(target, invariant).rule)
 
 
 class _Lowering:

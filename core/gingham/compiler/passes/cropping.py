@@ -34,7 +34,7 @@ _Part = dict[int, _Span]
 """Some of a node's elements. An axis that is not named is whole."""
 
 
-def narrow_sliced(graph: Graph) -> Graph:
+def crop(graph: Graph) -> Graph:
     wanted: dict[Node, _Part] = {node: {} for node in graph.outputs}
     plans: dict[Node, tuple[_Part, list[_Part]]] = {}
     for node in reversed(graph.nodes):

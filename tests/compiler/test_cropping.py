@@ -7,7 +7,7 @@ import pytest
 import gingham
 from gingham import ops
 from gingham.cli.arithmetic import flops
-from gingham.compiler.passes.narrowing import narrow_sliced
+from gingham.compiler.passes.cropping import crop
 from gingham.devices import find_device
 from gingham.ops import Graph, views
 from gingham.testing import Inputs
@@ -23,7 +23,7 @@ def test_a_block_is_computed_for_the_one_token_that_is_read(causal, token):
     data = np.random.default_rng(0).standard_normal((3, 12, 16), "float32")
     function = gingham.jit(lambda x: model(x)[:, token])
     graph = function.compiled_for(data).traced.graph
-    assert flops(narrow_sliced(graph).nodes) < 0.3 * flops(graph.nodes)
+    assert flops(crop(graph).nodes) < 0.3 * flops(graph.nodes)
     np.testing.assert_allclose(function(data), np.asarray(model(data))[:, token], atol=1e-5)
 
 
@@ -32,10 +32,10 @@ def test_what_is_also_read_whole_or_in_another_part_is_computed_once():
     product = ops.Dot("mk", "kn", "mn")(inputs.normal((8, 4)), inputs.normal((4, 6)))
     for other in (product, views.narrow(product, 0, 4, 2), ops.Softmax((0,))(product)):
         graph = Graph(inputs.arrays, [views.narrow(product, 0, 0, 2), other])
-        assert narrow_sliced(graph) is graph
+        assert crop(graph) is graph
     output, peak, _ = ops.Attention(1.0)(*[inputs.normal((1, 8, 1, 4))] * 3).results()
     graph = Graph(inputs.arrays, [views.narrow(output, 1, 0, 2), peak])
-    assert narrow_sliced(graph) is graph
+    assert crop(graph) is graph
 
 
 def test_attention_keeps_its_mask_bias_and_offset_for_the_queries_that_are_read():
@@ -51,7 +51,7 @@ def test_attention_keeps_its_mask_bias_and_offset_for_the_queries_that_are_read(
     ]
     output = views.transpose(op(*operands).results()[0], (0, 2, 1, 3))
     trial = inputs.trial([views.narrow(output, 2, 3, 4)])
-    assert flops(narrow_sliced(trial.graph).nodes) < 0.5 * flops(trial.graph.nodes)
+    assert flops(crop(trial.graph).nodes) < 0.5 * flops(trial.graph.nodes)
     trial.check(find_device("llvm_cpu"))
 
 
@@ -66,5 +66,5 @@ def test_a_slice_of_a_slice_reaches_through_a_sum_along_two_axes():
     product = ops.Dot("bmk", "kn", "bmn")(inputs.normal((6, 12, 4)), inputs.normal((4, 5)))
     every_other = ops.Slice((1, 0), (3, 6), (1, 2))(ops.Reduce("sum", (2,))(ops.Tanh()(product)))
     trial = inputs.trial([views.narrow(every_other, 1, 2, 2)])
-    assert [n.shape for n in narrow_sliced(trial.graph).nodes if n.op.name == "dot"] == [(3, 2, 5)]
+    assert [n.shape for n in crop(trial.graph).nodes if n.op.name == "dot"] == [(3, 2, 5)]
     trial.check(find_device("llvm_cpu"))
