@@ -6,6 +6,7 @@ from gingham.ops.composites.fourier import Fourier
 from gingham.ops.composites.quantized import QuantizedDot
 from gingham.ops.composites.ranking import TopK
 from gingham.ops.composites.rows import CrossEntropy, Normalize, Softmax
+from gingham.ops.composites.suppression import Suppress
 from gingham.ops.contraction import Conv, Dot, KernelGradient
 from gingham.ops.control import Barrier, Case, CustomGradient, Remat, Scan, While
 from gingham.ops.elementwise import (
@@ -140,6 +141,7 @@ __all__ = [
     "Sqrt",
     "StopGradient",
     "Subtract",
+    "Suppress",
     "Tanh",
     "TopK",
     "Transpose",
