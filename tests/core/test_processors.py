@@ -7,6 +7,13 @@ from gingham import processors
 V1 = "4:memory:/docker/a\n2:cpu,cpuacct:/docker/a\n"
 
 
+def write_groups(root, membership, files):
+    paths = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
+    for name, text in {"proc/self/cgroup": membership, **paths}.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(text)
+
+
 @pytest.mark.parametrize(
     ("membership", "files", "quotas"),
     [
@@ -18,11 +25,29 @@ V1 = "4:memory:/docker/a\n2:cpu,cpuacct:/docker/a\n"
     ],
 )
 def test_quotas_are_read_from_every_level(tmp_path, membership, files, quotas):
-    paths = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
-    for name, text in {"proc/self/cgroup": membership, **paths}.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
+    write_groups(tmp_path, membership, files)
     assert list(processors.quotas(tmp_path)) == quotas
+
+
+@pytest.mark.parametrize(
+    ("membership", "files"),
+    [
+        (
+            "0::/a\n",
+            {
+                "a/memory.max": "max",
+                "a/memory.current": "5",
+                "memory.max": "900",
+                "memory.current": "200",
+            },
+        ),
+        (V1, {"memory/memory.limit_in_bytes": "900", "memory/memory.usage_in_bytes": "200"}),
+    ],
+)
+def test_free_memory_is_within_a_containers_limit(tmp_path, membership, files):
+    assert processors.free_memory(tmp_path) > 2**20
+    write_groups(tmp_path, membership, files)
+    assert processors.free_memory(tmp_path) == 700
 
 
 def test_the_tightest_limit_counts(monkeypatch):

@@ -21,12 +21,14 @@ def listing(triple, cpu, features):
 
 
 AVX512 = "avx512f avx512bw avx512dq avx512vl avx512vnni avx512bf16"
-MACHINES = {
+WITH_UNITS = {
     "linux-amx": listing(
         "x86_64-unknown-linux-gnu", "sapphirerapids", f"{AVX512} amx-bf16 amx-int8"
     ),
     "linux-zen": listing("x86_64-unknown-linux-gnu", "znver4", AVX512),
     "linux-graviton": listing("aarch64-unknown-linux-gnu", "neoverse-v1", "bf16 i8mm dotprod"),
+}
+MACHINES = WITH_UNITS | {
     "linux-arm": Machine("aarch64-unknown-linux-gnu", "neoverse-n1", "", system.NEON),
     "linux-snapdragon": system.machine_for("aarch64-unknown-linux-gnu", "oryon-1", {"neon": True}),
     "linux-avx512": Machine("x86_64-unknown-linux-gnu", "skylake-avx512", "", system.AVX512),
@@ -38,8 +40,11 @@ MACHINES = {
 ALWAYS_THERE = {*system.library_functions(), "__chkstk", "_fltused"}
 
 
-@pytest.mark.parametrize("quick", [True, pytest.param(False, marks=pytest.mark.full)])
-@pytest.mark.parametrize("name", MACHINES)
+@pytest.mark.parametrize(
+    ("name", "quick"),
+    [(name, True) for name in MACHINES if name not in WITH_UNITS]
+    + [pytest.param(name, name in WITH_UNITS, marks=pytest.mark.full) for name in MACHINES],
+)
 def test_kernels_compile_and_call_only_what_is_provided(name, quick, monkeypatch):
     machine, needed = MACHINES[name], set()
 
@@ -54,11 +59,19 @@ def test_kernels_compile_and_call_only_what_is_provided(name, quick, monkeypatch
         trial = case.trial()
         device.compile(trial.graph, trial.roles)
     others = runtime.runtime_source(machine), winograd_source(machine.instructions, not quick)
-    narrow = [unit_for(machine.instructions, dtype) for dtype in ("bfloat16", "int8", "uint8")]
-    others += tuple([gemm_source(unit) for unit in narrow if unit.intrinsic])
     native.load([native.Library(machine, source) for source in others])
     assert system.YIELD in needed
     assert needed <= ALWAYS_THERE
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "int8", "uint8"])
+@pytest.mark.parametrize("name", WITH_UNITS)
+def test_each_unit_compiles(name, dtype, monkeypatch):
+    monkeypatch.setattr(system, "amx_is_granted", lambda: True)
+    machine = WITH_UNITS[name]
+    unit = unit_for(machine.instructions, dtype)
+    assert unit.name in machine.instructions.units
+    assert not system.undefined_symbols(codegen.build_object(machine, gemm_source(unit)))
 
 
 @pytest.mark.parametrize(

@@ -55,7 +55,9 @@ class Costs(CostModel):
 
     block_columns: int = 256  # With more, or more depth, fetching and packing fall by under 2%.
     block_depth: int = 768
-    amx_limits: Limits = Limits(512, 384, 3 * 2**18)  # noqa: RUF009
+    amx_columns: int = 512  # On a Xeon, halving this or the next costs under 5%.
+    amx_depth: int = 384
+    amx_panels_bytes: int = 3 * 2**18  # Two threads may share a second cache of 2 MB.
 
     fetch_left_cycles: float = 0.2  # For a word of a GEMM's operand, from the last cache.
     fetch_right_cycles: float = 0.4  # Weights that were packed beforehand come from memory.
@@ -162,10 +164,10 @@ class Costs(CostModel):
         return 2 * self.instructions.vector_bytes // dtypes.itemsize(dtype)
 
     def limits_of(self, unit: Unit, is_packed: bool) -> Limits:
+        if unit.is_amx:
+            return Limits(self.amx_columns, self.amx_depth, self.amx_panels_bytes)
         room = self.prepacked_panels_bytes if is_packed else self.panels_bytes
-        return (
-            self.amx_limits if unit.is_amx else Limits(self.block_columns, self.block_depth, room)
-        )
+        return Limits(self.block_columns, self.block_depth, room)
 
     def task_count(self, cycles: int) -> int:
         """Return into how many tasks to cut work that may be cut anywhere."""

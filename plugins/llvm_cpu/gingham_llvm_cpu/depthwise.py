@@ -18,6 +18,7 @@ from gingham_llvm_cpu.gemm.tiles import Tiles
 from gingham_llvm_cpu.ir import INDEX, POINTER, Function, Module, Value, ceil_divide
 from gingham_llvm_cpu.system import CACHE_LINE, InstructionSet
 from gingham_llvm_cpu.tasks import Job, TaskWriter
+from gingham_llvm_cpu.units import unit_for
 
 FLOAT = "float32"
 # Within these limits, a block fits a thread's scratch memory.
@@ -112,7 +113,7 @@ def depthwise_job(op: Depthwise, costs: Costs, epilogue: tuple[SupportsIndex, ..
 
 def depthwise_source(instructions: InstructionSet, down: Window, across: Window, run: int) -> str:
     module = Module()
-    _Writer(Tiles(module, instructions, FLOAT), down, across, run).write()
+    _Writer(Tiles(module, unit_for(instructions, FLOAT)), down, across, run).write()
     return str(module)
 
 

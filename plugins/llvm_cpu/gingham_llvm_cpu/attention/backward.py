@@ -19,7 +19,7 @@ from gingham_llvm_cpu.units import Unit
 
 def backward_source(unit: Unit, op: ops.Attention, inputs: int) -> str:
     module = Module()
-    _Backward(Tiles.of(module, unit), op, inputs).write()
+    _Backward(Tiles(module, unit), op, inputs).write()
     return str(module)
 
 

@@ -275,7 +275,7 @@ class BlockTask(AttentionTask):
         if self.unit.stored[LEFT] == FLOAT:
             return self.tiles.routines.pack_right
         floats = replace(self.unit, stored=(FLOAT, FLOAT), factors=(FLOAT, FLOAT))
-        return write_pack_right(Tiles.of(self.tiles.module, floats))
+        return write_pack_right(Tiles(self.tiles.module, floats))
 
     def place(self, scores: Value, span: Span, key: Value) -> Value:
         return scores.at(key * self.tiles.width + span.lane, FLOAT)

@@ -16,7 +16,7 @@ from gingham_llvm_cpu.units import LEFT, Unit
 
 def forward_source(unit: Unit, op: ops.Attention, inputs: int) -> str:
     module = Module()
-    _Forward(Tiles.of(module, unit), op, inputs).write()
+    _Forward(Tiles(module, unit), op, inputs).write()
     return str(module)
 
 

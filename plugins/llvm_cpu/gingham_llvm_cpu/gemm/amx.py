@@ -19,7 +19,7 @@ _LEFT_REGISTER, _RIGHT_REGISTER = 4, 6
 
 
 def multiply(tiles: Tiles, rows: Operand, panels: Panels, sums: Sums, wanted: Prefetches) -> None:
-    """The rows are packed, and so evenly spaced and contiguous."""
+    """The rows are contiguous and evenly spaced."""
     function = rows.start.function
     _configure(function, rows.extent)
     with function.loop(0, panels.columns, tiles.width) as column:

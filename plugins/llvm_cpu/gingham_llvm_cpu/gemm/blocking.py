@@ -9,18 +9,17 @@ from dataclasses import dataclass, field
 from itertools import accumulate, chain
 from typing import Any, NamedTuple, SupportsIndex
 
-from gingham.plugin import Node, Spec, dtypes, nodes
+from gingham.plugin import Node, Spec, dtypes
 from gingham.plugin.compiler import Contract
 from gingham_llvm_cpu.costs import Costs
 from gingham_llvm_cpu.forms import Stream
 from gingham_llvm_cpu.gemm.packing import describe_axes
 from gingham_llvm_cpu.gemm.tiles import UNROLL
 from gingham_llvm_cpu.ir import ceil_divide
-from gingham_llvm_cpu.system import CACHE_LINE, InstructionSet
-from gingham_llvm_cpu.units import LEFT, Unit, unit_for
+from gingham_llvm_cpu.system import CACHE_LINE
+from gingham_llvm_cpu.units import LEFT, Unit
 
-# The largest blocks, for which the kernel sets scratch memory aside. Past these sizes, what a block
-# spends on fetching and packing is already under 2% of its work.
+# The largest blocks, for which the kernel sets scratch memory aside.
 MOST_ROWS, MOST_COLUMNS, MOST_DEPTH = 1536, 512, 768
 _PAGE = 4096  # Addresses this far apart fall in one set of the first cache.
 MOST_STREAMS = 8  # More would not fit among the prefetches of a block of ordinary depth.
@@ -40,18 +39,6 @@ class Gemm(Contract):
 
     def infer(self, left: Node, *right: Node) -> Spec:
         return Spec((self.parts, *self.sizes[:3]), self.unit.sums)
-
-
-def in_panels(matrices: Node, instructions: InstructionSet, unit: Unit | None = None) -> Node:
-    """Turn `(batch, depth, column)` into `(batch, panel, word, elements of all columns' words)`."""
-    unit = unit or unit_for(instructions, matrices.dtype)
-    batch, depth, columns = matrices.shape
-    words, panels = unit.words(depth), ceil_divide(columns, unit.width)
-    padded = nodes.place(matrices, (0, 0, 0), (batch, words * unit.depths, panels * unit.width))
-    parts = nodes.reshape(padded, (batch, words, unit.depths, panels, unit.width))
-    return nodes.reshape(
-        nodes.transpose(parts, (0, 3, 1, 4, 2)), (batch, panels, words, unit.width * unit.depths)
-    )
 
 
 class Numbers(NamedTuple):

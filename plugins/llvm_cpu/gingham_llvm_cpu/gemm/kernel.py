@@ -20,7 +20,7 @@ from gingham_llvm_cpu.units import Unit
 
 def gemm_source(unit: Unit) -> str:
     module = Module()
-    tiles = Tiles.of(module, unit)
+    tiles = Tiles(module, unit)
     writers = write_multiply, write_pack_right, write_pack_left
     tiles.routines = Routines(*[write(tiles) for write in writers])
     _Gemm(tiles).write()

@@ -6,9 +6,10 @@ from dataclasses import replace
 
 from gingham.plugin import Node, nodes, ops
 from gingham.plugin.compiler import Axis, Contract, Dense, strided
-from gingham_llvm_cpu.gemm.blocking import Gemm, in_panels
+from gingham_llvm_cpu.gemm.blocking import Gemm
+from gingham_llvm_cpu.ir import ceil_divide
 from gingham_llvm_cpu.system import InstructionSet
-from gingham_llvm_cpu.units import BYTES, RIGHT, unit_for
+from gingham_llvm_cpu.units import BYTES, RIGHT, Unit, unit_for
 
 
 def lower(node: Node, instructions: InstructionSet, is_weight: bool, has_room: bool) -> Node:
@@ -27,10 +28,21 @@ def lower(node: Node, instructions: InstructionSet, is_weight: bool, has_room: b
         axes = (*product.batch, *product.depth, *product.columns)
         view = strided(right, [a.extent for a in axes], [a.right for a in axes], gemm.right_offset)
         matrices = nodes.cast(nodes.reshape(view, (batch, depth, columns)), unit.factors[RIGHT])
-        right = Dense()(in_panels(matrices, instructions, unit))
+        right = Dense()(in_panels(matrices, unit))
         gemm = replace(gemm, right_offset=0, is_packed=True)
     sums = gemm(left, right)
     return sums - _excess(product, left, unit.bias) if unit.bias else sums
+
+
+def in_panels(matrices: Node, unit: Unit) -> Node:
+    """Turn `(batch, depth, column)` into `(batch, panel, word, elements of all columns' words)`."""
+    batch, depth, columns = matrices.shape
+    words, panels = unit.words(depth), ceil_divide(columns, unit.width)
+    padded = nodes.place(matrices, (0, 0, 0), (batch, words * unit.depths, panels * unit.width))
+    parts = nodes.reshape(padded, (batch, words, unit.depths, panels, unit.width))
+    return nodes.reshape(
+        nodes.transpose(parts, (0, 3, 1, 4, 2)), (batch, panels, words, unit.width * unit.depths)
+    )
 
 
 def _excess(product: Contract, left: Node, bias: int) -> Node:

@@ -50,7 +50,7 @@ def write_multiply(tiles: Tiles) -> Function:
 def long_tile_source(unit: Unit) -> str:
     """The largest tile again, for long rows. It is apart, so that few models wait for its build."""
     module = Module()
-    _microkernel(Tiles.of(module, unit), unit.height, unit.width // unit.lanes, is_long=True)
+    _microkernel(Tiles(module, unit), unit.height, unit.width // unit.lanes, is_long=True)
     return str(module)
 
 

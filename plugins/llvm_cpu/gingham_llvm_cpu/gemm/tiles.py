@@ -6,10 +6,9 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from gingham.plugin import DType, dtypes
+from gingham.plugin import dtypes
 from gingham_llvm_cpu.ir import INDEX, POINTER, Function, Module, Value, ceil_divide
-from gingham_llvm_cpu.system import InstructionSet
-from gingham_llvm_cpu.units import Unit, unit_for
+from gingham_llvm_cpu.units import Unit
 
 UNROLL = 4  # Words of depth in one turn of the micro-kernel's loop, which makes one prefetch.
 LONG_UNROLL = 8  # The same for long rows. Their prefetches are few, and do best far apart.
@@ -80,10 +79,6 @@ class Sums(NamedTuple):
     adds: Value
 
 
-def panel_width(instructions: InstructionSet, dtype: DType) -> int:
-    return instructions.tile_vectors * instructions.vector_bytes // dtypes.itemsize(dtype)
-
-
 class Routines(NamedTuple):
     """The GEMM's functions that other kernels call, by the addresses among their numbers."""
 
@@ -93,21 +88,14 @@ class Routines(NamedTuple):
 
 
 class Tiles:
-    """`dtype` is that of the sums and of the words. Without a `unit`, it is the operands' too."""
+    """`dtype` is that of the sums and of the words."""
 
     routines: Routines
 
-    def __init__(
-        self, module: Module, instructions: InstructionSet, dtype: DType, unit: Unit | None = None
-    ) -> None:
-        self.module, self.instructions, self.dtype = module, instructions, dtype
-        self.unit = unit = unit or unit_for(instructions, dtype)
-        self.itemsize = dtypes.itemsize(dtype)
+    def __init__(self, module: Module, unit: Unit) -> None:
+        self.module, self.unit, self.instructions = module, unit, unit.instructions
+        self.dtype, self.itemsize = unit.sums, dtypes.itemsize(unit.sums)
         self.lanes, self.height, self.width = unit.lanes, unit.height, unit.width
-
-    @classmethod
-    def of(cls, module: Module, unit: Unit) -> Tiles:
-        return cls(module, unit.instructions, unit.sums, unit)
 
     def borrow(self, *addresses: Value) -> None:
         self.routines = Routines(*[each.convert("inttoptr", POINTER) for each in addresses])

@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any, NamedTuple, SupportsIndex
 
 from gingham_llvm_cpu.costs import Costs
-from gingham_llvm_cpu.gemm.tiles import panel_width
 from gingham_llvm_cpu.ir import ceil_divide
+from gingham_llvm_cpu.units import unit_for
 from gingham_llvm_cpu.winograd.lowering import (
     FEWEST_CHANNELS,
     MOST_TILES_TOGETHER,
@@ -60,9 +60,8 @@ def winograd_numbers(
     """Return the kernel's numbers, and how many tasks it has."""
     known = (*addresses, *op.image[1:], *op.result[1:], op.top, op.left, *op.tile_grid, op.tiles)
     divide: Any = _divide_gradient if isinstance(op, WinogradGradient) else _divide_conv
-    blocks, tasks = divide(
-        op, panel_width(costs.instructions, FLOAT), costs.instructions.tile_rows, costs
-    )
+    unit = unit_for(costs.instructions, FLOAT)
+    blocks, tasks = divide(op, unit.width, unit.height, costs)
     return [*Numbers(*known, *blocks)], tasks
 
 

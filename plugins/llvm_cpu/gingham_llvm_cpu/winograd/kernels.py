@@ -9,6 +9,7 @@ from gingham_llvm_cpu.gemm.tiles import Operand, Panels, Sums, Tiles
 from gingham_llvm_cpu.ir import Module, Value, Variable, ceil_divide
 from gingham_llvm_cpu.system import InstructionSet
 from gingham_llvm_cpu.tasks import TaskWriter
+from gingham_llvm_cpu.units import unit_for
 from gingham_llvm_cpu.winograd import guard, transforms
 from gingham_llvm_cpu.winograd.blocking import Numbers
 from gingham_llvm_cpu.winograd.direct import DirectConv, GradientTile
@@ -29,7 +30,7 @@ _SLACK = 16  # Elements after each row, so that none is a power of two from the 
 
 def winograd_source(instructions: InstructionSet, is_gradient: bool) -> str:
     module = Module()
-    tiles = Tiles(module, instructions, FLOAT)
+    tiles = Tiles(module, unit_for(instructions, FLOAT))
     (_Gradient(tiles) if is_gradient else _Conv(tiles)).write()
     return str(module)
 

@@ -9,9 +9,10 @@ from gingham.plugin import Node, Shape, Spec, nodes, ops, precision
 from gingham.plugin.compiler import Affine, Anchor, Dense, source_and_layout
 from gingham.plugin.nodes import cast, select
 from gingham_llvm_cpu.costs import Costs
-from gingham_llvm_cpu.gemm.blocking import in_panels
+from gingham_llvm_cpu.gemm.lowering import in_panels
 from gingham_llvm_cpu.ir import ceil_divide
 from gingham_llvm_cpu.system import InstructionSet
+from gingham_llvm_cpu.units import unit_for
 from gingham_llvm_cpu.winograd.transforms import FLOAT, FROM_FILTER, OUTPUT, POINTS, SPAN, TAPS
 
 FEWEST_CHANNELS = 16  # The widest vector, which the transforms need whole.
@@ -133,7 +134,6 @@ def _moved(filters: Node, instructions: InstructionSet) -> Node:
     for index, weight in enumerate(FROM_FILTER.flat):
         matrix = select(position.equals(index), float(weight), matrix)
     both = nodes.reshape(ops.Dot("as", "bt", "bast")(matrix, matrix), (POINTS, TAPS * TAPS))
-    panels = Dense()(
-        in_panels(nodes.reshape(filters, (TAPS * TAPS, *filters.shape[2:])), instructions)
-    )
+    taps = nodes.reshape(filters, (TAPS * TAPS, *filters.shape[2:]))
+    panels = Dense()(in_panels(taps, unit_for(instructions, FLOAT)))
     return ops.Dot("wt", "tpcn", "wpcn")(both, panels)
