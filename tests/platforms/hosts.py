@@ -38,9 +38,9 @@ class Host:
         """On a busy machine, an emulator takes longer to start than a driver is usually given."""
         return self.report("devices", "--timeout", PATIENCE_SECONDS)
 
-    def device_called(self, words):
+    def device_called(self, words, family="opencl"):
         """pyopencl lists its own PoCL whatever else is installed, so a number would not do."""
-        devices = [each for each in self.devices()["devices"] if "opencl" in each["name"]]
+        devices = [each for each in self.devices()["devices"] if family in each["name"]]
         (name,) = [each["name"] for each in devices if words in each["description"]]
         return name
 
@@ -58,7 +58,7 @@ def inside(tree, *namespaces):
 
 def installed_project(folder):
     """Install gingham from wheels of this checkout, for Pythons that have no other copy."""
-    projects = [provision.REPOSITORY, provision.REPOSITORY / "plugins" / "opencl"]
+    projects = [provision.REPOSITORY / each for each in (".", "plugins/opencl", "plugins/vulkan")]
     pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-build-isolation"]
     provision.run(*pip, "--target", folder / "project", *projects)
     return folder / "project"
@@ -70,7 +70,7 @@ def script(path, text):
     return path
 
 
-def windows(folder):
+def windows(folder, has_vulkan=False):
     tree = provision.trixie()
     search_path = ";".join(
         f"Z:{p}" for p in (installed_project(folder), provision.windows_packages())
@@ -85,7 +85,30 @@ def windows(folder):
     python = provision.windows_python() / "python.exe"
     # Wine's services end with the namespace of processes.
     start = inside(tree, "--pid", "--fork", "--mount-proc")
+    if has_vulkan:  # Wine lists no adapter without a display.
+        variables["VK_DRIVER_FILES"] = vulkan_driver(tree, "lvp")
+        screen = 'Xvfb -nolisten tcp -displayfd 3 3>"$0.number" 2>/dev/null &'
+        wait = 'until [ -s "$0.number" ]; do sleep 0.1; done'
+        use = 'DISPLAY=":$(cat "$0.number")" exec "$@"'
+        start.append(script(folder / "display", f'rm -f "$0.number"\n{screen}\n{wait}\n{use}'))
     return Host([*start, "/usr/lib/wine/wine64", python], variables)
+
+
+def vulkan_driver(tree, name):
+    (manifest,) = tree.glob(f"usr/share/vulkan/icd.d/{name}_icd*.json")
+    return manifest
+
+
+def radv(family):
+    """AMD's Vulkan driver, pretending to have a card. It builds pipelines, and runs nothing."""
+    tree = provision.trixie()
+    variables = {
+        "VK_DRIVER_FILES": vulkan_driver(tree, "radeon"),
+        "RADV_FORCE_FAMILY": family,
+        "RADV_DEBUG": "shaders,shaderstats,nocache",
+        "PYTHONPATH": f"{provision.REPOSITORY / 'tests'}:{os.environ.get('PYTHONPATH', '')}",
+    }
+    return Host([*inside(tree), sys.executable], variables)
 
 
 def arm(folder, core):

@@ -106,8 +106,8 @@ def dependencies():
 
 def trixie():
     """Debian 13: Wine 10, Mesa 25.0, qemu, Open MPI 5, and clang with AMD's device libraries."""
-    emulators = ["wine64", "wine", "qemu-user"]
-    drivers = ["mesa-opencl-icd", "clang-19", "rocm-device-libs-17"]
+    emulators = ["wine64", "wine", "xvfb", "qemu-user"]
+    drivers = ["mesa-opencl-icd", "mesa-vulkan-drivers", "clang-19", "rocm-device-libs-17"]
     tree = debian_tree("trixie", "trixie", [*emulators, *drivers, "openmpi-bin", "iproute2"])
     # Installing Wine would have made this: MinGW's zlib, marked as one of Wine's own libraries.
     zlib = tree / "usr/lib/x86_64-linux-gnu/wine/x86_64-windows/zlib1.dll"
@@ -158,7 +158,8 @@ def windows_python():
 
 def windows_packages():
     # pip reads markers as on this machine, so what only Windows needs is named here.
-    return wheels("windows-packages", ["win_amd64"], [*dependencies(), "pyopencl", "colorama"])
+    plugins = ["pyopencl", "cffi", "vulkan-object"]
+    return wheels("windows-packages", ["win_amd64"], [*dependencies(), *plugins, "colorama"])
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """The main templates, under each maker's default traits, through that maker's compiler."""
 
+import json
 from dataclasses import replace
 
 import pytest
@@ -7,7 +8,7 @@ import pytest
 from gingham import ops
 from gingham.plugin.gpu import MULTIPLY_ADD, Tile
 from opencl import graphs
-from platforms import offline
+from platforms import hosts, offline
 
 CONV = ops.Conv(strides=(1, 1), padding=((1, 1), (1, 1)), dilations=(1, 1), spread=(1, 1))
 
@@ -68,3 +69,13 @@ def test_a_tile_that_is_too_large_is_seen_to_be(gpu, tmp_path):
     traits = replace(offline.default_traits(gpu), multiply_add=large, accumulators=128)
     (usage,) = offline.compiled(gpu, offline.kernels_of(large_product, traits), tmp_path).values()
     assert usage.occupancy == 1 if gpu == "gfx900" else usage.spilled_bytes
+
+
+@pytest.mark.parametrize("family", ["polaris10", "navi21", "navi31"])
+def test_radv_spills_nothing_and_uses_rdna_3s_matrix_unit(family):
+    usages = json.loads(hosts.radv(family).run("-m", "platforms.radv"))
+    assert not [each for each in usages if each["spilled"]]
+    on_matrices = {each["case"] for each in usages if each["has_wmma"]}
+    halves = {"half_product", "half_convolutions", "half_attention", "half_quantized"}
+    assert on_matrices == (halves if family == "navi31" else set())
+    assert len(usages) > 40

@@ -41,6 +41,12 @@ def test_windows(tmp_path):
     trained(windows, "llvm_cpu")
 
 
+def test_vulkan_on_windows(tmp_path):
+    windows = hosts.windows(tmp_path, has_vulkan=True)
+    (report,) = trained(windows, "vulkan")
+    assert "through Vulkan" in report["device"]
+
+
 def test_arm(tmp_path):
     arm = hosts.arm(tmp_path, "neoverse-n1")
     assert "NEON" in check(arm, "llvm_cpu")["description"]
