@@ -1,13 +1,23 @@
 """The first Vulkan adapter, devices on which it passes for another, and cards that are not here."""
 
 import functools
+import os
 from dataclasses import replace
+
+import pytest
 
 from gingham.compiler import plan
 from gingham.compiler.program import Launch, walk
 from gingham.devices import Interpreter, find_device
 from gingham.gpu.dispatch import to_dispatch
 from gingham.gpu.passes.target import GpuTarget
+
+
+def require(kind, what, is_here):
+    """Skip a test for want of something, unless .ci/run says that it has installed that kind."""
+    if not is_here and kind not in os.environ.get("GINGHAM_TEST_DRIVERS", "").split():
+        pytest.skip(f"needs {what}")
+    assert is_here, f"{what} is missing"
 
 
 def opened(traits=None, **changes):

@@ -148,7 +148,7 @@ def test_large_arrays_pass_through_a_few_blocks(monkeypatch):
     array = np.random.default_rng(0).integers(0, 256, 100_003, "uint8")
     buffer = device.upload(array)
     np.testing.assert_array_equal(device.read(buffer, 3, Spec((100_000,), "uint8")), array[3:])
-    assert len(device.session().queue._staging) <= 16
+    assert len(device.session().queue._staging[1024]) <= 16
 
 
 def test_memory_is_reused_after_a_garbage_cycle_and_freed_when_idle():

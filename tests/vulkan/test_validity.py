@@ -1,6 +1,7 @@
 """Khronos's own judges: spirv-val on kernels, and the validation layer on a fit."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -12,7 +13,7 @@ import pytest
 from gingham.plugin.kernel import MatrixUnit
 from gingham.testing import Case
 from gingham.testing.cases import all_cases
-from vulkan.adapters import dispatches_of, limits
+from vulkan.adapters import dispatches_of, limits, require
 from vulkan.test_kit import half_attention
 
 pytestmark = pytest.mark.full
@@ -34,15 +35,9 @@ for device in ("vulkan", as_card(), plainest()):
 """
 
 
-def require(tool, is_here):
-    if not is_here and "vulkan" not in os.environ.get("GINGHAM_TEST_DRIVERS", ""):
-        pytest.skip(f"needs {tool}")
-    assert is_here, f"{tool} is missing"
-
-
 @pytest.mark.parametrize("has_features", [True, False])
 def test_spirv_val_accepts_the_quick_kits_kernels(device, has_features):
-    require("spirv-val", shutil.which("spirv-val"))
+    require("validators", "spirv-val", shutil.which("spirv-val"))
     from gingham_vulkan import adapters, probes, vendors
     from gingham_vulkan.spirv import assembler, renderer
 
@@ -77,5 +72,9 @@ def test_the_validation_layer_reports_nothing_over_a_fit(device):
     done = subprocess.run(
         [sys.executable, "-c", FIT], env=os.environ | variables, capture_output=True, text=True
     )
-    require("Khronos's validation layer", f'device layer "{LAYER}"' in done.stderr)
+    require(
+        "validators",
+        "Khronos's validation layer",
+        re.search(f'device layer "?{LAYER}', done.stderr),
+    )
     assert (done.returncode, done.stdout) == (0, ""), done.stderr[-2000:]

@@ -10,7 +10,7 @@ import numpy as np
 import pyopencl as cl
 
 from gingham.plugin import DeviceError, Executable, Graph, Roles, Spec, dtypes
-from gingham.plugin.gpu import Buffer, Dispatch, GpuDevice, Launcher, OnFirstUse
+from gingham.plugin.gpu import Buffer, Dispatch, GpuDevice, Launcher, OnFirstUse, Renderer
 from gingham_opencl import nvidia
 from gingham_opencl.building import Builder
 from gingham_opencl.launcher import OpenCLLauncher
@@ -19,6 +19,7 @@ from gingham_opencl.session import Session
 
 @dataclass(eq=False)
 class OpenCLDevice(GpuDevice):
+    renderer: Renderer = field(kw_only=True)
     handle: cl.Device = field(kw_only=True)
 
     def __post_init__(self) -> None:

@@ -6,7 +6,7 @@ The session's lock guards all of this. Each piece of work ends with a barrier, s
 from __future__ import annotations
 
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -21,6 +21,7 @@ from gingham_vulkan.native import NULL, Handle, ffi, lib, new, vk
 BLOCK_BYTES = 2**24
 """Data passes through blocks of the host's memory of this size, which are used over and over."""
 
+_SHORT_BYTES = 2**16  # Such pieces have smaller blocks, which a fit soon goes round.
 _MOST_BLOCKS = 16  # Two large batches, one filling while the other is fetched.
 _LINE_BYTES = 64  # Uploads that start on a cache line are copied fastest.
 _SPIN_SECONDS = 3e-3  # A thread that sleeps wakes up 50 microseconds late, which a token notices.
@@ -66,7 +67,7 @@ class Queue:
         self._open: Handle = None
         self._spent: deque[tuple[int, Handle]] = deque()  # Command buffers, and their last uses.
         self._gathered: Callable[[], None] | None = None
-        self._staging: deque[_Staging] = deque()
+        self._staging: defaultdict[int, deque[_Staging]] = defaultdict(deque)  # By their size.
         self._values, self._awaited = (ffi.new("uint64_t *") for _ in range(2))
         self._counts = new(
             "TimelineSemaphoreSubmitInfo",
@@ -181,12 +182,13 @@ class Queue:
             full_barrier(commands)
 
     def _room(self, size: int) -> _Staging:
-        staging = self._staging
-        if not staging or staging[-1].used + size > BLOCK_BYTES:
+        length = min(4 * _SHORT_BYTES, BLOCK_BYTES) if size <= _SHORT_BYTES else BLOCK_BYTES
+        staging = self._staging[length]
+        if not staging or staging[-1].used + size > length:
             if len(staging) == _MOST_BLOCKS:
                 self.wait(staging[0].last_use)
             is_free = staging and self.has_passed(staging[0].last_use)
-            block = staging.popleft().block if is_free else self._heap.host_block(BLOCK_BYTES)
+            block = staging.popleft().block if is_free else self._heap.host_block(length)
             staging.append(_Staging(block))
         return staging[-1]
 

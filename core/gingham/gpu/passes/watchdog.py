@@ -63,7 +63,7 @@ def _work(kernel: Kernel, traits: GpuTraits) -> float:
     elif isinstance(kernel, Scattering):
         elements = 3 * kernel.outer * kernel.count * kernel.inner
     elif isinstance(kernel, CompositeKernel):
-        sizes = [math.prod(each.shape) for each in (*kernel.inputs, *kernel.results)]
+        sizes = [math.prod(x.shape) for x in kernel.inputs] + [x.size for x in kernel.results]
         if isinstance(kernel.op, ops.Attention | ops.AttentionGradient):
             operations = 4 * sizes[0] * kernel.inputs[1].shape[1]  # At most four products.
         elements = sum(sizes)

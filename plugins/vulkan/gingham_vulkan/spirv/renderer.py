@@ -85,8 +85,8 @@ class SpirV(BaseRenderer):
         values = Expressions(self.features)
         memory, code = Memory(values, routine.locals), values.code
         own = Value("name", routine.index, "group"), Value("name", "int32", "thread_number")
-        for name in (*own, *[each.name for each in routine.arguments]):
-            values.declare(name, code.parameter(type_of(name)))
+        for given in (*own, *[each.name for each in routine.arguments]):
+            values.declare(given, code.parameter(type_of(given)))
         values.names |= {each.name: code.parameter(memory.address_type) for each in routine.arrays}
         Statements(values, memory, self.most_unrolled).block(routine.body)
         name = f"{routine.kind}_{digest(rest := code.finish())}"

@@ -19,7 +19,7 @@ class MaskRows(NamedTuple):
 
     array: Array
     view: View
-    count: Number
+    rows: Number
     at: Callable[[Value, Value], Value]  # From one of these rows, and a key.
 
 
