@@ -20,7 +20,7 @@ os.environ.update(
 )
 
 _REQUIRED = os.environ.get("GINGHAM_TEST_DRIVERS", "").split()  # .ci/run names what it installs.
-_NO_DRIVER = re.compile(r"asks for the device '(opencl|vulkan|webgpu)[:'].*\n\1 was left out: (.*)")
+_NO_DRIVER = re.compile(r"asks for the device '(opencl|vulkan)[:'].*\n\1 was left out: (.*)")
 
 
 @pytest.hookimpl(wrapper=True)

@@ -1,4 +1,4 @@
-"""Fuzz the CPU under guard pages, OpenCL, WebGPU and Metal's stand-in, in turns of equal time.
+"""Fuzz the CPU under guard pages, OpenCL, Vulkan and Metal's stand-in, in turns of equal time.
 
 Run it as `python tests/fuzz_every_device.py MINUTES [FIRST_SEED]`.
 """
@@ -23,7 +23,7 @@ def clocks():
 
 
 def main(minutes, first=0):
-    devices = [*map(find_device, ("llvm_cpu", "opencl", "webgpu")), opened(APPLE)]
+    devices = [*map(find_device, ("llvm_cpu", "opencl", "vulkan")), opened(APPLE)]
     graphs, seconds, failures = dict.fromkeys(devices, 0), dict.fromkeys(devices, 0.0), 0
     while sum(seconds.values()) < 60 * minutes:
         device = min(devices, key=seconds.get)

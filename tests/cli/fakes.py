@@ -67,10 +67,10 @@ _DEVICES = {  # With the speed that each claims.
 }
 
 
-def offering(name):
+def offering(name, like=None):
     @plugin.hookimpl
     def register_devices(register):
-        kind, gflops = _DEVICES[name]
+        kind, gflops = _DEVICES[like or name]
         (Path.home() / f"{name}.loaded").touch()
         print("Drivers print what they like.")
         register(kind(f"{name}:0", f"A [bold]{name}[/] GPU", plugin.Traits("gpu", gflops=gflops)))

@@ -83,3 +83,18 @@ def test_clearing_the_cache_removes_nothing_of_anyone_elses(command, tmp_path, m
     assert "Removed 1 entry" in command("cache", "clear")
     assert command("cache", "--json")["bytes"] == 0
     assert (tmp_path / "notes.txt").exists()
+
+
+def test_a_saved_webgpu_card_is_reached_through_vulkan_or_gives_way_with_a_notice(sandbox):
+    sandbox.add_plugin("sound")
+    sandbox.settings.write_text(saved := 'version = 1\ndevice = "webgpu:0"\n')
+    result = sandbox.default_device()
+    assert last_line(result) == "sound:0" and "names webgpu:0" in result.stderr
+
+    sandbox.add_plugin(
+        "vulkan", "from fakes import *\nregister_devices = offering('vulkan', 'sound')"
+    )
+    result = sandbox.default_device()
+    assert (last_line(result), result.stderr) == ("vulkan:0", "")
+    assert sandbox.report("devices")["default"] == "vulkan:0"
+    assert sandbox.settings.read_text() == saved

@@ -53,7 +53,7 @@ def devices(timeout: TimeoutOption = survey.PATIENCE_SECONDS, as_json: JsonOptio
     found = look_around(timeout)
     default, chosen_by, error = None, "", None
     try:
-        if request := standing_request():
+        if request := standing_request(found):
             default, chosen_by = requested(found, request).name, request.asked_by
         else:
             with output.working("Timing the devices"):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import os
+import sys
 from collections.abc import Iterable, Iterator
 from contextvars import ContextVar
 from functools import cache
@@ -27,12 +28,34 @@ class Request(NamedTuple):
     asked_by: str
 
 
-def standing_request() -> Request | None:
-    """Return the device that the environment or the settings ask for."""
+def standing_request(found: survey.Survey | None = None) -> Request | None:
+    """Return the device that the environment or the settings ask for.
+
+    Give `found` where this process is to load no driver.
+    """
     if name := os.environ.get("GINGHAM_DEVICE", "").strip():
         return Request(name, "GINGHAM_DEVICE")
-    if saved := saved_device():
-        return Request(saved, f"The settings file {settings_path()}")
+    if (saved := saved_device()) and family_of(saved) == "webgpu":
+        saved = _in_place_of_webgpu(saved, found)
+    return Request(saved, f"The settings file {settings_path()}") if saved else None
+
+
+def _in_place_of_webgpu(saved: str, found: survey.Survey | None) -> str | None:
+    """The WebGPU plugin numbered cards as Vulkan's does, but on Windows listed each one twice."""
+    name = f"vulkan:{saved.strip().partition(':')[2] or 0}"
+    if found:
+        is_here, left_out = name in [each.name for each in found.devices], found.left_out
+    else:
+        is_here, left_out = plugins().named(name) is not None, plugins().left_out()
+    is_shifted = any(family_of(each.name) == "vulkan" for each in left_out)
+    if is_here and not is_shifted and (sys.platform != "win32" or name == "vulkan:0"):
+        return name
+    logging.getLogger("gingham").warning(
+        "%s names %s, but the Vulkan plugin has replaced WebGPU's, so gingham chooses a device "
+        "itself. Run `gingham setup` to see what to install, and to choose again.",
+        settings_path(),
+        saved,
+    )
     return None
 
 

@@ -41,7 +41,6 @@ _DRIVER_VARIABLES = (
     "OPENCL_",
     "RUSTICL_",
     "VK_",
-    "WGPU_",
 )
 
 

@@ -43,8 +43,6 @@ class GpuTraits(Traits):
     """and this is the most that they could."""
     offset_dtype: DType = "int64"
     """Of an offset into a buffer, in bytes."""
-    has_pointers: bool = True
-    """Whether a kernel can choose at run time which buffer it hands to a routine."""
     barriers_in_branches: bool = True
     """Whether a barrier may lie in a branch that only some groups take, as in a shared launch."""
     has_byte_dots: bool = False

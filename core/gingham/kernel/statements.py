@@ -174,10 +174,7 @@ class Intrinsic(NamedTuple):
 
 
 class Binding(NamedTuple):
-    """An array for a routine: `offset` bytes into the `choice`-th of some of a kernel's buffers.
-
-    There is only one unless the device's traits say that it has pointers.
-    """
+    """A routine's array: `offset` bytes into the `choice`-th of some of a kernel's buffers."""
 
     buffers: tuple[int, ...]
     choice: Value

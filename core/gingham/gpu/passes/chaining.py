@@ -23,9 +23,7 @@ _ALIGNMENT = 128  # A cache line, so that no two groups share one.
 
 
 def chain(steps: Sequence[Step], traits: GpuTraits) -> tuple[Step, ...]:
-    if not traits.has_pointers or not any(
-        gemv_of(s.kernel) for s in walk(steps) if isinstance(s, Launch)
-    ):
+    if not any(gemv_of(s.kernel) for s in walk(steps) if isinstance(s, Launch)):
         return tuple(steps)
     chainer = _Chainer(
         Counter(buffer for step in walk(steps) for buffer in writes_of(step)), traits

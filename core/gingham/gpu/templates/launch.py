@@ -87,9 +87,8 @@ class KernelWriter:
             self._run([job], part, self._given(job, counters))
         self._code.barrier(orders_global=True)
 
-    def _family(self, job: Job) -> tuple[str, list[int]]:
-        buffers = [] if self._traits.has_pointers else [place.buffer for place in job.places]
-        return self._renderer.function(job.routine).name, buffers
+    def _family(self, job: Job) -> str:
+        return self._renderer.function(job.routine).name
 
     def _cases(self, starts: Sequence[Value]) -> Iterator[int]:
         """Yield the number of each range of groups, inside a block that only those run."""

@@ -1,1 +1,0 @@
-"""From the kernel IR to WGSL."""
