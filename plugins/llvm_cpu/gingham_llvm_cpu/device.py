@@ -11,7 +11,7 @@ from gingham.plugin import Executable, Graph, Node, Roles, Spec, Traits, dtypes,
 from gingham.plugin.compiler import CompositeKernel, Contract, Nest, Target, plan
 from gingham.plugin.nodes import cast, reshape
 from gingham.plugin.support import cached_property, free_memory
-from gingham_llvm_cpu import depthwise, nests, scatter, system, top_k
+from gingham_llvm_cpu import depthwise, nests, scatter, suppression, system, top_k
 from gingham_llvm_cpu.attention import lowering as attention
 from gingham_llvm_cpu.costs import Costs
 from gingham_llvm_cpu.executable import CpuExecutable, Processor
@@ -32,6 +32,7 @@ _LOWERINGS: dict[type, Callable[[Node, Costs], Node | list[Node] | None]] = {
     ops.Fourier: fourier.lower,
     ops.QuantizedDot: weights.lower_quantized_dot,
     ops.Scatter: scatter.lower,
+    ops.Suppress: suppression.lower,
     ops.TopK: top_k.lower,
 }
 

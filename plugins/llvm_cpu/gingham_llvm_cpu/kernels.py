@@ -36,6 +36,7 @@ from gingham_llvm_cpu.gemm.tiles import Routines
 from gingham_llvm_cpu.memory import address_of
 from gingham_llvm_cpu.native import Symbol
 from gingham_llvm_cpu.scatter import PartialScatter, partial_scatter_job, scatter_job
+from gingham_llvm_cpu.suppression import VectorSuppress, suppression_job
 from gingham_llvm_cpu.system import Machine
 from gingham_llvm_cpu.tasks import Job
 from gingham_llvm_cpu.top_k import HeapTopK, top_k_job
@@ -55,6 +56,7 @@ COMPOSITES: dict[type, Callable[[CompositeKernel, Costs], Job]] = {
     HeapTopK: top_k_job,
     PartialScatter: partial_scatter_job,
     Stockham: fourier_job,
+    VectorSuppress: suppression_job,
 }
 """The composite ops that have a kernel here."""
 
