@@ -47,9 +47,12 @@ def test_vulkan_on_windows(tmp_path):
     assert "through Vulkan" in report["device"]
 
 
-def test_arm(tmp_path):
-    arm = hosts.arm(tmp_path, "neoverse-n1")
-    assert "NEON" in check(arm, "llvm_cpu")["description"]
+@pytest.mark.parametrize(("core", "units"), [("n1", "NEON, SDOT"), ("v1", "NEON, BFMMLA, I8MM")])
+def test_arm(tmp_path, core, units):
+    arm = hosts.arm(tmp_path, f"neoverse-{core}")
+    assert units in check(arm, "llvm_cpu")["description"]
+    for cases in ("contract/bfloat16", "int8_exact"):
+        check(arm, "llvm_cpu", "--only", cases)
     trained(arm, "llvm_cpu")
 
 
