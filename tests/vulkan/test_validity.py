@@ -20,6 +20,11 @@ pytestmark = pytest.mark.full
 
 LAYER = "VK_LAYER_KHRONOS_validation"
 FIT = """
+import ctypes, glob, json, os
+# A layer from conda-forge needs its own C++ library, so it loads before NumPy brings another.
+for manifest in glob.glob(os.environ.get("VK_LAYER_PATH", "/none") + "/*validation.json"):
+    ctypes.CDLL(json.load(open(manifest))["layer"]["library_path"])
+
 import keras, numpy as np
 from gingham.devices import use
 from vulkan.adapters import as_card, plainest
