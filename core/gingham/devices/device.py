@@ -45,6 +45,10 @@ class Notes:
         """Return the one object of this class, which is made on first use."""
         return self._kept[kind] if kind in self._kept else self._kept.setdefault(kind, kind())
 
+    def clear(self) -> None:
+        """Forget them all, as a device must if its traits change."""
+        self._kept.clear()
+
 
 @dataclass(frozen=True)
 class Roles:
