@@ -215,3 +215,12 @@ def test_labels_past_the_last_class_and_ignored_labels():
             fit(model, X, spoiled(LABELS, value, "float32"))
     with refused(model, "In validation y, row 9"):
         fit(model, X, LABELS, validation_data=(X, spoiled(LABELS, 2, "int32")))
+
+
+def test_terminate_on_nan_ends_training_with_the_weights_whole():
+    model, stop = linear(), keras.callbacks.TerminateOnNaN()
+    with pytest.warns(UserWarning) as caught:
+        history = fit(model, spoiled(X, np.nan, "float32"), Y, epochs=3, callbacks=[stop])
+    assert "row 9, column 1: found NaN" in str(caught[0].message)
+    assert np.isnan(history["loss"]).tolist() == [True]
+    assert model.optimizer.iterations.numpy() == 2 and np.isfinite(model.get_weights()[0]).all()

@@ -5,10 +5,11 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from keras.src.callbacks import CallbackList, History, ProgbarLogger
+from keras.src.callbacks import CallbackList, History, ProgbarLogger, TerminateOnNaN
 from keras.src.utils.python_utils import pythonify_logs
 
-from gingham.feeds import FeedError, Source
+from gingham.errors import warn
+from gingham.feeds import FeedError, FeedWarning, Source
 from gingham.tensor import timing
 from keras_gingham.src.distribution_lib import require_no_sharding
 from keras_gingham.src.trainer import nan_advice
@@ -131,7 +132,13 @@ class Phase:
         with contextlib.closing(self.feed.epoch()) as groups:
             for begin, end, batches in timing.waiting_for(groups):
                 hooks.begin(begin)
-                logs = to_logs(run_beside(self.feed.gaps, function, batches))
+                try:
+                    logs = to_logs(run_beside(self.feed.gaps, function, batches))
+                except FeedError as error:
+                    if not (self.feed.gaps and _stops_at_nan(callbacks)):
+                        raise
+                    warn(str(error), FeedWarning)
+                    logs = {"loss": math.nan}
                 hooks.end(end, logs)
                 if self.is_stopped():
                     break
@@ -165,3 +172,8 @@ class Phase:
 
     def _function(self) -> Callable[[list[Any]], Any]:
         return getattr(self._model, f"{self._name}_function") or self._step
+
+
+def _stops_at_nan(callbacks: CallbackList) -> bool:
+    """Whether the user has said how training ends when the loss turns to NaN."""
+    return any(isinstance(each, TerminateOnNaN) for each in callbacks.callbacks)
