@@ -37,7 +37,7 @@ def _configure(function: Function, rows: Value) -> None:
     """Give the registers just so many rows, so that none is read or written past the last."""
     upper = function.least(rows, AMX_STEP)
     lower = function.greatest(rows - AMX_STEP, 1)  # A register without rows may have no width.
-    heights = [upper, upper, lower, lower, upper, lower, AMX_STEP, AMX_STEP]
+    heights: list[Value | int] = [upper, upper, lower, lower, upper, lower, AMX_STEP, AMX_STEP]
     widths = _ROW_BYTES * 0x0001_0001_0001_0001
     packed = sum(function.value(height) << 8 * index for index, height in enumerate(heights))
     fields: list[Value | int] = [1, 0, widths, widths, 0, 0, packed, 0]  # The first is the palette.
