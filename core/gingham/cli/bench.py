@@ -38,6 +38,7 @@ _QUANTIZED_TOLERANCE = 0.2
 
 class Peer(enum.StrEnum):
     JAX = "jax"
+    MLX = "mlx"
     TENSORFLOW = "tensorflow"
     TORCH = "torch"
     ONNXRUNTIME = onnx_files.RUNTIME
@@ -83,8 +84,9 @@ def bench(
         if onnx_files.is_onnx(network) != (peer is Peer.ONNXRUNTIME):
             message = "An .onnx file is timed against onnxruntime, and all else against the others."
             raise typer.BadParameter(message, param_hint="--against")
-        if importlib.util.find_spec(peer) is None:
-            message = f"{peer} is not installed. Run `pip install {peer}`."
+        package = "keras-mlx" if peer is Peer.MLX else peer.value
+        if importlib.util.find_spec(package.replace("-", "_")) is None:
+            message = f"{package} is not installed. Run `pip install {package}`."
             raise typer.BadParameter(message, param_hint="--against")
     if onnx_files.is_onnx(network):  # A file or a sample that is wrong is no fault of a backend.
         onnx_files.feed_for(gingham.onnx.load(network), sample)
