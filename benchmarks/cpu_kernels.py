@@ -13,9 +13,10 @@ import keras
 import numpy as np
 from compare import table
 from keras import ops
-from measure import median_seconds, peak_megabytes
+from measure import peak_megabytes
 
 import gingham
+from gingham.profiling.stopwatch import median_seconds
 
 PRODUCTS = [
     ("mk,kn", 2048, 2048, 2048),

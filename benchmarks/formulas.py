@@ -20,6 +20,7 @@ import numpy as np
 
 import gingham
 from gingham.devices import current_device
+from gingham.profiling.stopwatch import repeated
 from gingham.tensor import as_tensor
 
 gingham.install_backend()
@@ -153,10 +154,7 @@ def milliseconds(calls: list[Callable], seconds: float) -> list[float]:
     end = time.perf_counter() + seconds
     while time.perf_counter() < end or not times[0]:
         for call, own in zip(calls, times, strict=True):
-            for _ in range(3):
-                start = time.perf_counter()
-                call()
-                own.append(time.perf_counter() - start)
+            own += repeated(call)
     return [1000 * statistics.median(own) for own in times]
 
 

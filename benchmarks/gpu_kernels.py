@@ -3,8 +3,6 @@
 import argparse
 import functools
 import os
-import statistics
-import time
 from collections.abc import Callable
 
 import numpy as np
@@ -16,6 +14,7 @@ from gingham.ops import Graph, Node, Spec
 from gingham.ops.autodiff import backpropagate
 from gingham.ops.elementwise import Tanh
 from gingham.ops.node import parameter
+from gingham.profiling.stopwatch import median_seconds
 
 RUNS, ROUNDS = 10, 5
 PRECISIONS = ("float32", "tf32")
@@ -29,15 +28,12 @@ ODD_SIZES = [
 
 
 def seconds(device: Device, start_work: Callable[[], object]) -> float:
-    times = []
-    for _ in range(ROUNDS + 1):
-        device.synchronize()
-        start = time.perf_counter()
+    def burst() -> None:
         for _ in range(RUNS):
             start_work()
         device.synchronize()
-        times.append((time.perf_counter() - start) / RUNS)
-    return statistics.median(times[1:])
+
+    return median_seconds(burst, runs=ROUNDS) / RUNS
 
 
 def graph_seconds(device: Device, graph: Graph) -> float:

@@ -9,24 +9,16 @@ import os
 import statistics
 import subprocess
 import sys
-import time
-from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import numpy as np
 
 import gingham
+from gingham.profiling.stopwatch import seconds
 
 LENGTHS = np.random.default_rng(0).permutation(np.arange(32, 97)).tolist()
 BATCH, WIDTH, VOCABULARY = 8, 64, 1000
 TURN = 8  # Steps.
-
-
-def milliseconds(function: Callable[[], Any]) -> float:
-    start = time.perf_counter()
-    function()
-    return 1e3 * (time.perf_counter() - start)
 
 
 def serve_steps() -> None:
@@ -46,7 +38,7 @@ def serve_steps() -> None:
     rng, labels = np.random.default_rng(0), np.arange(BATCH)
     for line in sys.stdin:
         batches = [rng.integers(0, VOCABULARY, (BATCH, n), "int32") for n in json.loads(line)]
-        times = [milliseconds(partial(model.train_on_batch, x, labels)) for x in batches]
+        times = [1e3 * seconds(partial(model.train_on_batch, x, labels)) for x in batches]
         print(json.dumps(times), flush=True)
 
 
@@ -83,7 +75,7 @@ def direct_calls() -> list[list[float]]:
     model = keras.applications.MobileNetV2(weights=None)
     x = np.random.default_rng(0).random((1, 224, 224, 3), "float32")
     ways = [lambda: np.asarray(model(x)), lambda: model.predict_on_batch(x)]
-    return np.transpose([list(map(milliseconds, ways)) for _ in range(32)][2:]).tolist()
+    return np.transpose([[1e3 * seconds(way) for way in ways] for _ in range(32)][2:]).tolist()
 
 
 def report(ours: Trainer, torch: Trainer) -> None:

@@ -3,28 +3,18 @@
 import argparse
 import json
 import resource
-import statistics
 import sys
 import time
-from collections.abc import Callable
 from typing import Any
 
 import keras
 import numpy as np
 from workloads import WORKLOADS
 
+from gingham.profiling.stopwatch import median_seconds
+
 STEPS_PER_FIT = 8
 CLASSES = 10
-
-
-def median_seconds(call: Callable[[], object], budget: float) -> float:
-    call()
-    times: list[float] = []
-    while len(times) < 3 or sum(times) < budget:
-        start = time.perf_counter()
-        call()
-        times.append(time.perf_counter() - start)
-    return statistics.median(times)
 
 
 def peak_megabytes() -> float:

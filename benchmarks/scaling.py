@@ -21,7 +21,9 @@ import keras
 import numpy as np
 import workloads
 from keras import layers
-from measure import arithmetic, compile_for_training, examples, median_seconds, peak_megabytes
+from measure import arithmetic, compile_for_training, examples, peak_megabytes
+
+from gingham.profiling.stopwatch import median_seconds
 
 Step = Callable[[], object]
 

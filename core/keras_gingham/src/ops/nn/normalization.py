@@ -10,10 +10,11 @@ import ml_dtypes
 from gingham import dtypes, ops
 from gingham.library.norms import BatchNorm
 from gingham.tensor import Tensor, apply, arithmetic, statistics
+from gingham.tensor.arguments import widened
 from gingham.tensor.widths import in_operands_width
 from keras_gingham.src.ops import numpy
 from keras_gingham.src.ops.core import convert_to_tensor
-from keras_gingham.src.ops.nn.precision import floating, in_full_precision, widened
+from keras_gingham.src.ops.nn.precision import floating, in_full_precision
 
 
 @in_operands_width
