@@ -4,12 +4,10 @@ Usage: python benchmarks/feeds.py [copies|overhead|memory_map|bad_cell ...]
 """
 
 import argparse
-import statistics
 import sys
 import tempfile
 import time
 import tracemalloc
-from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +15,7 @@ import pandas as pd
 
 import gingham
 from gingham.devices import current_device
+from gingham.profiling.stopwatch import median_seconds
 
 gingham.install_backend()
 
@@ -39,15 +38,6 @@ def clean_data(batches: int) -> tuple[np.ndarray, np.ndarray]:
     return rng.standard_normal((rows, FEATURES), "float32"), rng.integers(0, 10, rows)
 
 
-def median_seconds(work: Callable[[], object], repeats: int) -> float:
-    times = []
-    for _ in range(repeats + 1):
-        start = time.perf_counter()
-        work()
-        times.append(time.perf_counter() - start)
-    return statistics.median(times[1:])
-
-
 def copies() -> str:
     model, (x, y) = mlp(), clean_data(256)
     model.fit(x[:BATCH], y[:BATCH], BATCH, verbose=0)
@@ -65,8 +55,8 @@ def overhead() -> str:
         """Do all that `fit` does to the data, other than slicing it."""
         Phase(model, "train").take((x, y, None), BATCH, None)
 
-    epoch = median_seconds(lambda: model.fit(x, y, BATCH, verbose=0), 10)
-    checks = median_seconds(check, 100)
+    epoch = median_seconds(lambda: model.fit(x, y, BATCH, verbose=0), runs=10)
+    checks = median_seconds(check, runs=100)
     return (
         f"checks take {checks * 1e3:.2f} ms, {checks / epoch:.2%} of a {epoch * 1e3:.0f} ms epoch"
     )

@@ -25,6 +25,7 @@ from gingham.devices import Device, compile_on
 from gingham.devices.device import StepProfile
 from gingham.ops.callback import muted
 from gingham.profiling.rows import kernel_row, layer_rows, write_trace
+from gingham.profiling.stopwatch import repeated
 
 _REPEATS = 5  # Enough for a median to drop a run that was disturbed.
 _SHOWN_ROWS = 15  # Two such tables fill a tall terminal.
@@ -84,13 +85,14 @@ def _measure(model: Any, computation: Computation, device: Device) -> Report:
     start = time.perf_counter()
     executable = compile_on(device, graph, roles)
     run = executable.bind(executable.prepare(fixed), updated)
-    times = []
-    for _ in range(1 + _REPEATS):
+
+    def step() -> None:
         run(arguments)
         device.synchronize()
-        times.append(time.perf_counter() - start)
-        start = time.perf_counter()
-    seconds = statistics.median(times[1:])
+
+    step()
+    first_seconds = time.perf_counter() - start
+    seconds = statistics.median(repeated(step, runs=_REPEATS))
     profiles = [executable.profile(arguments, fixed, updated) for _ in range(_REPEATS)]
     kernels = [_kernel(model, device, repeats) for repeats in zip(*profiles, strict=False)]
     sizes = roles.split([node.spec.nbytes for node in graph.inputs])
@@ -98,7 +100,7 @@ def _measure(model: Any, computation: Computation, device: Device) -> Report:
         "model": model.name,
         "device": device.name,
         "inputs": computation.argument_specs,
-        "compile_seconds": max(0.0, times[0] - seconds),
+        "compile_seconds": max(0.0, first_seconds - seconds),
         "seconds": seconds,
         "flops": arithmetic.flops(graph.nodes),
         "memory": {

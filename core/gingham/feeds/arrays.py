@@ -115,7 +115,7 @@ def check(
     array: Any
     if dtype == TEXT or may_be_text:
         array = containers.cells_in(value, source)
-        if dtype == TEXT or _is_text(array):
+        if dtype == TEXT or has_text(array):
             return Checked(_as_column(cells.require_text(array, source), value), TEXT, source)
     if containers.is_sparse(value):
         array = containers.SparseRows(value)
@@ -149,7 +149,7 @@ def _as_column(array: np.ndarray, value: Any) -> np.ndarray:
     return array[:, None] if array.ndim == 1 and containers.is_series(value) else array
 
 
-def _is_text(array: np.ndarray) -> bool:
+def has_text(array: np.ndarray) -> bool:
     if array.dtype == object:
         return any(isinstance(cell, str | bytes) for cell in array.flat)
     return array.dtype.kind in "UST"

@@ -38,6 +38,23 @@ def squeeze(x: Tensor, axis: Any = None) -> Tensor:
     return x.reshape([extent for each, extent in enumerate(x.shape) if each not in axes])
 
 
+def expand_dims(x: Tensor, axis: Any) -> Tensor:
+    shape = list(x.shape)
+    for new in sorted(ordered_axes(axis, x.ndim + len(integers(axis)))):
+        shape.insert(new, 1)
+    return x.reshape(shape)
+
+
+def tile(x: Tensor, repeats: Any) -> Tensor:
+    counts = integers(repeats)
+    rank = max(x.ndim, len(counts))
+    counts, shape = ((1,) * (rank - len(each)) + each for each in (counts, x.shape))
+    pairs = list(zip(counts, shape, strict=True))
+    spaced = x.reshape([n for _, extent in pairs for n in (1, extent)])
+    copies = arithmetic.broadcast_to(spaced, [n for pair in pairs for n in pair])
+    return copies.reshape([count * extent for count, extent in pairs])
+
+
 def swapaxes(x: Tensor, axis1: int, axis2: int) -> Tensor:
     order = list(range(x.ndim))
     first, second = normalize_axis(axis1, x.ndim), normalize_axis(axis2, x.ndim)

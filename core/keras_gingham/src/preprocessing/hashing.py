@@ -10,6 +10,7 @@ import siphashc
 
 from gingham.errors import MissingExtraError
 from gingham.feeds import FeedError, Source
+from gingham.feeds.arrays import has_text
 from gingham.tensor import Tensor
 from keras_gingham.src.preprocessing import inputs
 from keras_gingham.src.preprocessing.encodings import encode
@@ -80,7 +81,7 @@ def _bins(source: Source, count: int, mask: Any, salt: Any, dtype: str, value: A
     array, source = inputs.cells_of(value, source)
     if array.dtype == bool:
         array = np.where(array, "true", "false")
-    return inputs.mapped(find, array, source, _has_text(array), dtype)
+    return inputs.mapped(find, array, source, has_text(array), dtype)
 
 
 def _crossed_bins(source: Source, count: int, dtype: str, *features: Any) -> np.ndarray:
@@ -98,7 +99,7 @@ def _crossed_bins(source: Source, count: int, dtype: str, *features: Any) -> np.
                 "All `HashedCrossing` inputs should have an integer or string dtype, but one has "
                 f"{array.dtype}. Put fractions into bins first, with keras.layers.Discretization."
             )
-        if _has_text(array):
+        if has_text(array):
             bits = inputs.mapped(lambda x: hashes(x.tokens, None), array, place, True, "uint64")
         else:
             bits = inputs.integers_in(array, place)
@@ -109,12 +110,6 @@ def _crossed_bins(source: Source, count: int, dtype: str, *features: Any) -> np.
 
 def _folded(bits: np.ndarray) -> np.ndarray:
     return bits ^ (bits >> np.uint64(47))
-
-
-def _has_text(array: np.ndarray) -> bool:
-    if array.dtype == object:
-        return any(isinstance(cell, str | bytes) for cell in array.flat)
-    return array.dtype.kind in "UST"
 
 
 @functools.cache

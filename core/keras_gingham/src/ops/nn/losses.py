@@ -11,12 +11,13 @@ from gingham import ops
 from gingham.errors import ShapeError
 from gingham.ops.views import replaced
 from gingham.tensor import Tensor, apply, arithmetic
+from gingham.tensor.arguments import widened
 from gingham.tensor.checks import require_class
 from gingham.tensor.widths import in_operands_width
 from keras_gingham.src.ops import numpy
 from keras_gingham.src.ops.core import convert_to_tensor
 from keras_gingham.src.ops.nn.activations import log_softmax, softplus
-from keras_gingham.src.ops.nn.precision import floating, widened
+from keras_gingham.src.ops.nn.precision import floating
 
 
 def one_hot(

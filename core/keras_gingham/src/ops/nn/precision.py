@@ -7,8 +7,8 @@ from collections.abc import Callable
 from typing import Any
 
 from gingham import dtypes
-from gingham.ops.reductions import accumulator
 from gingham.tensor import Tensor
+from gingham.tensor.arguments import widened
 from gingham.tensor.widths import in_operands_width
 from keras_gingham.src.ops.core import convert_to_tensor
 
@@ -16,10 +16,6 @@ from keras_gingham.src.ops.core import convert_to_tensor
 def floating(x: Any) -> Tensor:
     tensor = convert_to_tensor(x)
     return tensor.astype(dtypes.promote_to_float(tensor.dtype))
-
-
-def widened(x: Tensor) -> Tensor:
-    return x.astype(accumulator(x.dtype))
 
 
 def in_full_precision(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
