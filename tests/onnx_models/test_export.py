@@ -180,7 +180,6 @@ MODELS = {
         lambda x: ops.segment_sum(x.T, ops.array([0, 1, 1, 0, 7, 2]), 3).T,
     ),
     "control": lambda: stack((5,), control),
-    "int8": lambda: quantized("int8"),
     "int4": lambda: quantized("int4"),
 }
 
@@ -188,6 +187,10 @@ MODELS = {
 @pytest.mark.parametrize("name", MODELS)
 def test_models_of_other_kinds(tmp_path, name):
     exported(MODELS[name](), tmp_path)
+
+
+def test_an_int8_layer_multiplies_bytes(tmp_path):
+    assert exported(quantized("int8"), tmp_path)["MatMulInteger"] == 1
 
 
 def test_bfloat16_is_written_as_float32(tmp_path):

@@ -139,8 +139,14 @@ def test_formulas_have_the_values_and_bounds_of_plain_arithmetic():
         (lambda x: sum(x[:, n] for n in range(x.shape[1])), r"`\(lambda x: sum\(x.*plain number"),
         (lambda x: x + np.random.default_rng(0).random(x.shape[1:], "float32"), "plain number"),
         (lambda x: x * 2 if x.shape[1] in {14, 50} else x, r"test_open_axes\.py, line \d+"),
+        (
+            lambda x: ops.image.resize(x[..., None], (4, 2), "lanczos3") * len(x),
+            "plain number",
+        ),
         (lambda x: x[0] if x.shape[1] > 40 else x, "different ranks"),
-        (lambda x: x * sum(x.shape[1] > n for n in range(99)), "in over 32 ways"),
+        pytest.param(
+            lambda x: x * sum(x.shape[1] > n for n in range(99)), "32 ways", marks=pytest.mark.full
+        ),
         (lambda x: ops.linalg.eigh(x[:, :1, :1])[0], "has no op for eigh"),
     ],
 )

@@ -119,6 +119,10 @@ class Extent:
     def __eq__(self, other: object) -> Any:
         return _compared(self, other, "Equal")
 
+    def __hash__(self) -> int:
+        recording = RECORDING.get()
+        return hash(self.example) if recording is None else recording.hashed(self)
+
     def __bool__(self) -> bool:
         return not _compared(self, 0, "Equal")
 
@@ -150,7 +154,7 @@ class Extent:
         return self.as_float() if np.dtype(dtype).kind == "f" else math.trunc(self)
 
     __copy__ = __pos__ = item = __deepcopy__
-    __index__, __int__, __float__, __hash__ = map(_pinning, (operator.index, int, float, hash))
+    __index__, __int__, __float__ = map(_pinning, (operator.index, int, float))
     __add__, __radd__ = _both_ways(formulas.add, operator.add)
     __sub__, __rsub__ = _both_ways(subtract, operator.sub)
     __mul__, __rmul__ = _both_ways(formulas.multiply, operator.mul)

@@ -21,7 +21,7 @@ from typing import Any, Literal, NamedTuple
 from gingham.errors import OWN_PACKAGES
 from gingham.onnx.export import formulas
 from gingham.onnx.export.formulas import Formula, Number, least, subtract
-from gingham.ops.node import ORIGIN
+from gingham.ops.node import ORIGIN, next_serial
 
 RELATIONS = {"Equal": operator.eq, "Greater": operator.gt, "GreaterOrEqual": operator.ge}
 _GINGHAM = ("gingham", "keras_gingham")
@@ -61,6 +61,7 @@ class Pin(NamedTuple):
 class Recording:
     def __init__(self, sizes: Sequence[int]) -> None:
         self.sizes, self.guards, self.pins = sizes, list[Guard](), list[Pin]()
+        self._salt = next_serial()
         self._root = sys._getframe(1)
         self._facts: list[Number] = []  # Integers that the guards so far keep from being negative.
 
@@ -90,7 +91,11 @@ class Recording:
         is_own = not outside or outside[0] is not frames[0]
         if _use(frames) == "raises" or (by is hash and is_own):  # A cache's miss is a longer way.
             return
-        if not formula.is_float and formulas.greatest(formula) - least(formula) < _FEW:
+        if (
+            by is not hash
+            and not formula.is_float
+            and formulas.greatest(formula) - least(formula) < _FEW
+        ):
             for each in range(int(least(formula)), int(value) + 1):  # The same order on each path.
                 self._note(subtract(formula, each), "Equal", each == value, frames)
         else:
@@ -100,6 +105,13 @@ class Recording:
             callers += frames[:1] if by in (int, float) else []
             converter = callers[0].f_globals if callers else None
             self.pins.append(Pin(_place(frames), namespaces, converter))
+
+    def hashed(self, extent: Any) -> int:
+        """A cache must not answer from an earlier trace, or what it pinned would go unseen."""
+        if _use(list(self._frames())) == "raises":
+            return hash(extent.example)
+        self.pin(extent.formula, extent.example, hash)
+        return hash((extent.example, self._salt))
 
     def _follows(self, claim: Number) -> bool:
         return any(least(subtract(claim, fact)) >= 0 for fact in [0, *self._facts])

@@ -84,6 +84,8 @@ class _Lowering:
                 raise refusal(node, "antialiasing with open axes needs opset_version=18 or more.")
             case ops.TopK():
                 return _ranking(node, largest=1)
+            case ops.QuantizedDot() if node.dtype == "int32":
+                return _integer_product(node)
             case ops.Barrier():
                 return list(inputs)
             case ops.Composite() | ops.Remat() | ops.CustomGradient() | ops.StopGradient():
@@ -189,6 +191,17 @@ def _matrix_product(node: Node) -> Node:
     order = batch + rows + columns
     unmerged = views.reshape(product, [extents[label] for label in order])
     return views.transpose(unmerged, [order.index(label) for label in op.out])
+
+
+def _integer_product(node: Node) -> Node:
+    """Both factors are unsigned: without VNNI, ONNX Runtime's sums of mixed ones saturate."""
+    x, codes = node.inputs
+    factors, zeros = [], []
+    for each in (x, node.op.weights(x.shape[1], codes)):
+        shift = 128 if each.dtype == "int8" else 0
+        factors.append(cast(cast(each, "int16") + shift, "uint8") if shift else each)
+        zeros.append(constant(shift, "uint8"))
+    return native("MatMulInteger", node.spec, *factors, *zeros)
 
 
 def _attention(node: Node) -> list[Node]:
