@@ -240,6 +240,12 @@ def test_suppression_of_crowded_boxes(seed, device):
         assert_same(gingham.onnx.load(model).run(feed), session(model).run(None, feed))
 
 
+def test_two_factors_may_share_a_zero_point():
+    text = "net (uint8[9, 16] a) => (int32[9, 7] y) { y = MatMulInteger (a, b, zero, zero) }"
+    model, feed = parsed(text, b=codes(16, 7), zero=np.array(ZERO)), {"a": codes(9, 16)}
+    assert_same(gingham.onnx.load(model).run(feed), session(model).run(None, feed))
+
+
 def test_a_transform_of_a_large_prime_length():
     model, feed = case(".DFT", normal(2, 521, 2)).values
     expected = np.fft.fft(feed["x0"] @ np.array([1, 1j])).view("float64").reshape(2, 521, 2)

@@ -27,7 +27,8 @@ _WIDENING = ("Cast", "CastLike", "DequantizeLinear", "GatherBlockQuantized", "Sh
 
 def lay_out_weights(body: Body) -> None:
     """Change the constants, in place, to equivalents that devices read as they are."""
-    uses = Counter(name for call in body.calls for name in call.reads)
+    uses = Counter(name for call in body.calls for name in call.inputs)
+    uses.update(name for call in body.calls for inner in call.bodies for name in inner.captured)
     uses.update(each.name for each in (*body.inputs, *body.outputs))
     pairs = Counter(
         (call.inputs[weights], call.inputs[zeros])
