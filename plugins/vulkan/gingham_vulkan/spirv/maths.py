@@ -120,7 +120,7 @@ def _remainder(code: Builder, x: Value, y: Value) -> Value:
 def _exp_of_sum(large: Value, small: Value | None = None) -> Value:
     """The sum must be below 150 in size."""
     n = call("round", (large if small is None else large + small) * math.log2(math.e))
-    r = call("fma", n, -_LOG_2_HIGH, large)
+    r = large - n * _LOG_2_HIGH  # Not by `fma`, since a driver may merge two of those into one.
     r = call("fma", n, -_LOG_2_LOW, r) if small is None else r + call("fma", n, -_LOG_2_LOW, small)
     return _scaled(_polynomial(r, *[1 / math.factorial(k) for k in range(8)]), n.cast("int32"))
 
