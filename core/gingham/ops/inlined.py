@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
+import numpy as np
+
+from gingham import dtypes
 from gingham.ops.autodiff import Termwise, gradient_terms
 from gingham.ops.composites.base import Composite
 from gingham.ops.elementwise import Elementwise
-from gingham.ops.node import Node
+from gingham.ops.node import Node, Spec
 from gingham.ops.terms import Terms
+
+_definition = functools.lru_cache(256)(Composite.definition)  # For small eager calls.
 
 
 class Inlined(Composite, Termwise):
@@ -19,6 +25,10 @@ class Inlined(Composite, Termwise):
 
     def decompose(self, *inputs: Any) -> Node:
         raise NotImplementedError
+
+    def reference(self, *arrays: np.ndarray) -> np.ndarray:
+        specs = [Spec(x.shape, dtypes.name_of(x.dtype)) for x in arrays]
+        return _definition(self, *specs).evaluate(arrays)[0]
 
     def differentiated(self, *inputs: Any) -> Node:
         """Return the form whose gradient is taken."""

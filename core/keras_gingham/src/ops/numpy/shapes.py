@@ -38,14 +38,8 @@ def broadcast_to(x: Any, shape: Any) -> Tensor:
     return arithmetic.broadcast_to(convert_to_tensor(x), as_shape(shape))
 
 
-def expand_dims(x: Any, axis: Any) -> Tensor:
-    x = convert_to_tensor(x)
-    shape = list(x.shape)
-    for new in sorted(ordered_axes(axis, x.ndim + len(integers(axis)))):
-        shape.insert(new, 1)
-    return x.reshape(shape)
-
-
+expand_dims = converting(arrays.expand_dims)
+tile = converting(arrays.tile)
 squeeze = converting(arrays.squeeze)
 
 
@@ -75,16 +69,6 @@ def rot90(array: Any, k: int = 1, axes: Any = (0, 1)) -> Tensor:
     turns = int(k) % 4
     flipped = flip(x, [(), second, (first, second), first][turns])
     return swapaxes(flipped, first, second) if turns % 2 else flipped
-
-
-def tile(x: Any, repeats: Any) -> Tensor:
-    x, counts = convert_to_tensor(x), integers(repeats)
-    rank = max(x.ndim, len(counts))
-    counts, shape = ((1,) * (rank - len(each)) + each for each in (counts, x.shape))
-    pairs = list(zip(counts, shape, strict=True))
-    spaced = x.reshape([n for _, extent in pairs for n in (1, extent)])
-    copies = arithmetic.broadcast_to(spaced, [n for pair in pairs for n in pair])
-    return copies.reshape([count * extent for count, extent in pairs])
 
 
 def view(x: Any, dtype: Any = None) -> Tensor:
