@@ -16,8 +16,8 @@ from gingham.devices import Buffer, Executable, Run, handwritten
 from gingham.devices.device import StepProfile
 from gingham.gpu.dispatch import to_dispatch
 from gingham.gpu.passes.speculation import Speculative
+from gingham.gpu.runtime.bundling import Bundle
 from gingham.gpu.runtime.driver import Bound, Driver, Turns
-from gingham.gpu.runtime.pooling import Pool
 from gingham.gpu.traits import GpuTraits
 from gingham.ops import Spec
 from gingham.ops.graph import run_reference
@@ -172,13 +172,13 @@ class GpuExecutable(Executable):
         self._device, self.plan = device, plan
         end = len(plan.main.inputs) - updated
         fixed = range(end - len(plan.prepare.inputs) - len(plan.prepare.outputs), end)
-        self._pool = Pool(plan.main, fixed, traits.allocation_bytes)
+        self._bundle = Bundle(plan.main, fixed, traits.allocation_bytes)
         self._prepare = _Replay(device, traits, plan.prepare) if plan.prepare.outputs else None
-        self._main = _Replay(device, traits, self._pool.used_by(plan.main))
+        self._main = _Replay(device, traits, self._bundle.used_by(plan.main))
 
     def prepare(self, fixed: Sequence[Buffer]) -> Sequence[Buffer]:
         prepared = self._prepare.run(fixed, Bound({})) if self._prepare else []
-        return self._pool.filled(self._device, [*fixed, *prepared])
+        return self._bundle.filled(self._device, [*fixed, *prepared])
 
     def bind(self, prepared: Sequence[Buffer], updated: Sequence[Buffer]) -> Run:
         bound = self._main.bound([*prepared, *updated])
@@ -186,11 +186,11 @@ class GpuExecutable(Executable):
 
     @property
     def prepared_bytes(self) -> int:
-        return self.plan.prepared_bytes + self._pool.size
+        return self.plan.prepared_bytes + self._bundle.size
 
     @property
     def memory_bytes(self) -> int:
-        return self.plan.memory_bytes + self._pool.size
+        return self.plan.memory_bytes + self._bundle.size
 
     def profile(
         self, arguments: Sequence[Buffer], fixed: Sequence[Buffer], updated: Sequence[Buffer]

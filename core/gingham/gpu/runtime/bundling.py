@@ -19,7 +19,7 @@ _SMALL_BYTES = 2**16  # Scales and biases, whose second copy is nothing beside t
 _FEWEST = 16  # With fewer, a turn gains less than copying one costs.
 
 
-class Pool:
+class Bundle:
     """It stands in place of the first input that it holds."""
 
     def __init__(self, program: Program, fixed: range, most_bytes: float) -> None:
@@ -43,11 +43,11 @@ class Pool:
         return replace(program, steps=relocated(program.steps, move)) if self._spans else program
 
     def filled(self, device: Driver, fixed: Sequence[Buffer]) -> Sequence[Buffer]:
-        """Return the fixed inputs' buffers, with the pool among them."""
+        """Return the fixed inputs' buffers, with the bundle among them."""
         if not self._spans:
             return fixed
-        pool, buffers = device.allocate(self.size), list(fixed)
+        bundle, buffers = device.allocate(self.size), list(fixed)
         for number, (offset, size) in self._spans.items():
-            device.move((fixed[number - self._first], 0), (pool, offset), size)
-        buffers[next(iter(self._spans)) - self._first] = pool
+            device.move((fixed[number - self._first], 0), (bundle, offset), size)
+        buffers[next(iter(self._spans)) - self._first] = bundle
         return buffers
