@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 from gingham import dtypes, ops
 from gingham.ops import Node
+from gingham.ops.operators import Modulo
 from gingham.tensor.storage import Stored
 
 Interval = tuple[int, int]
@@ -52,6 +53,8 @@ def _by_rule(node: Node, of: Callable[[Node], Interval]) -> Interval | None:
     if isinstance(op, ops.Select | ops.Concatenate):
         ends = [*itertools.chain(*map(of, inputs[isinstance(op, ops.Select) :]))]
         return min(ends), max(ends)
+    if isinstance(op, Modulo) and (divisor := of(inputs[1]))[0] > 0:
+        return 0, divisor[1] - 1
     if type(op) in _CORNERS:
         ends = [*itertools.starmap(_CORNERS[type(op)], itertools.product(*map(of, inputs)))]
         return min(ends), max(ends)
