@@ -39,6 +39,8 @@ def program(text):
 
 
 CLASS = "class C:;  by = 1;  def get(self): return self.by * k; k = 1; c = C(); "
+TABLE = "k = pd.DataFrame({'a': [1.0], 'b': [3.0], 'c': ['text']}); "
+SCALER = "from sklearn.preprocessing import StandardScaler; k = StandardScaler().fit([[1.0]]); "
 
 # Each `f` multiplies by 1, and after the change by 3.
 CHANGES = [
@@ -70,6 +72,23 @@ CHANGES = [
     ("import threading; k = threading.local(); k.a = 1; f = lambda x: x * k.a", "k.a = 3"),
     ("other.k = 1; f = lambda x: x * other.k", "other.k = 3"),
     ("other.k = 1; f = lambda x: x * getattr(other, 'k')", "other.k = 3"),
+    ("k = {'add': 1}; f = lambda x: x * k['add']", "k['add'] = 3"),
+    ("k = pd.Series([1.0]); f = lambda x: x * k.add(0).sum()", "k.iloc[0] = 3"),
+    (TABLE + "f = lambda x: x * k['a'].sum()", "k.loc[0, 'a'] = 3"),
+    (TABLE + "f = lambda x: x * k.loc[0, 'a']", "k.columns = ['b', 'a', 'c']"),
+    (SCALER + "f = lambda x: x * k.mean_[0]", "k.fit([[3.0]])"),
+    (SCALER + "f = lambda x: x * k.inverse_transform([[0.0]])[0, 0]", "k.fit([[3.0]])"),
+    ("import scipy.sparse as s; k = s.csr_array([[1]]); f = lambda x: x * k.sum()", "k.data *= 3"),
+    ("def f(x): return x * f.k; f.k = 1", "f.k = 3"),
+    ("class D(dict): pass; k = D(); k.a = 1; f = lambda x: x * k.a", "k.a = 3"),
+    (
+        "class T(tuple):;  def get(self): return k; k, t = 1, T(); f = lambda x: x * t.get()",
+        "k = 3",
+    ),
+    ("k = {}; k['k'] = [k] * 99; f = lambda x: x * k.get('a', 1)", "k['a'] = 3"),
+    (CLASS + "import copy; f = lambda x: x * copy.copy(c).a; c.a = 1", "c.a = 3"),
+    (CLASS + "C.g = classmethod(lambda cls: cls.by); f = lambda x: x * C.g()", "C.by = 3"),
+    (CLASS + "C.g = lambda self: type(self).by; f = lambda x: x * c.g()", "C.by = 3"),
     (CLASS + "f = lambda x: x * C.by", "C.by = 3"),
     (CLASS + "f = lambda x: x * c.get()", "C.by = 3"),
     (CLASS + "f = lambda x: x * c.get()", "c.by = 3"),
@@ -103,7 +122,7 @@ def test_the_environment_an_import_and_keras_settings(monkeypatch):
     def f(x):
         import users_settings
 
-        return x * int(os.environ.get("BY", 1)) * users_settings.by + keras.config.epsilon()
+        return x * int(os.getenv("BY", "1")) * users_settings.by + keras.config.epsilon()
 
     monkeypatch.setitem(
         sys.modules, "users_settings", settings := types.ModuleType("users_settings")
@@ -133,6 +152,9 @@ def test_an_object_that_is_an_argument(static):
         ("k = {'a': 1, 'loss': 0}; g = lambda: k['a']", "k['loss'] = 5"),
         ("k = types.SimpleNamespace(a=1, epoch=0); g = lambda: k.a", "k.epoch = 5"),
         ("k = np.ones((1, 2)); g = lambda: len(k) * k.shape[1] / k.size", "k[:] = 5"),
+        ("k = np.ones((2, 1)); g = lambda: k[0].size", "k[:] = 5"),
+        (TABLE + "g = lambda: len(k.columns) - 2", "k.loc[0, 'a'] = 5"),
+        ("import sys; g = lambda: int(sys.modules.get('other') is None)", "import colorsys"),
         ("k = [1.0]; g = lambda: sum(k)", "k = [1.0]"),
         ("k = float('nan'); g = lambda: int(k != k)", "pass"),
         ("n = 0; def g():;  global n;  n += 1;  return 1", "n = 7"),
@@ -158,6 +180,9 @@ def test_what_decides_nothing_compiles_nothing(text, change):
         ("def g():;  from random import uniform;  return uniform(0, 1)", "random numbers"),
         ("g = lambda: np.random.default_rng().normal()", "other numbers each time"),
         ("start = time.perf_counter(); g = lambda: time.perf_counter() - start", "a clock"),
+        ("k = pd.Series(np.random.rand(10**5)); g = lambda: k.sample(9).sum()", "random numbers"),
+        ("from datetime import datetime as d; g = lambda: d.now().microsecond", "a clock"),
+        ("k = []; def g():;  k.append(1);  return len(k)", "reads and changes k"),
         ("steps = itertools.count(); g = lambda: next(steps)", "an iterator"),
         ("n = 0; def g():;  global n;  n += 1;  return n", "reads and changes n"),
     ],
@@ -188,6 +213,48 @@ def test_what_only_looks_random_is_compiled(text):
     first, traces = compiled(ONE), len(names["traces"])
     np.random.rand()
     assert compiled(ONE) == first and len(names["traces"]) == traces
+
+
+def test_a_tensor_that_is_kept_for_the_next_call():
+    text = "total = 0; def f(x):;  global total;  total = total + x;  return total"
+    compiled = gingham.jit(program(text)["f"])
+    with pytest.warns(UserWarning, match="reads and changes total"):
+        assert [compiled(ONE) for _ in range(3)] == [1, 2, 3]
+
+
+@pytest.mark.filterwarnings("ignore:.*not compiled")
+@pytest.mark.parametrize("wrap", [lambda f: f, gingham.jit])
+@pytest.mark.parametrize(
+    "loop",
+    [
+        "keras.ops.map(lambda row: row + g(), x)",
+        "keras.ops.vectorized_map(lambda row: row + g(), x)",
+        "keras.ops.scan(lambda c, row: (c, row + g()), 0, x, reverse=True)[1][::-1]",
+        "keras.ops.fori_loop(0, 3, lambda i, a: a + g() * keras.ops.one_hot(i, 3), x)",
+    ],
+)
+def test_a_loops_python_gives_each_turn_its_own_number(loop, wrap):
+    counting = "n = 0; def g():;  global n;  n += 1;  return n"
+    counted, drawn = [
+        wrap(program(f"{text}; f = lambda x: {loop}")["f"])
+        for text in (counting, "g = random.random")
+    ]
+    with pytest.warns(UserWarning, match="turn by turn"):
+        assert counted(np.zeros(3, "float32")).tolist() == [1, 2, 3]
+        assert len(set(drawn(np.zeros(3, "float32")).tolist())) == 3
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_column_of_a_table_and_a_librarys_flags():
+    config = "from absl import flags; c = flags.FlagValues(); "
+    config += "flags.DEFINE_integer('by', 1, '', flag_values=c); c(['']); "
+    names = program(TABLE + config + "f = lambda x: x * k.a.sum() * c.by")
+    compiled = gingham.jit(names["f"])
+    assert compiled(ONE) == 1
+    names["k"].loc[0, "b"] = 5
+    assert compiled(ONE) == 1 and not compiled.versions.changes
+    names["c"].by = 3
+    assert compiled(ONE) == 3
 
 
 def test_a_draw_in_a_later_signature_only():

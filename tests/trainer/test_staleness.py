@@ -263,3 +263,33 @@ def test_scratch_attributes_and_eager_calls_compile_nothing():
             model(X[:1])
     assert not model.predict_function.programs.changes
     assert not model.predict_function.programs.current()._compiled.versions.changes
+
+
+def test_a_layer_that_keeps_a_tensor_from_batch_to_batch():
+    class Total(keras.layers.Layer):
+        total = 0.0
+
+        def call(self, x):
+            self.total = self.total + keras.ops.sum(x)
+            return x * self.total
+
+        def compute_output_shape(self, shape):
+            return shape
+
+    model = keras.Sequential([keras.Input((1,)), Total()])
+    with pytest.warns(UserWarning, match="reads and changes Total.total"):
+        found = model.predict(np.ones((3, 1)), batch_size=1, verbose=0)
+    assert found.ravel().tolist() == [1, 2, 3]
+
+
+@pytest.mark.filterwarnings("ignore:.*not compiled")
+def test_a_cell_draws_numpys_numbers_at_each_time():
+    class Noisy(keras.layers.Layer):
+        state_size, rng = 1, np.random.default_rng(0)
+
+        def call(self, x, states):
+            return x * self.rng.random(), states
+
+    model = keras.Sequential([keras.Input((5, 1)), keras.layers.RNN(Noisy(), True)])
+    with pytest.warns(UserWarning, match="turn by turn"):
+        assert len(np.unique(model.predict(np.ones((1, 5, 1)), verbose=0))) == 5

@@ -30,6 +30,7 @@ from gingham.ops.elementwise import select
 from gingham.ops.node import next_serial
 from gingham.tensor import timing, trees
 from gingham.tensor.changes import Effects, Readings, Tracked
+from gingham.tensor.changes.places import Place
 from gingham.tensor.checks import Checks, armed
 from gingham.tensor.context import context
 from gingham.tensor.evaluation import close_over
@@ -288,7 +289,11 @@ class Jitted:
             traced, _, effects = attempt()
             first.rewind(traced.writes)
         if effects:
-            again, _, repeated = attempt()
+            try:
+                again, _, repeated = attempt()
+            except TracingError:  # Such as for a tensor that the first trace left behind.
+                _refuse_changes(effects.given_tensors)
+                raise
             _require_pure(effects, repeated, _are_alike(traced, again))
             traced = again
         return traced
@@ -350,21 +355,25 @@ def _are_alike(one: Traced, other: Traced) -> bool:
     )
 
 
-def _require_pure(first: Effects, second: Effects, are_alike: bool) -> None:
-    """Judge two traces in a row. What only the first did was setting up."""
-    if changed := [first.changed[key] for key in first.changed.keys() & second.changed.keys()]:
-        for place in changed:
-            place.put_back()
+def _refuse_changes(changed: Sequence[Place]) -> None:
+    for place in changed:
+        place.put_back()
+    if changed:
         raise ImpureError(
             f"Each time that it runs, its Python reads and changes {changed[0].name}. Keep that "
             "in a keras.Variable."
         )
+
+
+def _require_pure(first: Effects, second: Effects, are_alike: bool) -> None:
+    """Judge two traces in a row. What only the first did was setting up."""
+    _refuse_changes([first.changed[key] for key in first.changed.keys() & second.changed.keys()])
     if first.has_drawn and second.has_drawn:
         raise ImpureError(
             "It draws random numbers from NumPy or Python, which a compiled function would draw "
             "only once. Use keras.random, with a keras.random.SeedGenerator."
         )
-    if not are_alike and not first.changed and not first.has_drawn:
+    if not (are_alike or first.changed or first.given_tensors or first.has_drawn):
         raise ImpureError(
             "Its Python gives other numbers each time that it runs, as a clock, an iterator or a "
             "new random generator does. Pass those as arguments, or use keras.random."

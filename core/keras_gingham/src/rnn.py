@@ -6,15 +6,19 @@ after it, so LSTM and GRU need no code of their own.
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 from keras.src import tree
 
+from gingham import tensor
 from gingham.errors import ShapeError
 from gingham.tensor import Tensor, arithmetic
 from keras_gingham.src.ops import numpy
 from keras_gingham.src.ops.core import convert_to_tensor, scan
+from keras_gingham.src.ops.core.stateless import carrying_assignments
+from keras_gingham.src.ops.core.turns import unrolled_scan
 
 Step = Callable[[Any, Any], tuple[Any, Any]]
 
@@ -67,7 +71,7 @@ def rnn(
         return following, [output if state is None else following[state] for output, state in pairs]
 
     first = [convert_to_tensor(state) for state in tree.flatten(initial_states)]
-    loop = _unrolled_scan if unroll else scan
+    loop = unrolled_scan if unroll else _stock_scan if _is_stock(step_function) else scan
     states, stacks = loop(step, first, (sequences, mask), reverse=go_backwards)
 
     lasts, outputs = [], []
@@ -88,6 +92,17 @@ def rnn(
     )
 
 
+_stock_scan = carrying_assignments()(tensor.scan)  # With no search of the body's Python.
+
+
+def _is_stock(step_function: Any) -> bool:
+    """Whether it is the step of a layer of Keras's, with cells of Keras's."""
+    is_function = inspect.isfunction(step_function)
+    layer: Any = is_function and inspect.getclosurevars(step_function).nonlocals.get("self")
+    layers = layer._flatten_layers() if hasattr(layer, "_flatten_layers") else [step_function]
+    return all(type(each).__module__.startswith("keras.") for each in layers)
+
+
 def _unless_masked(mask: Tensor | None, new: Tensor, old: Any) -> Tensor:
     if mask is None:
         return new
@@ -100,16 +115,6 @@ def _held_while_masked(stack: Tensor, mask: Tensor, reverse: bool) -> Tensor:
         return held, held
 
     return scan(hold, numpy.zeros_like(stack[0]), (mask, stack), reverse=reverse)[1]
-
-
-def _unrolled_scan(step: Step, carry: Any, sequences: Any, reverse: bool) -> tuple[Any, Any]:
-    """As `scan`, but calls `step` for every time, so that it may have Python side effects."""
-    leaves, made = tree.flatten(sequences), {}
-    for time in range(len(leaves[0]))[:: -1 if reverse else 1]:
-        now = [None if leaf is None else leaf[time] for leaf in leaves]
-        carry, made[time] = step(carry, tree.pack_sequence_as(sequences, now))
-    in_time = [made[time] for time in sorted(made)]
-    return carry, [numpy.stack(list(column)) for column in zip(*in_time, strict=True)]
 
 
 def _use_the_cell(*args: Any, **kwargs: Any) -> NoReturn:

@@ -6,7 +6,23 @@ keeps a snapshot of its value. `Tracked` tests them before every use of what was
 """
 
 from gingham.tensor.changes.libraries import watch
-from gingham.tensor.changes.readings import Readings, Tracked, follow, note_edit, note_read
+from gingham.tensor.changes.readings import (
+    Readings,
+    Tracked,
+    effects_of,
+    follow,
+    note_edit,
+    note_read,
+)
 from gingham.tensor.changes.search import Effects
 
-__all__ = ["Effects", "Readings", "Tracked", "follow", "note_edit", "note_read", "watch"]
+__all__ = [
+    "Effects",
+    "Readings",
+    "Tracked",
+    "effects_of",
+    "follow",
+    "note_edit",
+    "note_read",
+    "watch",
+]

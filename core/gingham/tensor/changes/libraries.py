@@ -6,19 +6,25 @@ import argparse
 import dataclasses
 import functools
 import io
+import os
+import random
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any
 
+import numpy as np
+
 from gingham.errors import OWN_PACKAGES
 
 # Their objects and globals hold no settings of the user's, but caches and handles.
 _CLOSED = frozenset(
-    {*sys.stdlib_module_names - {"__main__"}, *OWN_PACKAGES, "numpy", "scipy", "pandas", "sklearn"}
+    {*sys.stdlib_module_names - {"__main__"}, *OWN_PACKAGES, "numpy", "pandas"}
     | {"jax", "jaxlib", "tensorflow", "torch", "matplotlib", "PIL", "h5py", "rich", "tqdm"}
 )
-_LIBRARIES = _CLOSED | {"keras_hub"}  # Whose samplers, like any other object, are looked into.
+# The samplers, scalers and matrices of these are looked into, like any other object.
+_LIBRARIES = _CLOSED | {"keras_hub", "scipy", "sklearn"}
+_DRAWING = ("pandas", "scipy", "sklearn")  # From NumPy's shared generator, unless given a seed.
 # These may give something else each time, with no state that we can read.
 _UNPREDICTABLE = tuple(
     f"{name}."
@@ -60,7 +66,6 @@ def package_of(module: Any) -> str:
     return str(module).partition(".")[0]
 
 
-@functools.cache
 def is_users(module: Any) -> bool:
     """Whether the code of the module with this name is searched."""
     return package_of(module) not in _LIBRARIES
@@ -69,19 +74,29 @@ def is_users(module: Any) -> bool:
 def holds_settings(kind: type) -> bool:
     """Whether the attributes of such objects are followed, though no front end has asked."""
     is_open = package_of(kind.__module__) not in _CLOSED
-    is_config = issubclass(kind, Mapping | argparse.Namespace)
+    is_config = issubclass(kind, Mapping | argparse.Namespace) and not issubclass(kind, dict)
     is_config |= kind.__module__ == "types" and dataclasses.is_dataclass(kind)  # `make_dataclass`.
     return (is_open or is_config) and not issubclass(kind, watched.kinds)
 
 
+def _module_of(value: Any) -> Any:
+    if issubclass(kind := type(value), ModuleType):
+        return value.__name__
+    return (
+        value if issubclass(kind, type | FunctionType | BuiltinFunctionType) else kind
+    ).__module__
+
+
 def is_unpredictable(value: Any) -> bool:
-    kind = type(value)
-    if issubclass(kind, ModuleType):
-        return f"{value.__name__}.".startswith(_UNPREDICTABLE)
-    if issubclass(kind, type | FunctionType | BuiltinFunctionType):
-        return f"{value.__module__}.".startswith(_UNPREDICTABLE)
-    is_stream = issubclass(kind, Iterator) and not issubclass(kind, io.IOBase)
-    return is_stream or f"{kind.__module__}.".startswith(_UNPREDICTABLE)
+    is_stream = issubclass(type(value), Iterator) and not issubclass(type(value), io.IOBase)
+    return is_stream or value is os.urandom or f"{_module_of(value)}.".startswith(_UNPREDICTABLE)
+
+
+def state_behind(value: Any) -> Any:
+    """Return the shared object that a library's code uses unasked, or a method of it, or None."""
+    if value is np.random or package_of(_module_of(value)) in _DRAWING:
+        return np.random.rand
+    return random.random if value is random else os.environ if value is os.getenv else None
 
 
 def namespace_of(owner: Any) -> dict[str, Any] | None:

@@ -57,11 +57,15 @@ class Place:
         return holds
 
     def put_back(self) -> None:
-        """Undo the assignment of a new number."""
-        if isinstance(self.kept, int | float) and isinstance(self.holder, CellType):
-            self.holder.cell_contents = self.kept
-        elif isinstance(self.kept, int | float) and isinstance(self.holder, dict | list):
-            self.holder[self.route[-1]] = self.kept
+        """Undo an assignment."""
+        holder, key = self.holder, self.route[-1]
+        if self.value is MISSING:
+            if isinstance(holder, dict):
+                holder.pop(key, None)
+        elif isinstance(holder, CellType):
+            holder.cell_contents = self.value
+        elif isinstance(holder, dict | list) and key is not len:
+            holder[key] = self.value
 
     def part(self, suffix: str, key: Any, take: Callable[[Any], Any]) -> Place:
         """Return the place of `take(value)`, whichever container is here at the time."""

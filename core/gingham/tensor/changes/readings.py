@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from typing import Any, Generic, TypeVar
 
@@ -42,6 +42,25 @@ def note_edit(owner: Any, name: str, may_be_scratch: bool = False) -> None:
             search.ignore(owner, name)
 
 
+@contextlib.contextmanager
+def _searching(findings: Findings, roots: Iterable[Any], is_deep: bool = True) -> Iterator[Effects]:
+    search = Search(findings, is_deep)
+    token = _search.set(search)
+    try:
+        with reports.listening(search.hear) as listen_to:
+            search.begin(listen_to, roots)
+            yield search.effects
+    finally:
+        _search.reset(token)
+        search.end()
+
+
+def effects_of(function: Callable[..., Any], *arguments: Any) -> tuple[Any, Effects]:
+    """Call a function, and return its result and what else its Python did."""
+    with _searching(Findings(), [function]) as effects:
+        return function(*arguments), effects
+
+
 class Readings:
     """All that some traces have read."""
 
@@ -66,15 +85,10 @@ class Readings:
 
         Unless it `is_deep`, that is the attributes of watched classes, and not where they lead.
         """
-        search = Search(self._findings, is_deep)
-        token = _search.set(search)
         try:
-            with reports.listening(search.hear) as listen_to:
-                search.begin(listen_to, roots)
-                yield search.effects
+            with _searching(self._findings, roots, is_deep) as effects:
+                yield effects
         finally:
-            _search.reset(token)
-            search.end()
             before, places = self._usual.nbytes, self._findings.places.values()
             self._usual, self._thorough = Poll(places), Poll(places, announced_too=True)
             if before < _BYTES_BEFORE_WARNING <= self._usual.nbytes:

@@ -8,9 +8,17 @@ import random
 import sys
 import threading
 import weakref
+from collections import deque
 from collections.abc import Callable, Collection, Hashable, Iterable
 from dataclasses import dataclass, field
-from types import FrameType, FunctionType, MemberDescriptorType, ModuleType, SimpleNamespace
+from types import (
+    CodeType,
+    FrameType,
+    FunctionType,
+    MemberDescriptorType,
+    ModuleType,
+    SimpleNamespace,
+)
 from typing import Any
 
 import numpy as np
@@ -19,12 +27,11 @@ from gingham.tensor.changes import libraries, places
 from gingham.tensor.changes.bytecode import WHOLE, Path, Step, uses_of
 from gingham.tensor.changes.libraries import is_users, namespace_of, watched
 from gingham.tensor.changes.places import MISSING, Place
-from gingham.tensor.changes.snapshots import holds_numbers, items_of, snapshot
+from gingham.tensor.changes.snapshots import holds_numbers, is_table, items_of, snapshot
 
 _GENERATORS = (np.random.RandomState, np.random.Generator, random.Random)
-_SHARED_GENERATORS = {random: random.random, np.random: np.random.rand}  # By a method of each.
-_MEASURES = ("shape", "ndim", "size", "dtype")
-_ADDERS = ("append", "appendleft", "extend", "add")
+_MEASURES = ("shape", "ndim", "size", "dtype", "columns")
+_ADDERS = [("attribute", name) for name in ("append", "appendleft", "extend", "add")]
 
 
 @dataclass
@@ -43,11 +50,18 @@ class Effects:
     """What the user's code did in a trace, and would do again in each call if it ran."""
 
     changed: dict[Hashable, Place] = field(default_factory=dict)
+    given_tensors: list[Place] = field(default_factory=list)  # As scratch, or for the next call.
     has_drawn: bool = False  # Random numbers.
     may_vary: bool = False  # It names a clock, an iterator or the like.
 
     def __bool__(self) -> bool:
-        return bool(self.changed) or self.has_drawn or self.may_vary
+        return bool(self.changed or self.given_tensors) or self.has_drawn or self.may_vary
+
+    def undo(self) -> None:
+        """Take back the counts and tensors of a trace that is dropped, but not what it set up."""
+        counts = [each for each in self.changed.values() if type(each.value) in (int, float)]
+        for place in (*counts, *self.given_tensors):
+            place.put_back()
 
 
 class Search:
@@ -76,10 +90,10 @@ class Search:
             del found.places[key]
             if place.is_users and not _is_traced(place.now()):
                 effects.changed[key] = place
-        if names := {
-            place.route[1] for place in changed.values()
-        }:  # The next trace reads them anew.
-            for _, heard in found.heard.values():
+            elif place.is_users and place.now() is not place.value:
+                effects.given_tensors.append(place)
+        if names := {place.route[1] for place in changed.values()}:
+            for _, heard in found.heard.values():  # The next trace reads them anew.
                 heard -= names
 
     def _forget_temporaries(self) -> None:
@@ -131,8 +145,9 @@ class Search:
         """Return whether other readers of it can add nothing."""
         kind, by_user = type(owner), is_users(reader.f_globals.get("__name__"))
         label, namespace = f"{kind.__name__}.{name}", namespace_of(owner)
-        if name == "__dict__" and by_user and not issubclass(kind, watched.kinds):
-            self._read(places.attribute(label, owner, name), WHOLE, by_user)
+        is_read_whole = name == "__reduce_ex__" or (name == "__dict__" and by_user)  # Or copied.
+        if is_read_whole and not issubclass(kind, watched.kinds):
+            self._read(places.attribute(label, owner, "__dict__"), WHOLE, by_user)
         if name in watched.bookkeeping and (name.startswith("_") or not by_user):
             return True
         self._meet_special_methods(kind)
@@ -161,10 +176,10 @@ class Search:
         """Depend on the parts of a place's value that `paths` lead to, and return the value."""
         value = place.now()
         for path in () if _is_traced(value) else paths:
-            if path and path[0][1] in _ADDERS and isinstance(value, Collection):
+            if path and path[0] in _ADDERS and isinstance(value, list | set | deque):
                 continue
             if path and (part := _part_of_container(place, value, path[0])):
-                self._read(part, [() if holds_numbers(value) else path[1:]], by_user)
+                self._read(part, [path[1:]], by_user)
                 continue
             part = self._part_of_namespace(place.name, value, path[0]) if path else None
             if (key := (place.route, part is None, by_user)) not in self._found.places:
@@ -179,10 +194,13 @@ class Search:
         if kind == "attribute" and isinstance(value, ModuleType):
             self._meet_source(value)
             return places.entry(f"{name}.{key}", vars(value), key)
-        declarers = value.__mro__ if kind == "attribute" and isinstance(value, type) else ()
-        return next(
-            (places.entry(f"{name}.{key}", x, key) for x in declarers if key in vars(x)), None
-        )
+        if kind == "attribute" and isinstance(value, type):
+            self._meet_source(value)
+            self._meet_special_methods(value)
+            return _in_class(name, value, key)
+        if kind == "attribute" and type(value) is FunctionType and key in vars(value):
+            return places.entry(f"{name}.{key}", vars(value), key)
+        return None
 
     def _meet(self, value: Any) -> None:
         """Follow an object that is no number and no container."""
@@ -201,12 +219,11 @@ class Search:
                 snapshot(libraries.wrapped_by(value), self._waiting.append)
 
     def _meet_source(self, value: Any) -> None:
+        self._waiting.append(libraries.state_behind(value))
         if libraries.is_unpredictable(value):
             self.effects.may_vary, self._found.roots[id(value)] = True, value
             if isinstance(value, _GENERATORS) and not isinstance(value, random.SystemRandom):
                 self._generators.append((value, pickle.dumps(value)))
-            elif isinstance(value, ModuleType):
-                self._waiting.append(_SHARED_GENERATORS.get(value))
 
     def _meet_function(self, function: Any) -> None:
         cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
@@ -246,12 +263,35 @@ class Search:
             self._listen_to(kind)
 
     def _meet_special_methods(self, kind: type) -> None:
-        """Python calls these without reading them from the instance."""
+        """No instance reports these, nor what a method reads from `cls` or `type(self)`."""
         if (kind,) not in self._met:
             self._met[(kind,)] = None
             for each in filter(lambda each: is_users(each.__module__), kind.__mro__):
                 special = [x for name, x in vars(each).items() if _is_special(name)]
                 self._waiting += [x for x in special if type(x) is FunctionType]
+                for uses in map(uses_of, filter(_names_its_class, _methods_of(each))):
+                    for name, paths in uses.attributes.items():
+                        place = _in_class(kind.__name__, kind, name)
+                        if place and is_users(place.holder.__module__) and not _is_special(name):
+                            self._read(place, paths, by_user=True)
+
+
+def _in_class(name: str, kind: type, key: str) -> Place | None:
+    return next(
+        (places.entry(f"{name}.{key}", x, key) for x in kind.__mro__ if key in vars(x)), None
+    )
+
+
+def _methods_of(kind: type) -> list[CodeType]:
+    """Return the code of all but the constructor, which has run already."""
+    wrappers = {classmethod: "__func__", property: "fget"}
+    values = [x for name, x in vars(kind).items() if name not in ("__init__", "__new__")]
+    functions = [getattr(x, wrappers[type(x)]) if type(x) in wrappers else x for x in values]
+    return [each.__code__ for each in functions if type(each) is FunctionType]
+
+
+def _names_its_class(code: CodeType) -> bool:
+    return code.co_varnames[:1] == ("cls",) or not {"type", "__class__"}.isdisjoint(code.co_names)
 
 
 def _part_of_container(place: Place, value: Any, step: Step) -> Place | None:
@@ -259,15 +299,13 @@ def _part_of_container(place: Place, value: Any, step: Step) -> Place | None:
     kind, key = step
     if kind == "length" and (holds_numbers(value) or isinstance(value, list | dict | set)):
         return place.part("'s length", len, len)
-    is_item = (
-        key in value
-        if isinstance(value, dict)
-        else isinstance(value, list | tuple) and type(key) is int
-    )
-    if kind == "item" and is_item:
+    is_column = is_table(value) and value.ndim == 2 and key in value
+    is_position = isinstance(value, list | tuple | np.ndarray) and type(key) is int
+    if kind == "item" and (is_column or is_position or (isinstance(value, dict) and key in value)):
         return place.part(f"[{key!r}]", key, operator.itemgetter(key))
-    is_measure = holds_numbers(value) and key in _MEASURES
-    if kind == "attribute" and (is_measure or isinstance(value, SimpleNamespace | threading.local)):
+    is_part = holds_numbers(value) and key in _MEASURES
+    is_part |= is_column and not hasattr(type(value), str(key))
+    if kind == "attribute" and (is_part or isinstance(value, SimpleNamespace | threading.local)):
         return place.part(f".{key}", key, operator.attrgetter(key))
     return None
 

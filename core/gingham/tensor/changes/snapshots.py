@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import array
+import copy
 import itertools
 import operator
+import sys
 from collections import deque
 from collections.abc import Callable, Collection, Sequence
 from types import SimpleNamespace
@@ -15,7 +17,7 @@ import numpy as np
 PLAIN = (bool, int, float, complex, str, bytes, type(None), np.number, np.bool_)
 _NESTS = (list, tuple, dict, set, deque, SimpleNamespace)
 _BUFFERS = (np.ndarray, bytearray, array.array)
-_DEEPEST = 8  # Of containers in containers, which may also hold themselves.
+_DEEPEST = 8  # Of containers in containers.
 
 
 class Copy:
@@ -36,15 +38,17 @@ def is_same(kept: Any, value: Any) -> bool:
     return kept is value or (isinstance(kept, PLAIN) and isinstance(value, PLAIN) and kept == value)
 
 
-def snapshot(value: Any, meet: Callable[[Any], None], depth: int = _DEEPEST) -> Any:
+def snapshot(value: Any, meet: Callable[[Any], None], within: tuple[int, ...] = ()) -> Any:
     """Return what `is_same` needs, and call `meet` on each other object inside `value`."""
-    if isinstance(value, PLAIN):
+    if isinstance(value, PLAIN) or value is sys.modules:  # Which leads to all that there is.
         return value
+    if type(value) not in (*_NESTS, *_BUFFERS):  # A subclass too may have attributes and code.
+        meet(value)
     if holds_numbers(value):
-        return _Numbers(value)
-    if isinstance(value, _NESTS) and depth:
-        return _Nest(value, [snapshot(item, meet, depth - 1) for item in items_of(value)])
-    meet(value)
+        return _Table(value) if is_table(value) else _Numbers(value)
+    if isinstance(value, _NESTS) and len(within) < _DEEPEST and id(value) not in within:
+        within += (id(value),)
+        return _Nest(value, [snapshot(item, meet, within) for item in items_of(value)])
     return value
 
 
@@ -84,9 +88,21 @@ class _Nest(Copy):
         return all(map(is_same, self._mutable, itertools.compress(items, self._may_change)))
 
 
+def is_table(value: Any) -> bool:
+    kinds = ("DataFrame", "Series", "Index")
+    return isinstance(value, tuple([getattr(sys.modules.get("pandas"), x, ()) for x in kinds]))
+
+
 def holds_numbers(value: Any) -> bool:
-    is_table = type(value).__module__.startswith("pandas") and hasattr(value, "to_numpy")
-    return is_table or isinstance(value, _BUFFERS)
+    return isinstance(value, _BUFFERS) or is_table(value)
+
+
+class _Table(Copy):
+    def __init__(self, value: Any) -> None:
+        self.value, self._copy, self.nbytes = value, copy.deepcopy(value), 8 * value.size
+
+    def matches(self, value: Any) -> bool:
+        return type(value) is type(self._copy) and self._copy.equals(value)
 
 
 def _contents(value: Any) -> tuple[Any, Any]:
@@ -103,4 +119,4 @@ class _Numbers(Copy):
         self.nbytes = len(self._bits)
 
     def matches(self, value: Any) -> bool:
-        return holds_numbers(value) and (self._form, self._bits) == _contents(value)
+        return isinstance(value, _BUFFERS) and (self._form, self._bits) == _contents(value)

@@ -160,8 +160,10 @@ class Rehearsals:
         readings, known = self._known.current()
 
         def rehearse() -> ids.Limits:
-            with readings.recording(is_deep=False):
-                return ids.limits_by_rehearsal(self._model, step, batch)
+            with readings.recording(is_deep=False) as effects:
+                limits = ids.limits_by_rehearsal(self._model, step, batch)
+            effects.undo()
+            return limits
 
         return known.get(key, rehearse)
 

@@ -13,6 +13,7 @@ from gingham import ops, tensor
 from gingham.errors import ShapeError
 from gingham.tensor import Tensor, apply, arithmetic, as_tensor, trees
 from gingham.tensor.context import context
+from keras_gingham.src.ops.core import turns
 from keras_gingham.src.ops.core.stateless import carrying_assignments
 from keras_gingham.src.ops.core.tensors import convert_to_tensor
 
@@ -43,7 +44,7 @@ def scan(
         raise ValueError(f"`unroll` must be an positive integer or boolean. Received: {unroll=}")
     if xs is None and length is None:
         raise ValueError("Got no `xs` to scan over and `length` not provided.")
-    return tensor.scan(f, init, xs, length, reverse)
+    return turns.scan(f, init, xs, length, reverse)
 
 
 def map(f: Callable[[Any], Any], xs: Any) -> Any:
@@ -60,7 +61,12 @@ def vectorized_map(function: Callable[[Any], Any], elements: Any) -> Any:
             "All elements passed to `vectorized_map` must have the same batch size, but their "
             f"shapes are {shapes}."
         )
-    return tensor.vmap(function)(trees.unflatten(structure, stacks))
+    rows = trees.unflatten(structure, stacks)
+    return turns.traced_or_unrolled(
+        lambda body: tensor.vmap(body)(rows),
+        lambda body: turns.unrolled_scan(lambda _, row: (None, body(row)), None, rows)[1],
+        function,
+    )
 
 
 @carrying_assignments()
@@ -111,9 +117,8 @@ def fori_loop(lower: Any, upper: Any, body_fun: Callable[[Any, Any], Any], init_
     if lower.traced_by or upper.traced_by:
         return tensor.while_loop(lambda carry: carry[0] < upper, advance, (lower, init_val))[1]
     steps = max(int(upper) - int(lower), 0)
-    return tensor.scan(lambda carry, _: (advance(carry), None), (lower, init_val), None, steps)[0][
-        1
-    ]
+    last, _ = turns.scan(lambda carry, _: (advance(carry), None), (lower, init_val), None, steps)
+    return last[1]
 
 
 def associative_scan(
