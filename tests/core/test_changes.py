@@ -67,6 +67,7 @@ CHANGES = [
     ("k = argparse.Namespace(a=1); f = lambda x: x * vars(k)['a']", "k.a = 3"),
     ("k = types.SimpleNamespace(a=1); f = lambda x: x * k.a", "k.a = 3"),
     ("k = dataclasses.make_dataclass('K', ['a'], slots=True)(1); f = lambda x: x * k.a", "k.a = 3"),
+    ("@dataclasses.dataclass; class K: a: int = 1; k = K(); f = lambda x: x * k.a", "k.a = 3"),
     ("k = keras.utils.Config(a=1); f = lambda x: x * k.a", "k.a = 3"),
     ("k = keras.callbacks.Callback(); k.a = 1; f = lambda x: x * k.a", "k.a = 3"),
     ("import threading; k = threading.local(); k.a = 1; f = lambda x: x * k.a", "k.a = 3"),

@@ -226,6 +226,8 @@ class Search:
                 self._generators.append((value, pickle.dumps(value)))
 
     def _meet_function(self, function: Any) -> None:
+        if function.__name__ == "__annotate__":  # Python 3.14 makes it, from type annotations.
+            return
         cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
         held = [places.attribute(name, cell, "cell_contents") for name, cell in cells]
         if not is_users(function.__globals__.get("__name__")):  # It may wrap a function that is.
