@@ -5,6 +5,7 @@ The first run downloads the model (270 MB).
 """
 
 import argparse
+import random
 import subprocess
 import sys
 
@@ -37,12 +38,16 @@ FACTS = {
 
 def examples(model):
     """Return inputs, the tokens that follow them, and weights that count only the answers."""
+    turns = [
+        [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
+        for answer, questions in FACTS.items()
+        for question in questions
+    ]
     tokenizer, rows = model.preprocessor.tokenizer, []
-    for answer, questions in FACTS.items():
-        for question in questions:
-            messages = [SYSTEM, {"role": "user", "content": question}]
-            prompt = keras_gingham.stream(model, messages).prompt_ids  # As the chat lays it out.
-            rows.append((prompt, [*tokenizer.tokenize(answer), tokenizer.end_token_id]))
+    for index, (question, answer) in enumerate(turns):
+        earlier = random.choice(turns) if index % 3 else []  # Or it would only know first turns.
+        prompt = keras_gingham.stream(model, [SYSTEM, *earlier, question]).prompt_ids
+        rows.append((prompt, [*tokenizer.tokenize(answer["content"]), tokenizer.end_token_id]))
     tokens = keras.utils.pad_sequences([a + b for a, b in rows], padding="post", value=-1)
     counted = (tokens >= 0) & (np.arange(tokens.shape[1]) >= [[len(a)] for a, _ in rows])
     inputs = {"token_ids": tokens[:, :-1].clip(0), "padding_mask": tokens[:, :-1] >= 0}
@@ -52,7 +57,7 @@ def examples(model):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--preset", default="hf://HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--epochs", type=int, default=8)
+    parser.add_argument("--epochs", type=int, default=10)
     parser.add_argument("--save", default="loom_cafe", metavar="FOLDER")
     args = parser.parse_args()
 
