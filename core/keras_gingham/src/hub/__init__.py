@@ -4,6 +4,7 @@ These modules load while Keras does, so they use Keras and import KerasHub only 
 """
 
 import functools
+from typing import Any
 
 from keras_gingham.src import patches
 from keras_gingham.src.hub import (
@@ -20,7 +21,7 @@ from keras_gingham.src.hub.imports import after_import, wrap_on_import
 
 
 def patch_on_import() -> None:
-    for patch, wrapper in {
+    wrappers: dict[patches.Patch, Any] = {
         patches.QUANTIZE: quantizing.quantize,
         patches.HUB_LOAD_TASK: loading.without_collections,
         patches.HUB_GENERATE: generating.generate,
@@ -40,7 +41,8 @@ def patch_on_import() -> None:
         patches.HUB_EXPORT_BACKBONE: exporting.export_backbone,
         patches.HUB_EXPORT_TOKENIZER: exporting.export_tokenizer,
         patches.HUB_INTERPOLATE: resizing.interpolate,
-    }.items():
+    }
+    for patch, wrapper in wrappers.items():
         wrap_on_import(patch, wrapper)
     after_import(
         "keras_hub.src.utils.transformers.export.hf_exporter",

@@ -74,7 +74,8 @@ def _own_weights(layer: Any) -> dict[str, Any]:
 def export_tokenizer(original: Callable[..., None], tokenizer: Any, path: str) -> None:
     original(tokenizer, path)
     Path(path, FILE_NAME).unlink(missing_ok=True)
-    facts, settings = published(tokenizer), dict(published(tokenizer).named_tokens)
+    facts = published(tokenizer)
+    settings: dict[str, Any] = dict(facts.named_tokens)
     if template := getattr(tokenizer, "chat_template", None):
         settings["chat_template"] = template
     if facts.splitting:

@@ -85,7 +85,7 @@ def _id_of(tokenizer: Any, token: str) -> int | None:
 def stop_ids(tokenizer: Any) -> list[int]:
     ends = [getattr(tokenizer, f"{name}_id", None) for name in ("end_token", "end_token2")]
     ends += [_id_of(tokenizer, token) for token in _TURN_ENDS]
-    return sorted({*ends, *published(tokenizer).stop_ids} - {None})
+    return sorted({each for each in (*ends, *published(tokenizer).stop_ids) if each is not None})
 
 
 def _tokenized(tokenizer: Any, text: str) -> list[int]:
