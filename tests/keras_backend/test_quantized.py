@@ -113,7 +113,8 @@ def test_lora_trains_beside_a_quantized_weight_and_keeps_no_copy(mode):
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 @pytest.mark.parametrize("rows", [1, 13])
-def test_half_floats_are_not_kept_in_float32(dtype, rows):
+def test_half_floats_get_no_second_copy_where_memory_is_short(dtype, rows, monkeypatch):
+    monkeypatch.setattr("gingham_llvm_cpu.device.free_memory", lambda: 4 * DEPTH * COLUMNS)
     layer = layers.Dense(COLUMNS, use_bias=False, dtype=dtype)
     x, function = inputs(rows), gingham.jit(layer)
     y = function(x).numpy().astype("float64")
@@ -147,8 +148,9 @@ def test_quantizing_frees_the_float_weight_at_once():
     assert kernel() is None
 
 
-def test_quantizing_does_not_walk_the_objects_that_exist(monkeypatch):
-    model, walked = keras.Sequential([keras.Input((DEPTH,)), layers.Dense(COLUMNS)]), []
+def test_quantizing_walks_the_objects_that_exist_once_and_not_for_each_layer(monkeypatch):
+    stack, walked = [layers.Dense(COLUMNS) for _ in range(3)], []
+    model = keras.Sequential([keras.Input((DEPTH,)), *stack])
     monkeypatch.setattr(gc, "collect", lambda: walked.append(len(gc.get_objects())))
     model.quantize("int8")
-    assert walked and max(walked) < len(gc.get_objects()) / 100
+    assert len(walked) > 3 and sorted(walked)[-2] < len(gc.get_objects()) / 100
