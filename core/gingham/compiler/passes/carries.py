@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 from gingham import ops
 from gingham.compiler.lowered import strided
-from gingham.compiler.passes.rewrite import rewrite
 from gingham.ops import Graph, Node, views
 from gingham.ops.graph import ancestors, substitute
 from gingham.ops.node import parameter
+from gingham.ops.rewrite import rewrite
 
 
 class _Region(NamedTuple):

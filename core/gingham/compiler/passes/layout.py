@@ -11,9 +11,9 @@ from dataclasses import replace
 from typing import Any
 
 from gingham import ops
-from gingham.compiler.passes.rewrite import rewrite
 from gingham.library.resizing import Resize
 from gingham.ops import Fusion, Graph, Node, views
+from gingham.ops.rewrite import rewrite
 
 _REORDERING = (ops.Transpose, ops.Reshape, ops.Dot)
 

@@ -32,7 +32,6 @@ from gingham.compiler.passes.in_place import branch_in_place
 from gingham.compiler.passes.layout import sink_transposes
 from gingham.compiler.passes.loops import batch_products
 from gingham.compiler.passes.products import lower_dot
-from gingham.compiler.passes.rewrite import rewrite
 from gingham.compiler.passes.simplify import simplify, uniform
 from gingham.compiler.passes.stacks import joined_view
 from gingham.compiler.target import Target
@@ -46,6 +45,7 @@ from gingham.ops.inlined import Inlined
 from gingham.ops.node import Result
 from gingham.ops.pruning import prune
 from gingham.ops.reductions import accumulator
+from gingham.ops.rewrite import rewrite
 from gingham.ops.terms import SPARSE
 
 _SHORTEST_ROW = 16  # A vector. Beside shorter rows, a slot for each saves too little.

@@ -8,7 +8,6 @@ from functools import partial
 
 from gingham import dtypes, ops
 from gingham.compiler.passes.layout import sink_transposes
-from gingham.compiler.passes.rewrite import rewrite
 from gingham.errors import OnnxError
 from gingham.library.resizing import Resize
 from gingham.onnx.export.convolutions import convolution, with_bias
@@ -29,6 +28,7 @@ from gingham.ops.composites.rows import along
 from gingham.ops.elementwise import cast, select
 from gingham.ops.indexing import clamp_index
 from gingham.ops.node import Parameter, Result, constant
+from gingham.ops.rewrite import rewrite
 from gingham.tensor.storage import Stored
 
 ELEMENTWISE: dict[type[ops.Op], str] = {

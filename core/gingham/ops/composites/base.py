@@ -12,8 +12,9 @@ from gingham import dtypes
 from gingham.ops.autodiff import backpropagate
 from gingham.ops.control import HigherOrder
 from gingham.ops.elementwise import Gradients
-from gingham.ops.graph import Graph, ancestors
-from gingham.ops.node import Node, Op, Result, Spec, on_behalf_of, parameter
+from gingham.ops.graph import Graph
+from gingham.ops.node import Node, Op, Spec, parameter
+from gingham.ops.rewrite import rewrite
 from gingham.ops.views import Reshape
 
 
@@ -49,26 +50,13 @@ def _listed(value: Any) -> list[Any]:
 
 def decomposed(graph: Graph, is_kept: Callable[[Node], bool] = lambda node: False) -> Graph:
     """Replace composites by primitives, in loops and branches too, but for those `is_kept`."""
-    done = set(graph.inputs)
 
-    def settled(outputs: list[Node]) -> list[Node]:
-        copies: dict[Node, Any] = {}
-        for node in ancestors(outputs, done.__contains__):
-            inputs = () if node in done else tuple([copies[source] for source in node.inputs])
-            if node in done:
-                copies[node] = node
-            elif isinstance(node.op, Result) and isinstance(inputs[0], list):
-                copies[node] = inputs[0][node.op.index]
-            elif isinstance(node.op, Composite) and not is_kept(node):
-                parts = settled(_listed(on_behalf_of(node, node.op.decompose, *inputs)))
-                copies[node] = parts if node.has_several_results else parts[0]
-            else:
-                copies[node] = copy = node.with_inputs(inputs)
-                if isinstance(node.op, HigherOrder):
-                    copy.op = node.op.with_graphs(*[decomposed(g, is_kept) for g in node.op.graphs])
-                done.add(copy)
-        return [copies[node] for node in outputs]
+    def rule(node: Node) -> Node | list[Node] | None:
+        if isinstance(node.op, HigherOrder):  # The node is the rewriter's own copy.
+            node.op = node.op.with_graphs(*[decomposed(g, is_kept) for g in node.op.graphs])
+        is_replaced = isinstance(node.op, Composite) and not is_kept(node)
+        return node.op.decompose(*node.inputs) if is_replaced else None
 
     if not any(isinstance(node.op, Composite | HigherOrder) for node in graph.nodes):
         return graph
-    return Graph(graph.inputs, settled(list(graph.outputs)))
+    return rewrite(graph, rule)

@@ -40,7 +40,7 @@ _METHODS = {
 def _tables(old: int, new: int, filter_: Filter, dtype: DType) -> list[np.ndarray]:
     if filter_.method == "nearest":
         return [((2 * np.arange(new, dtype="int64") + 1) * old // (2 * new)).astype("int32")]
-    scale = np.asarray(new / old, dtype)[()]
+    scale = np.dtype(dtype).type(new / old)
     return filter_.tables(old, (np.arange(new, dtype=dtype) + 0.5) / scale - 0.5, scale)
 
 

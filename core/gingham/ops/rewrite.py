@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from gingham.ops import Graph, Node
-from gingham.ops.graph import ancestors
-from gingham.ops.node import Result, on_behalf_of
+from gingham.ops.graph import Graph, ancestors
+from gingham.ops.node import Node, Result, on_behalf_of
 
 Rule = Callable[[Node], Node | list[Node] | None]
 """Sees a node whose inputs are final. Returns what replaces it, or None to keep it."""
