@@ -17,6 +17,7 @@ import numpy as np
 import onnxruntime
 
 import gingham
+from gingham.profiling.stopwatch import repeated
 
 EXPORT = """
 import sys, gingham, numpy
@@ -65,16 +66,6 @@ def difference(ours: np.ndarray, theirs: np.ndarray) -> float:
     return np.abs(ours - theirs).max(initial=0) / np.abs(theirs).max(initial=1e-30)
 
 
-def seconds_of(call, budget: float) -> list[float]:
-    time.sleep(PAUSE)
-    times, end = [], time.perf_counter() + budget
-    while len(times) < 3 or time.perf_counter() < end:
-        start = time.perf_counter()
-        call()
-        times.append(time.perf_counter() - start)
-    return times
-
-
 def first_answer(runtime: str, path: Path, feed: Path) -> str:
     """A whole new process, with a warm cache. It reads its peak memory as Linux reports it."""
     start = time.perf_counter()
@@ -91,7 +82,8 @@ def compare(path: Path, given: argparse.Namespace, folder: Path) -> float:
     times = [[], []]
     for _ in range(ROUNDS):
         for own, call in zip(times, calls, strict=True):
-            own += seconds_of(call, given.seconds / ROUNDS)
+            time.sleep(PAUSE)
+            own += repeated(call, given.seconds / ROUNDS)
     ours, theirs = map(statistics.median, times)
     row = [
         path.stem,

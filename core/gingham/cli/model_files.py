@@ -17,6 +17,7 @@ import gingham
 from gingham import ops
 from gingham.cli import arithmetic, models, onnx_files, training
 from gingham.cli.models import Computation, ModelError, Sample
+from gingham.profiling.stopwatch import median_seconds, seconds
 
 _SAMPLED_VALUES = 4096  # Of each output, to compare answers by.
 _NEW_SHAPES = 5  # The first two are not counted: they compile the kernels that the rest share.
@@ -62,8 +63,7 @@ def measure(settings: dict[str, Any], backend: str) -> Iterator[dict[str, Any]]:
         "rows": next((len(each) for each in _arrays(x) if each.ndim), 1),
     }
     if settings["batches"]:
-        times = [_seconds(run, x) for _ in range(1 + settings["batches"])]
-        latency = statistics.median(times[1:])  # The second run may still be warming up.
+        latency = median_seconds(partial(run, x), runs=settings["batches"])
         report |= {"compile_seconds": max(0.0, first_seconds - latency), "latency_seconds": latency}
         report["new_shape_seconds"] = _on_new_shapes(run, make, sample)
         if is_ours:
@@ -81,12 +81,6 @@ def _arrays(nest: Any) -> list[np.ndarray]:
     return [] if nest is None else [np.asarray(nest)]
 
 
-def _seconds(run: Callable[[Any], Any], x: Any) -> float:
-    start = time.perf_counter()
-    run(x)
-    return time.perf_counter() - start
-
-
 def _on_new_shapes(
     run: Callable[[Any], Any], make: Callable[[Sample], Any], sample: Sample
 ) -> float | None:
@@ -101,7 +95,7 @@ def _on_new_shapes(
     for others in choices:
         if shapes(others[0]) != shapes(sample):
             try:
-                return statistics.median([_seconds(run, make(each)) for each in others][2:])
+                return statistics.median([seconds(partial(run, make(each))) for each in others][2:])
             except Exception:  # A model may refuse a size in any way, as an image network does.
                 continue
     return None

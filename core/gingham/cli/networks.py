@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import statistics
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from gingham.cli import arithmetic, models
+from gingham.profiling.stopwatch import median_seconds
 
 APPLICATIONS = {
     "densenet121": "DenseNet121",
@@ -63,12 +63,12 @@ def measure(settings: dict[str, Any]) -> Iterator[dict[str, Any]]:
         model.compile(keras.optimizers.SGD(1e-3), loss, auto_scale_loss=False)
         before = _sample_weights(keras, model)
 
-    def step() -> tuple[Any, float]:
-        start = time.perf_counter()
+    def step() -> np.ndarray:
         result = model.train_on_batch(x, y) if job.train else model.predict_on_batch(x)
-        return np.asarray(result, "float64"), time.perf_counter() - start
+        return np.asarray(result, "float64")
 
-    result, first_seconds = step()
+    start, result = time.perf_counter(), step()
+    first_seconds = time.perf_counter() - start
     if job.train:
         moves = [*map(np.subtract, _sample_weights(keras, model), before)]
         lengths = [float(np.linalg.norm(move)) for move in moves]
@@ -79,8 +79,7 @@ def measure(settings: dict[str, Any]) -> Iterator[dict[str, Any]]:
         answer = {"outputs": result[:CHECKED_ROWS].ravel().tolist()}
     report: dict[str, Any] = {"answer": answer}
     if job.batches:
-        step()  # Some backends tune themselves on the second run.
-        latency = statistics.median(step()[1] for _ in range(job.batches))
+        latency = median_seconds(step, runs=job.batches)
         report |= {"compile_seconds": max(0.0, first_seconds - latency), "latency_seconds": latency}
         if keras.backend.backend() == "gingham":
             # By convention: a product's two gradients each cost as much as it does.

@@ -36,7 +36,7 @@ def _pruned(graph: Graph, known: Plans) -> Graph:
             wanted.setdefault(node.inputs[0], set()).add(node.op.index)
         if isinstance(node.op, Scan | While | Case):
             if (key := (id(node.op), frozenset(wanted[node]))) not in known:
-                known[key] = node.op, _narrowed(node.op, wanted[node], known)
+                known[key] = node.op, _trimmed(node.op, wanted[node], known)
             plans[node] = known[key][1]
             live.update(node.inputs[index] for index in plans[node][1])
         else:
@@ -106,12 +106,12 @@ def _taking(body: Graph, inputs: Sequence[int]) -> Graph:
     return Graph([body.inputs[index] for index in inputs], body.outputs)
 
 
-def _narrowed(op: Scan | While | Case, wanted: set[int], known: Plans) -> Plan:
+def _trimmed(op: Scan | While | Case, wanted: set[int], known: Plans) -> Plan:
     if isinstance(op, Case):
         kept = [_keeping(branch, sorted(wanted), known) for branch in op.branches]
         inputs = sorted(set().union(*[needed for _, needed in kept]))
-        narrowed = Case(tuple([_taking(branch, inputs) for branch, _ in kept]))
-        return narrowed, [0, *[index + 1 for index in inputs]], sorted(wanted)
+        trimmed = Case(tuple([_taking(branch, inputs) for branch, _ in kept]))
+        return trimmed, [0, *[index + 1 for index in inputs]], sorted(wanted)
     wanted = wanted | {0} if isinstance(op, While) else wanted
     while True:  # A carry is needed if a needed output reads it.
         body, needed = _keeping(op.body, sorted(wanted), known)

@@ -26,7 +26,7 @@ from gingham.ops import Node, Spec, views
 from gingham.ops.elementwise import cast, select
 from gingham.ops.node import constant
 
-Rule = Callable[[Node], Node | None]
+_Translation = Callable[[Node], Node | None]
 
 
 def _number(node: Node) -> float:
@@ -34,7 +34,7 @@ def _number(node: Node) -> float:
     return node.op.value if isinstance(node.op, ops.Constant) else math.nan
 
 
-def _activation(type_: str, *names: str, **attributes: Any) -> Rule:
+def _activation(type_: str, *names: str, **attributes: Any) -> _Translation:
     """The operands after the first become the attributes with these `names`."""
 
     def rule(node: Node) -> Node | None:
@@ -140,7 +140,7 @@ def _nearest(node: Node) -> Node:
 
 
 # With each, the first opset that has its op.
-RULES: dict[type[ops.Op], tuple[int, Rule]] = {
+RULES: dict[type[ops.Op], tuple[int, _Translation]] = {
     activations.Celu: (12, _activation("Celu", "alpha")),
     activations.Clip: (13, _clip),
     activations.Elu: (6, _activation("Elu", "alpha")),

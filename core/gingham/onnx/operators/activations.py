@@ -21,7 +21,9 @@ operator("PRelu", since=7)(lambda x, slope: activated(activations.LeakyRelu, x, 
 operator("ThresholdedRelu")(lambda x, alpha=1.0: activated(activations.Threshold, x, alpha, 0))
 operator("Elu")(lambda x, alpha=1.0: activated(activations.Elu, x, alpha))
 operator("Celu")(lambda x, alpha=1.0: activated(activations.Celu, x, alpha))
-operator("HardSigmoid")(lambda x, alpha=0.2, beta=0.5: clip(x * alpha + beta, 0, 1))
+operator("HardSigmoid")(
+    lambda x, alpha=0.2, beta=0.5: activated(activations.Clip, x * alpha + beta, 0, 1)
+)
 
 
 @operator("LeakyRelu")

@@ -146,7 +146,8 @@ def max_pool(x: Tensor, *, storage_order: int = 0, call: Call, **settings: Any) 
 @operator("AveragePool", like=pool_window)
 def average_pool(x: Tensor, *, count_include_pad: int = 0, **settings: Any) -> Tensor:
     window, wide = pool_window(x, **settings), channels_last(widened(x))
-    declared = pool_window(x, **settings | {"ceil_mode": 0}).padding
+    settings["ceil_mode"] = 0
+    declared = pool_window(x, **settings).padding
     if count_include_pad and any(map(any, declared)):  # But not what `ceil_mode` has added.
         own = [min(pair) for pair in zip(declared, window.padding, strict=True)]
         wide = apply(ops.Pad(((0, 0), *own, (0, 0))), wide, scalar(0, wide.dtype))

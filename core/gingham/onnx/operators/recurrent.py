@@ -18,7 +18,7 @@ from gingham.tensor.arithmetic import where
 from gingham.tensor.checks import require_length
 from gingham.tensor.functions import activated
 
-Activation = Callable[[Tensor], Tensor]
+Gate = Callable[[Tensor], Tensor]
 Cell = Callable[..., list[Tensor]]
 """Takes a direction's number, activations and recurrent product, its inputs, and its states."""
 
@@ -40,7 +40,7 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[float, ...]]] = {
 
 def activation_named(
     name: str, settings: Sequence[Iterator[float]], clip: float | None = None
-) -> Activation:
+) -> Gate:
     if name.lower() not in _ACTIVATIONS:
         raise OnnxError(f"A node has the unknown activation {name!r}.")
     function, defaults = _ACTIVATIONS[name.lower()]
@@ -108,7 +108,7 @@ def padded(operands: Sequence[Any], count: int) -> list[Any]:
 
 @operator("RNN", since=7, like=recur)
 def rnn(*operands: Any, **settings: Any) -> tuple[Tensor, ...]:
-    def cell(_: int, gates: list[Activation], product: Any, x: Tensor, h: Tensor) -> list[Tensor]:
+    def cell(_: int, gates: list[Gate], product: Any, x: Tensor, h: Tensor) -> list[Tensor]:
         return [gates[0](x + product(h))]
 
     *shared, h = padded(operands, 6)
@@ -117,7 +117,7 @@ def rnn(*operands: Any, **settings: Any) -> tuple[Tensor, ...]:
 
 @operator("GRU", since=7, like=recur)
 def gru(*operands: Any, linear_before_reset: int = 0, **settings: Any) -> tuple[Tensor, ...]:
-    def cell(_: int, gates: list[Activation], product: Any, x: Tensor, h: Tensor) -> list[Tensor]:
+    def cell(_: int, gates: list[Gate], product: Any, x: Tensor, h: Tensor) -> list[Tensor]:
         units = h.shape[1]
         gating, new = slice(2 * units), slice(2 * units, None)
         recurrent = product(h) if linear_before_reset else product(h, gating)
@@ -134,7 +134,7 @@ def lstm(*operands: Any, input_forget: int = 0, **settings: Any) -> tuple[Tensor
     *shared, first_h, first_c, peepholes = padded(operands, 8)
 
     def cell(
-        number: int, gates: list[Activation], product: Any, x: Tensor, h: Tensor, c: Tensor
+        number: int, gates: list[Gate], product: Any, x: Tensor, h: Tensor, c: Tensor
     ) -> list[Tensor]:
         def gate(index: int, state: Tensor) -> Tensor:
             peeped = 0 if peepholes is None else peepholes[number].reshape(3, -1)[index] * state

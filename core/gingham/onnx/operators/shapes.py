@@ -16,7 +16,7 @@ from gingham.onnx.operators.registry import Integers, integers, operator, values
 from gingham.onnx.structure import Call
 from gingham.ops.elementwise import broadcast_shapes
 from gingham.tensor import Tensor, apply, arithmetic, arrays, scalar
-from gingham.tensor.arguments import ordered_axes, positions, sliced
+from gingham.tensor.arguments import positions, sliced
 from gingham.tensor.arithmetic import broadcast_to, normalize_axis, where
 
 BlockMode = Literal["DCR", "CRD"]
@@ -107,10 +107,7 @@ def squeeze(x: Tensor, axes: Integers | None = None) -> Tensor:
 
 @operator("Unsqueeze")
 def unsqueeze(x: Tensor, axes: Integers) -> Tensor:
-    listed, shape = integers(axes), list(x.shape)
-    for axis in sorted(ordered_axes(listed, x.ndim + len(listed))):
-        shape.insert(axis, 1)
-    return x.reshape(shape)
+    return arrays.expand_dims(x, integers(axes))
 
 
 @operator("Transpose")
@@ -125,9 +122,9 @@ def expand(x: Tensor, shape: Tensor) -> Tensor:
 
 @operator("Tile", since=6)
 def tile(x: Tensor, repeats: Tensor) -> Tensor:
-    pairs = list(zip(integers(repeats), x.shape, strict=True))
-    spaced = x.reshape([n for _, extent in pairs for n in (1, extent)])
-    return broadcast_to(spaced, [*itertools.chain(*pairs)]).reshape([*map(math.prod, pairs)])
+    if len(counts := integers(repeats)) != x.ndim:
+        raise ShapeError(f"Tile needs a count for each axis of {x.shape}, but got {counts}.")
+    return arrays.tile(x, counts)
 
 
 @operator("Concat")
