@@ -98,7 +98,7 @@ def bench(
     accounts = {f"gingham {name}": _on_gingham(job, name)}
     for peer in against or []:
         accounts[peer.value] = _run(job, peer.value, {"KERAS_BACKEND": peer.value})
-    ours = next(iter(accounts[f"gingham {name}"].items), {})
+    ours: dict[str, Any] = next(iter(accounts[f"gingham {name}"].items), {})
     expected = _reference_answer(job) if check and ours.get("answer") else None
     job, flops = replace(job, batch_size=ours.get("rows", batch_size)), ours.get("flops")
     results = [_result(*pair, job, ours, expected) for pair in accounts.items()]
