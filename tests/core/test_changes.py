@@ -103,6 +103,10 @@ CHANGES = [
         "k = 3",
     ),
     (
+        CLASS + "class D(C):;  def __call__(self, x): return x * super().get(); f = D()",
+        "k = 3",
+    ),
+    (
         "def make():;  k = 1;  def put():;   nonlocal k;   k = 3;  return put, lambda x: x * k; "
         "put, f = make()",
         "put()",

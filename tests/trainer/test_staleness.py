@@ -293,3 +293,20 @@ def test_a_cell_draws_numpys_numbers_at_each_time():
     model = keras.Sequential([keras.Input((5, 1)), keras.layers.RNN(Noisy(), True)])
     with pytest.warns(UserWarning, match="turn by turn"):
         assert len(np.unique(model.predict(np.ones((1, 5, 1)), verbose=0))) == 5
+
+
+def test_a_draw_inside_the_optimizers_update():
+    class Redrawn(keras.constraints.Constraint):
+        def __call__(self, weight):
+            return weight * 0 + np.random.rand()
+
+    model = keras.Sequential(
+        [keras.Input((1,)), keras.layers.Dense(1, kernel_constraint=Redrawn())]
+    )
+    model.compile("sgd", "mse")
+    found = set()
+    with pytest.warns(UserWarning, match="random numbers"):
+        for _ in range(3):
+            model.train_on_batch(np.ones((1, 1)), np.ones((1, 1)))
+            found.add(model.get_weights()[0].item())
+    assert len(found) == 3

@@ -200,7 +200,7 @@ def cond(condition: Any, if_true: Callable[[], Any], if_false: Callable[[], Any]
     return switch(_truth(condition), [if_false, if_true])
 
 
-class _Procedures(dict[Hashable, tuple[_Body, ops.Remat]]):
+class Procedures(dict[Hashable, tuple[_Body, ops.Remat]]):
     """What `traced_once` has traced for one compiled function."""
 
 
@@ -216,7 +216,7 @@ def traced_once(key: Hashable, procedure: Callable[..., Any], *tensors: Tensor) 
         procedure(*tensors)
         return
     specs = [tensor.spec for tensor in tensors]
-    procedures = trace.notes.of(_Procedures)
+    procedures = trace.notes.of(Procedures)
     if (known := procedures.get((key, *specs))) is None:
         body = _Body.trace(lambda *given: procedure(*given) or (), specs)
         inputs = [*body.parameters, *body.reads.values(), *body.captured]

@@ -33,6 +33,7 @@ from gingham.tensor.changes import Effects, Readings, Tracked
 from gingham.tensor.changes.places import Place
 from gingham.tensor.checks import Checks, armed
 from gingham.tensor.context import context
+from gingham.tensor.control import Procedures
 from gingham.tensor.evaluation import close_over
 from gingham.tensor.interrupts import Uninterrupted
 from gingham.tensor.nans import watched
@@ -281,6 +282,8 @@ class Jitted:
         def attempt() -> tuple[Traced, Trace, Effects]:
             with version.readings.recording(self.__wrapped__, static) as effects:
                 traced, trace = self._trace_once(leaves, structure, version.notes)
+            if effects.changed or effects.has_drawn:  # It may have been an optimizer's Python.
+                version.notes.of(Procedures).clear()
             return traced, trace, effects
 
         flush()

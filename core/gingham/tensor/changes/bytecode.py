@@ -48,7 +48,7 @@ def uses_of(code: CodeType) -> Uses:
 
 def _scan(code: Sequence[dis.Instruction], uses: Uses) -> None:
     tables = {"LOAD_GLOBAL": uses.globals, "LOAD_NAME": uses.globals, "LOAD_DEREF": uses.cells}
-    tables |= dict.fromkeys((*_ATTRIBUTES, "IMPORT_FROM"), uses.attributes)
+    tables |= dict.fromkeys((*_ATTRIBUTES, "IMPORT_FROM", "LOAD_SUPER_ATTR"), uses.attributes)
     chain_start = 0
     for at, instruction in enumerate(code):
         if instruction.opname in _VARIABLES:

@@ -235,7 +235,10 @@ class Search:
             return
         self._found.roots[id(function)], uses = function, uses_of(function.__code__)
         for place in held:
-            self._read(place, uses.cells.get(place.name, ()), by_user=True)
+            value = self._read(place, uses.cells.get(place.name, ()), by_user=True)
+            if place.name == "__class__" and isinstance(value, type):  # `super()` reports nothing.
+                for base in filter(lambda each: is_users(each.__module__), value.__mro__[1:]):
+                    self._read_whole(base, [x for x in uses.attributes if x in vars(base)])
         for name, paths in uses.globals.items():
             if name in function.__globals__ or name not in function.__builtins__:
                 self._read(places.entry(name, function.__globals__, name), paths, by_user=True)
