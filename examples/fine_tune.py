@@ -57,7 +57,7 @@ def examples(model):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--preset", default="hf://HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--epochs", type=int, default=8)
+    parser.add_argument("--epochs", type=int, default=10)
     parser.add_argument("--save", default="loom_cafe", metavar="FOLDER")
     args = parser.parse_args()
 
