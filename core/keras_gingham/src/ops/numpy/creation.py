@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 from keras.src.backend.common.variables import standardize_dtype
@@ -109,7 +110,7 @@ def linspace(
 ) -> Any:
     if (num := operator.index(num)) < 0:
         raise ShapeError(f"The number of samples must not be negative, but num={num}.")
-    start, stop = floats(start, stop)
+    start, stop = _ends(start, stop, dtype)
     dtype = start.dtype if dtype is None else _named(dtype)
     start, stop = widened(start), widened(stop)
     intervals = num - 1 if endpoint else num
@@ -133,9 +134,16 @@ def logspace(
     dtype: Any = None,
     axis: int = 0,
 ) -> Tensor:
-    start, stop = floats(start, stop)
+    start, stop = _ends(start, stop, dtype)
     exponents = linspace(widened(start), widened(stop), num, endpoint, axis=axis)
     return (operand(base) ** exponents).astype(start.dtype if dtype is None else _named(dtype))
+
+
+def _ends(start: Any, stop: Any, dtype: Any) -> Sequence[Tensor]:
+    """Return the ends of a range, in float64 if its values are to be."""
+    if dtype is not None and _named(dtype) == "float64":
+        return [convert_to_tensor(each, "float64") for each in (start, stop)]
+    return floats(start, stop)
 
 
 def diagonal_offsets(rows: Any, columns: Any) -> Tensor:
