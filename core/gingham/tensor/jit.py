@@ -121,7 +121,7 @@ class Compiled:
         else:
             operands = functools.partial(self._spare_operands, arguments)
             buffers = iter(timings.run(self._name, device, executable, operands, run))
-        leaves = [
+        leaves: list[Any] = [
             Tensor(Storage.of_buffer(leaf, device, next(buffers))) if type(leaf) is Spec else leaf
             for leaf in (*traced.results, *traced.alarm)
         ]

@@ -67,7 +67,7 @@ class Effects:
 class Search:
     def __init__(self, findings: Findings, is_deep: bool) -> None:
         self._found, self._is_deep, self.effects = findings, is_deep, Effects()
-        self._met: dict[Hashable, Any] = {}  # It holds the objects, so no id is used twice.
+        self._met: dict[Any, Any] = {}  # It holds the objects, so no id is used twice.
         self._waiting: list[Any] = []
         self._generators: list[tuple[Any, bytes]] = []
         self._is_busy = False
