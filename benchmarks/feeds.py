@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 
 import gingham
-from gingham.devices import current_device
+from gingham.core.devices import current_device
 from gingham.profiling.stopwatch import median_seconds
 
 gingham.install_backend()

@@ -19,7 +19,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import gingham
-from gingham.devices import current_device
+from gingham.core.devices import current_device
 from gingham.profiling.stopwatch import repeated
 from gingham.tensor import as_tensor
 

@@ -7,13 +7,13 @@ from collections.abc import Callable
 
 import numpy as np
 
-from gingham import dtypes, ops
-from gingham.cli.arithmetic import flops
-from gingham.devices import Device, Roles, find_device
-from gingham.ops import Graph, Node, Spec
-from gingham.ops.autodiff import backpropagate
-from gingham.ops.elementwise import Tanh
-from gingham.ops.node import parameter
+from gingham.cli.subjects.arithmetic import flops
+from gingham.core import dtypes, ops
+from gingham.core.devices import Device, Roles, find_device
+from gingham.core.ops import Graph, Node, Spec
+from gingham.core.ops.autodiff import backpropagate
+from gingham.core.ops.elementwise import Tanh
+from gingham.core.ops.node import parameter
 from gingham.profiling.stopwatch import median_seconds
 
 RUNS, ROUNDS = 10, 5

@@ -48,8 +48,8 @@ def compile_for_training(model: keras.Model) -> None:
 def arithmetic(model: keras.Model, *batch: np.ndarray) -> int:
     """Return the operations of a step's products, with convolutions counted as direct ones."""
     import gingham
-    from gingham.cli.arithmetic import flops
-    from gingham.ops.pruning import prune
+    from gingham.cli.subjects.arithmetic import flops
+    from gingham.core.ops.pruning import prune
 
     step = model.train_step if len(batch) > 1 else model.predict_step
     return flops(prune(gingham.jit(step).compiled_for(batch).traced.graph).nodes)

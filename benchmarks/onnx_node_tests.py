@@ -21,7 +21,7 @@ from onnx.backend.test.loader import load_model_tests
 from onnx.backend.test.runner import Runner
 
 import gingham
-from gingham.feeds import FeedWarning
+from gingham.core.feeds import FeedWarning
 from gingham.onnx import backend
 
 LEAST_SHARE = 0.8

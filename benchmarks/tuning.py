@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pyopencl as cl
 
 import gingham
-from gingham.devices import find_device, using
+from gingham.core.devices import find_device, using
 from gingham.gpu.costs import Costs, Pace
 from gingham.gpu.tuning.calibration import calibrate
 from gingham.gpu.tuning.record import Record

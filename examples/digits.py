@@ -6,11 +6,11 @@ Run it with `make demo`, or with `python examples/digits.py` where scikit-learn 
 import argparse
 from pathlib import Path
 
+from gingham.devices import current_device
 from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
 
 import gingham
-from gingham.devices import current_device
 
 gingham.install_backend()  # Before Keras is imported. `gingham run script.py` does the same.
 

@@ -9,7 +9,7 @@ import os
 import sys
 import time
 
-from gingham.devices import find_device
+from gingham.core.devices import find_device
 from gingham.testing import Mismatch
 from gingham.testing.fuzz import check_seed
 from llvm_cpu.guard_pages import guarded

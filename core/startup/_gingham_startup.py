@@ -28,7 +28,7 @@ def advise_on_errors() -> None:
 
     def show_with_advice(kind: type, error: BaseException, traceback: object) -> None:
         if isinstance(error, ImportError | AttributeError | TypeError | ValueError):
-            from gingham.cli.porting import advice_for
+            from gingham.cli.environment.porting import advice_for
 
             if advice := advice_for(error):
                 error.add_note(advice)

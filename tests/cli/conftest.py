@@ -7,7 +7,7 @@ from typer.testing import CliRunner
 import gingham
 from cli.sandbox import Sandbox
 from gingham.cli import app, trials
-from gingham.devices.isolation import Account
+from gingham.core.devices.isolation import Account
 
 
 @pytest.fixture

@@ -84,5 +84,5 @@ class Sandbox:
         return json.loads(self.gingham(*arguments, "--json", **options).stdout)
 
     def default_device(self, **options):
-        code = "from gingham.devices import current_device; print(current_device().name)"
+        code = "from gingham.core.devices import current_device; print(current_device().name)"
         return self.run("-c", code, **options)

@@ -12,7 +12,7 @@ def test_code_beats_the_environment_which_beats_the_settings(sandbox):
     assert last_line(sandbox.default_device()) == "slow:0"
     assert not (sandbox.home / "sound.loaded").exists()
     assert last_line(sandbox.default_device(GINGHAM_DEVICE=" Sound ")) == "sound:0"
-    code = "import gingham; gingham.use('numpy'); print(gingham.devices.current_device().name)"
+    code = "import gingham; gingham.use('numpy'); print(gingham.core.devices.current_device().name)"
     assert last_line(sandbox.run("-c", code, GINGHAM_DEVICE="sound")) == "numpy"
 
 

@@ -9,7 +9,7 @@ import keras
 import pytest
 
 import gingham
-from gingham.cli import hints, porting
+from gingham.cli.environment import hints, porting
 
 ROOT = Path(__file__).parents[2]
 MISTAKES = {

@@ -8,9 +8,10 @@ import pytest
 from keras import layers
 
 import gingham
-from gingham.cli import bench, networks
-from gingham.devices import Interpreter, Traits
-from gingham.devices.isolation import Account
+from gingham.cli.commands import bench
+from gingham.cli.subjects import networks
+from gingham.core.devices import Interpreter, Traits
+from gingham.core.devices.isolation import Account
 
 
 class Spoiling(Interpreter):

@@ -6,7 +6,7 @@ import pytest
 from keras import layers, ops
 
 import gingham
-from gingham.devices import Interpreter, Traits, using
+from gingham.core.devices import Interpreter, Traits, using
 from gingham.errors import NanError
 
 X = np.linspace(-1, 1, 24, dtype="float32").reshape(8, 3)

@@ -5,9 +5,9 @@ import onnx
 import pytest
 
 import gingham
-from gingham.cli import comparison
-from gingham.cli.models import Computation
-from gingham.devices import Interpreter, Traits
+from gingham.cli.subjects import comparison
+from gingham.cli.subjects.models import Computation
+from gingham.core.devices import Interpreter, Traits
 from onnx_models.making import normal, parsed
 
 # The shape of the second product depends on data, so it is a stage of its own.

@@ -2,7 +2,7 @@
 
 import pytest
 
-from gingham.devices.settings import save_device, saved_device
+from gingham.core.devices.settings import save_device, saved_device
 from gingham.errors import SettingsError
 
 

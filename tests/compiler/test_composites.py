@@ -8,8 +8,8 @@ from keras import ops as keras_ops
 
 import gingham
 from gingham import plugin
-from gingham.devices import using
-from gingham.devices.discovery import Plugins
+from gingham.core.devices import using
+from gingham.core.devices.discovery import Plugins
 from gingham.plugin import ops
 from gingham.plugin.compiler import CompositeKernel, Launch, Loop, Target, plan, walk
 from gingham.testing import all_cases

@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 
 import gingham
-from gingham import ops
-from gingham.cli.arithmetic import flops
+from gingham.cli.subjects.arithmetic import flops
 from gingham.compiler.passes.cropping import crop
-from gingham.devices import find_device
-from gingham.ops import Graph, views
+from gingham.core import ops
+from gingham.core.devices import find_device
+from gingham.core.ops import Graph, views
 from gingham.testing import Inputs
 
 

@@ -5,13 +5,13 @@ import numpy as np
 import pytest
 
 import gingham
-from gingham import ops
 from gingham.compiler.passes import lowering, products
-from gingham.devices import find_device
-from gingham.ops import views
-from gingham.ops.composites.filled import FilledAttention
-from gingham.ops.composites.recognition import recognized
-from gingham.ops.elementwise import cast, clamp, select
+from gingham.core import ops
+from gingham.core.devices import find_device
+from gingham.core.ops import views
+from gingham.core.ops.composites.filled import FilledAttention
+from gingham.core.ops.elementwise import cast, clamp, select
+from gingham.library.recognisers.recognition import recognized
 from gingham.testing import Inputs, Trial
 from gingham.testing.cases import control
 from gingham.testing.fuzz import check_seed

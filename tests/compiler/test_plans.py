@@ -8,10 +8,11 @@ import gingham
 from gingham.compiler import Target, plan
 from gingham.compiler.kernels import Anchored, Nest
 from gingham.compiler.program import Launch, Loop, walk
-from gingham.devices import find_device
+from gingham.core.devices import find_device
+from gingham.core.ops import Op
 from gingham.errors import DeviceError, LimitError
-from gingham.ops import Op
-from gingham.tensor import State, apply, as_tensor, tracing
+from gingham.tensor import State, apply, as_tensor
+from gingham.transforms import tracing
 
 
 def planned(function, *shapes):

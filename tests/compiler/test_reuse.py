@@ -10,8 +10,8 @@ from keras import layers
 import gingham
 from gingham.compiler import planning
 from gingham.compiler.reuse.symbols import Recording
-from gingham.devices import Notes, Roles, find_device
-from gingham.tensor import signatures
+from gingham.core.devices import Notes, Roles, find_device
+from gingham.transforms import signatures
 
 
 def transformer(x):

@@ -5,12 +5,12 @@ import functools
 import numpy as np
 import pytest
 
-from gingham import ops
 from gingham.compiler.program import walk
-from gingham.devices import Roles
-from gingham.ops import Graph, Spec
-from gingham.ops.autodiff import backpropagate
-from gingham.ops.node import parameter
+from gingham.core import ops
+from gingham.core.devices import Roles
+from gingham.core.ops import Graph, Spec
+from gingham.core.ops.autodiff import backpropagate
+from gingham.core.ops.node import parameter
 from gingham_llvm_cpu import system
 from gingham_llvm_cpu.device import CpuDevice
 from gingham_llvm_cpu.winograd.lowering import Winograd

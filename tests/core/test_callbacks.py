@@ -7,7 +7,7 @@ from keras import layers, ops
 
 import gingham
 from gingham.errors import GradientError, NanError
-from gingham.tensor import cond, custom_gradient, remat, scan, while_loop
+from gingham.transforms import cond, custom_gradient, remat, scan, while_loop
 
 X = np.arange(3, dtype="float32")
 

@@ -17,7 +17,7 @@ import pandas as pd
 import pytest
 
 import gingham
-from gingham.devices import find_device, using
+from gingham.core.devices import find_device, using
 
 ONE = np.float32(1)
 

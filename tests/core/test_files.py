@@ -6,7 +6,7 @@ import threading
 
 import pytest
 
-from gingham.files import replace_text, replacing
+from gingham.support.files import replace_text, replacing
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="Windows has no such modes and links")
 

@@ -3,17 +3,17 @@
 import numpy as np
 import pytest
 
-from gingham import ops
+from gingham.core import ops
+from gingham.core.ops import Graph, Op, views
+from gingham.core.ops.autodiff import Termwise, backpropagate
+from gingham.core.ops.composites.attention import BiasGradient
+from gingham.core.ops.composites.filled import FilledAttention
+from gingham.core.ops.elementwise import select
 from gingham.errors import GradientError
 from gingham.library.activations import Activation, LeakyRelu, LogSoftmax
 from gingham.library.norms import BatchNorm
 from gingham.library.resizing import Filter, Resize
 from gingham.library.windows import AveragePool, MaxPool, Patches, Window
-from gingham.ops import Graph, Op, views
-from gingham.ops.autodiff import Termwise, backpropagate
-from gingham.ops.composites.attention import BiasGradient
-from gingham.ops.composites.filled import FilledAttention
-from gingham.ops.elementwise import select
 from gingham.testing import Inputs
 from gingham.testing.cases.control import graph_of, repeat, scan, switch
 from gingham.testing.cases.elementwise import plain_ops

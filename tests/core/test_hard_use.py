@@ -11,10 +11,12 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from gingham import DeviceError, grad, jit, ops
-from gingham.devices import Interpreter, Traits, find_device, using
-from gingham.ops.graph import ancestors
-from gingham.tensor import State, apply, as_tensor, cond, scan, while_loop
+from gingham import DeviceError, grad, jit
+from gingham.core import ops
+from gingham.core.devices import Interpreter, Traits, find_device, using
+from gingham.core.ops.graph import ancestors
+from gingham.tensor import State, apply, as_tensor
+from gingham.transforms import cond, scan, while_loop
 
 LARGE = (600, 2000)  # Past the sizes that NumPy computes at once.
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from keras import layers, ops
 
 import gingham
-from gingham.devices import find_device, using
+from gingham.core.devices import find_device, using
 from gingham.tensor import State, as_tensor, checks
 from gingham.tensor.intervals import interval
 

@@ -7,10 +7,10 @@ import pytest
 import typer
 from typer.testing import CliRunner
 
-from gingham import dtypes, ops
-from gingham.devices import Executable, Interpreter, Traits, find_device, using
-from gingham.ops.graph import run_reference
-from gingham.ops.node import parameter
+from gingham.core import dtypes, ops
+from gingham.core.devices import Executable, Interpreter, Traits, find_device, using
+from gingham.core.ops.graph import run_reference
+from gingham.core.ops.node import parameter
 from gingham.testing import (
     Case,
     DeviceConformance,

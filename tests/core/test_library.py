@@ -5,10 +5,10 @@ import operator
 import numpy as np
 import pytest
 
-from gingham.ops import Graph, Spec
-from gingham.ops.batching import Batcher
-from gingham.ops.inlined import Inlined
-from gingham.ops.node import parameter
+from gingham.core.ops import Graph, Spec
+from gingham.core.ops.batching import Batcher
+from gingham.core.ops.inlined import Inlined
+from gingham.core.ops.node import parameter
 from gingham.testing import all_cases
 
 CASES = {case.name: case for case in all_cases()}

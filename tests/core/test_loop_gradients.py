@@ -10,9 +10,9 @@ import gingham
 from gingham.compiler import Target, plan
 from gingham.compiler.kernels import Anchored, Nest
 from gingham.compiler.program import Branch, Launch, Loop
-from gingham.devices import find_device, using
-from gingham.ops.pruning import prune
-from gingham.tensor import remat
+from gingham.core.devices import find_device, using
+from gingham.core.ops.pruning import prune
+from gingham.transforms import remat
 
 
 class Unrolled:

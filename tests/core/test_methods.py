@@ -30,7 +30,7 @@ def test_methods_agree_with_numpy():
 
 def test_attributes_and_python_functions():
     x = as_tensor([[1.26, 3.0, 0.0]])
-    assert (x.nbytes, x.itemsize, x.device) == (12, 4, gingham.devices.current_device().name)
+    assert (x.nbytes, x.itemsize, x.device) == (12, 4, gingham.core.devices.current_device().name)
     assert 3 in x and 4.0 not in x and None not in x
     assert round(x.sum()).item() == 4 and round(x.sum(), 1).item() == pytest.approx(4.3)
     assert [axis.tolist() for axis in x.nonzero()] == [[0, 0], [0, 1]]

@@ -2,7 +2,7 @@
 
 import pytest
 
-from gingham import processors
+from gingham.support import processors
 
 V1 = "4:memory:/docker/a\n2:cpu,cpuacct:/docker/a\n"
 

@@ -7,12 +7,12 @@ import random
 import numpy as np
 import pytest
 
-from gingham import ops
-from gingham.devices import Roles, compile_on, find_device
-from gingham.ops import Graph, views
-from gingham.ops.autodiff import backpropagate
-from gingham.ops.composites.recognition import recognized
-from gingham.ops.elementwise import select
+from gingham.core import ops
+from gingham.core.devices import Roles, compile_on, find_device
+from gingham.core.ops import Graph, views
+from gingham.core.ops.autodiff import backpropagate
+from gingham.core.ops.elementwise import select
+from gingham.library.recognisers.recognition import recognized
 from gingham.testing import Inputs
 
 

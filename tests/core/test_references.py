@@ -5,12 +5,12 @@ import itertools
 import numpy as np
 import pytest
 
-from gingham import ops
-from gingham.devices import Interpreter, Traits
-from gingham.ops import Graph, Op, views
-from gingham.ops.graph import run_reference
-from gingham.ops.node import parameter
-from gingham.ops.pruning import prune
+from gingham.core import ops
+from gingham.core.devices import Interpreter, Traits
+from gingham.core.ops import Graph, Op, views
+from gingham.core.ops.graph import run_reference
+from gingham.core.ops.node import parameter
+from gingham.core.ops.pruning import prune
 from gingham.testing import Inputs, all_cases
 from gingham.testing.cases.control import repeat, scan, switch
 

@@ -7,7 +7,8 @@ import pytest
 
 from gingham import TracingError, grad, jit, value_and_grad
 from gingham.errors import GradientError, ShapeError
-from gingham.tensor import State, as_tensor, cond, custom_gradient, remat, scan, switch, while_loop
+from gingham.tensor import State, as_tensor
+from gingham.transforms import cond, custom_gradient, remat, scan, switch, while_loop
 
 
 def variable(value):

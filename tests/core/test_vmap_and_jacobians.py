@@ -9,8 +9,8 @@ from keras import ops
 
 import gingham
 from gingham import grad, jacobian, jit, jvp, vjp, vmap
+from gingham.core.ops import Op
 from gingham.errors import GradientError, ShapeError, TracingError
-from gingham.ops import Op
 from gingham.tensor import apply, as_tensor
 
 RNG = np.random.default_rng(0)

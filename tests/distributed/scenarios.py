@@ -13,7 +13,7 @@ import numpy as np
 from keras import layers, ops
 
 import gingham
-from gingham.devices import current_device
+from gingham.core.devices import current_device
 
 RANK = keras.distribution.DataParallel().data_shard_id
 RANKS = keras.distribution.DataParallel().num_processes

@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 
 import gingham
-from gingham.devices import Interpreter, Traits, choice
+from gingham.core.devices import Interpreter, Traits, choice
+from gingham.core.ops import Spec
 from gingham.distributed import joining
 from gingham.distributed.sums import Sums, buckets
 from gingham.errors import DistributedError
-from gingham.ops import Spec
 from gingham.tensor import as_tensor
 
 

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 from distributed import failing, scenarios
-from gingham.devices import find_device
+from gingham.core.devices import find_device
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="MPICH has no wheel for Windows")
 
@@ -117,7 +117,7 @@ def test_ranks_on_different_devices_reach_the_weights_of_one_process(tmp_path):
 
 def test_a_rank_that_fails_before_importing_keras_ends_the_job(tmp_path):
     script = tmp_path / "early.py"
-    script.write_text("import gingham.devices; gingham.devices.current_device()")
+    script.write_text("import gingham.core.devices; gingham.core.devices.current_device()")
     job = launch(tmp_path, ["numpy", "abacus:9"], script)
     assert job.status != 0
     assert "Rank 1 of 2" in job.output

@@ -16,8 +16,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from feeds.containers import CONTAINERS
-from gingham import dtypes
-from gingham.feeds import FeedError, IdRange, Source, check, to_array
+from gingham.core import dtypes
+from gingham.core.feeds import FeedError, IdRange, Source, check, to_array
 
 NUMERIC = ("bool", *dtypes.INTEGERS, "float16", "float32", "float64")
 seeded = settings(derandomize=True, max_examples=150, deadline=None, database=None)
@@ -162,7 +162,7 @@ def test_scans_count_rows_across_blocks():
 
 def test_feeds_load_no_table_library_and_no_keras():
     script = (
-        "import sys, gingham.feeds; gingham.feeds.to_array([[1, '2']]);"
+        "import sys, gingham.core.feeds; gingham.core.feeds.to_array([[1, '2']]);"
         "assert not {'keras', 'pandas', 'polars', 'pyarrow', 'torch'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script], check=True)

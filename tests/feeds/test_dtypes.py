@@ -7,8 +7,8 @@ import keras
 import numpy as np
 import pytest
 
-from gingham import dtypes
-from gingham.dtypes.table import KINDS, promotion_table
+from gingham.core import dtypes
+from gingham.core.dtypes.table import KINDS, promotion_table
 
 
 @pytest.fixture(params=["float32", "float64"])

@@ -12,7 +12,7 @@ import gingham
 from gingham.compiler import plan
 from gingham.compiler.program import Launch, walk
 from gingham.compiler.report import describe
-from gingham.devices import find_device
+from gingham.core.devices import find_device
 from gingham_llvm_cpu.device import CpuTarget
 
 IMAGE, SQUARE = (4, 64, 64, 32), (512, 512)

@@ -12,7 +12,7 @@ import pytest
 
 import gingham
 from formulas.loops import Problem, random_problem
-from gingham.devices import find_device, using
+from gingham.core.devices import find_device, using
 
 RNG = np.random.default_rng(0)
 

@@ -11,7 +11,7 @@ from keras import layers, ops
 from scipy import special
 
 import gingham
-from gingham.devices import using
+from gingham.core.devices import using
 
 SHAPE, SPACE = (16, 24, 24, 4), (0, 1, 2)
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import keras  # noqa: F401 - It imports the backend.
 import pytest
 
-from keras_gingham.src import patches
+from keras_gingham.src import internals, patches
 
 PATCHES = {name: each for name, each in vars(patches).items() if isinstance(each, patches.Patch)}
 
@@ -74,6 +74,33 @@ CHECKSUMS = {
     "FIND_POLICY": 618216710,
     "SKIPPED_ATTRIBUTES": 3884755090,
     "HUB_LOAD_TASK": 3389246243,
+}
+PRIVATE_CHECKSUMS = {
+    "Variable": 3872626885,
+    "config": 1805811705,
+    "ProgbarLogger": 1631045620,
+    "Layer": 3178644190,
+    "FeatureSpace": 1015464610,
+    "HashedCrossing": 4284953265,
+    "IndexLookup": 2288924616,
+    "Normalization": 1915899112,
+    "TextVectorization": 1436567804,
+    "Loss": 1174358969,
+    "Metric": 3212555039,
+    "Functional": 785675841,
+    "Sequential": 1735548483,
+    "Function": 2343260595,
+    "SymbolicArguments": 2484674975,
+    "Int8Strategy": 3582426385,
+    "H5IOStore": 2906952101,
+    "PyDatasetAdapter": 1445600485,
+    "EpochIterator": 3484911068,
+    "BaseTrainer": 3473486682,
+    "dataset_utils": 4243500589,
+    "traceback_utils": 2878371364,
+    "Backbone": 3499024323,
+    "LlamaCausalLM": 685769541,
+    "BytePairTokenizer": 1161201481,
 }
 
 
@@ -152,3 +179,48 @@ def test_no_other_module_assigns_to_keras():
     assert not [
         (name, at) for name, text in texts if "keras" in text for at in assignments_to_keras(text)
     ]
+
+
+def definitions(target, name):
+    """Return the code by which a class or a module defines a private name, or assigns it."""
+    module, _, owner = target.partition(":")
+    tree = ast.parse(sources(module.partition(".")[0])[module])
+    tree = next((each for each in tree.body if owner in names_bound(each)), tree)
+    found = []
+    for node in ast.walk(tree):
+        if isinstance(node, ast.FunctionDef) and node.name == name:
+            found.append(words_of(f"{module}:{owner}.{name}" if owner else f"{module}:{name}"))
+        elif isinstance(node, ast.Assign) and re.search(rf"\b{name}\b", ast.unparse(node.targets)):
+            found.append(re.findall(r"[^\s()'\"]", ast.unparse(node)))
+    return found
+
+
+@pytest.mark.parametrize("target", internals.PRIVATE)
+def test_the_private_attributes_in_use_have_not_changed(target):
+    if not importlib.util.find_spec(package := target.partition(".")[0]):
+        pytest.skip(f"{package} is not installed")
+    found = [definitions(target, f"_{name}") for name in internals.PRIVATE[target].split()]
+    assert all(found), internals.PRIVATE[target]
+    label = target.rstrip(":").replace(":", ".").rpartition(".")[2]
+    assert zlib.crc32(repr(found).encode()) == PRIVATE_CHECKSUMS.get(label)
+
+
+def private_names_of_others(text):
+    for node in ast.walk(ast.parse(text)):
+        if isinstance(node, ast.Attribute):
+            owner, name = node.value, node.attr
+        elif isinstance(node, ast.Call) and ast.unparse(node.func) in ("getattr", "hasattr"):
+            owner, name = node.args[0], getattr(node.args[1], "value", "")
+        else:
+            continue
+        is_own = ast.unparse(owner) in ("self", "cls", "super()")
+        if not is_own and re.fullmatch(r"_(?!gingham)[a-z]\w+", str(name)):
+            yield name
+
+
+def test_no_other_module_reaches_into_keras():
+    assert [*private_names_of_others("a._b, self._c, getattr(d, '_e1'), f._g1")] == ["_e1", "_g1"]
+    theirs = set(re.findall(r"(?:self\.|def )(_\w+)", "".join(sources("keras").values())))
+    commands = {name: text for name, text in sources("gingham").items() if ".cli." in name}
+    texts = {**sources("keras_gingham"), **commands}.items()
+    assert not [(at, x) for at, text in texts for x in private_names_of_others(text) if x in theirs]

@@ -10,7 +10,7 @@ from keras import layers, ops
 from keras.quantizers import Int4QuantizationConfig, Int8QuantizationConfig
 
 import gingham
-from gingham.ops import QuantizedDot
+from gingham.core.ops import QuantizedDot
 
 DEPTH, COLUMNS = 192, 128
 CONFIGS = {

@@ -6,9 +6,9 @@ import pytest
 from keras import layers, ops
 
 import gingham
-from gingham.ops import AttentionGradient, Softmax
-from gingham.ops.composites import recognition
-from gingham.ops.composites.filled import FilledAttention
+from gingham.core.ops import AttentionGradient, Softmax
+from gingham.core.ops.composites.filled import FilledAttention
+from gingham.library.recognisers import recognition
 
 RANDOM = np.random.default_rng(0)
 BATCH, TIME, HEADS, DEPTH = 2, 6, 4, 3

@@ -10,8 +10,8 @@ from keras import ops
 from scipy import special
 
 import gingham
-from gingham.devices import current_device
-from gingham.ops.composites import attention
+from gingham.core.devices import current_device
+from gingham.core.ops.composites import attention
 from keras_backend.oracles import assert_close, check, normal
 
 

@@ -9,7 +9,7 @@ import pytest
 from keras import layers, ops
 
 import gingham
-from gingham.devices import current_device
+from gingham.core.devices import current_device
 from gingham.tensor import evaluation
 from keras_backend.oracles import assert_close, normal
 

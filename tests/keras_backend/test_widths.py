@@ -13,7 +13,7 @@ import pytest
 from keras import layers, ops
 
 import gingham
-from gingham.devices import find_device, using
+from gingham.core.devices import find_device, using
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 

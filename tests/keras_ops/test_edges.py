@@ -8,9 +8,9 @@ from keras import ops
 from scipy import special
 
 import gingham
-from gingham import ops as primitives
-from gingham.devices import find_device, using
-from gingham.ops.composites.base import decomposed
+from gingham.core import ops as primitives
+from gingham.core.devices import find_device, using
+from gingham.core.ops.composites.base import decomposed
 from gingham.testing import all_cases
 
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import gingham
-from gingham.devices import using
+from gingham.core.devices import using
 from keras_ops import image_cases, linalg_cases, math_cases, numpy_cases
 
 CASES = [*numpy_cases.CASES, *math_cases.CASES, *linalg_cases.CASES, *image_cases.CASES]

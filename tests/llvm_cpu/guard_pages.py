@@ -14,9 +14,9 @@ from unittest import mock
 import numpy as np
 import typer
 
-from gingham import dtypes
 from gingham.compiler import planning
 from gingham.compiler.program import Block, Place, relocated
+from gingham.core import dtypes
 from gingham.testing import fuzz
 from gingham_llvm_cpu import device, executable, memory, pool
 

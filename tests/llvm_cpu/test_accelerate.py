@@ -11,9 +11,9 @@ import scipy
 
 import gingham
 import gingham_llvm_cpu
-from gingham import ops
 from gingham.compiler.program import walk
-from gingham.devices import DeviceRegistrar, using
+from gingham.core import ops
+from gingham.core.devices import DeviceRegistrar, using
 from gingham.errors import DeviceError
 from gingham.testing import DeviceConformance, Inputs
 from gingham_llvm_cpu import codegen, system

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 import gingham
-from gingham import ops
 from gingham.compiler.program import walk
-from gingham.devices import using
-from gingham.ops.random import threefry
+from gingham.core import ops
+from gingham.core.devices import using
+from gingham.core.ops.random import threefry
 from gingham.tensor import apply
 from gingham_llvm_cpu.attention.lowering import FlashAttention, FlashDecoding, FlashGradient
 from gingham_llvm_cpu.device import CpuDevice

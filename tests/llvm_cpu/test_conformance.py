@@ -10,7 +10,7 @@ from pathlib import Path
 import llvmlite.binding as llvm
 import pytest
 
-from gingham.devices import find_device
+from gingham.core.devices import find_device
 from gingham.testing import DeviceConformance, all_cases
 from gingham.testing.fuzz import check_seed
 from gingham_llvm_cpu import system

@@ -10,10 +10,10 @@ import numpy as np
 import pytest
 
 import gingham
-from gingham import dtypes, ops
 from gingham.compiler.program import walk
-from gingham.devices import using
-from gingham.ops import views
+from gingham.core import dtypes, ops
+from gingham.core.devices import using
+from gingham.core.ops import views
 from gingham.plugin.compiler import Axis
 from gingham.tensor import as_tensor
 from gingham.testing import Inputs

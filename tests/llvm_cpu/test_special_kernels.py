@@ -8,7 +8,7 @@ from keras import ops
 
 import gingham
 from gingham.compiler.program import walk
-from gingham.devices import using
+from gingham.core.devices import using
 from gingham.testing.fuzz import check_seed
 from gingham_llvm_cpu import unrolling
 from gingham_llvm_cpu.device import CpuDevice

@@ -9,10 +9,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from gingham import dtypes, ops, processors
 from gingham.compiler.program import walk
-from gingham.ops import views
-from gingham.ops.elementwise import cast
+from gingham.core import dtypes, ops
+from gingham.core.ops import views
+from gingham.core.ops.elementwise import cast
+from gingham.support import processors
 from gingham.testing import Inputs, all_cases
 from gingham.testing.generator import random_trial
 from gingham_llvm_cpu import device as device_module

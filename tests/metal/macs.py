@@ -6,8 +6,8 @@ import sys
 
 import gingham_metal.metalcompute
 import gingham_metal.pyobjc
-from gingham import ops
-from gingham.devices import DeviceRegistrar
+from gingham.core import ops
+from gingham.core.devices import DeviceRegistrar
 from gingham.testing import Inputs
 from gingham_metal import language
 from gingham_metal.metalcompute import language as checked_language

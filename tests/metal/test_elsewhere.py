@@ -7,8 +7,8 @@ import pytest
 
 import gingham_metal.metalcompute
 import gingham_metal.pyobjc
-from gingham.devices import DeviceRegistrar
-from gingham.devices.discovery import installed
+from gingham.core.devices import DeviceRegistrar
+from gingham.core.devices.discovery import installed
 
 STANDING = "tested under emulation, not yet on Apple hardware"
 COMMAND = "gingham check --device metal --json"

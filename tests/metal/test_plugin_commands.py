@@ -11,9 +11,9 @@ from pathlib import Path
 import pytest
 
 import gingham_metal
-from gingham.cli import wizard
-from gingham.devices.survey import Listing
-from gingham.devices.verdicts import Verdict
+from gingham.cli.commands import wizard
+from gingham.core.devices.survey import Listing
+from gingham.core.devices.verdicts import Verdict
 from gingham_metal import report
 from metal.macs import AMD, APPLE, offered
 from metal.standin import Gpu, machine
@@ -68,7 +68,7 @@ def mac(tmp_path, monkeypatch):
     entries = tomllib.loads(recipe.read_text())["project"]["entry-points"]["gingham"]
     (tmp_path / "sitecustomize.py").write_text(
         "from importlib.metadata import EntryPoint\n"
-        "from gingham.devices import discovery\n"
+        "from gingham.core.devices import discovery\n"
         f"own = [EntryPoint(*each, 'gingham') for each in {[*entries.items()]}]\n"
         "discovery.entry_points = lambda group: own\n"
     )

@@ -12,9 +12,9 @@ import numpy as np
 import pytest
 
 import gingham_metal
-from gingham import ops
+from gingham.core import ops
+from gingham.core.ops import Spec
 from gingham.errors import DeviceError, OutOfMemoryError
-from gingham.ops import Spec
 from metal.macs import AMD, APPLE, LANGUAGES, MATMUL, bound, offered, opened, shared, trial_of
 from metal.standin import machine
 

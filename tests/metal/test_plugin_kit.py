@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from gingham import ops
+from gingham.core import ops
 from gingham.testing import DeviceConformance
 from gingham_metal import language
 from gingham_metal.matrices import ON_HALVES

@@ -6,7 +6,7 @@ import keras
 import numpy as np
 import pytest
 
-from gingham.devices import using
+from gingham.core.devices import using
 from gingham.errors import DeviceError
 from metal.macs import APPLE, UNRULY, bound, cooperative, opened, trial_of
 from metal.standin import machine

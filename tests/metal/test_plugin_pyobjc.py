@@ -7,9 +7,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from gingham import ops
+from gingham.core import ops
+from gingham.core.ops import Spec
 from gingham.errors import DeviceError
-from gingham.ops import Spec
 from metal.macs import AMD, APPLE, UNRULY, bound, cooperative, opened, shared, trial_of
 from metal.standin import Metal, machine, objc
 from metal.test_plugin_device import DOUBLING, SPEC

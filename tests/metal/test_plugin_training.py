@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from keras import layers
 
-from gingham.devices import using
+from gingham.core.devices import using
 from metal.macs import AMD, APPLE, UNRULY, shared
 from metal.standin import machine
 

@@ -8,7 +8,7 @@ import onnx
 import pytest
 from onnx.reference import ReferenceEvaluator
 
-from gingham.devices.choice import using
+from gingham.core.devices.choice import using
 from gingham.onnx import load
 from onnx_models.making import assert_agrees, assert_same, normal, parsed, session
 

@@ -11,7 +11,7 @@ import pytest
 from keras import layers, ops
 
 import gingham
-from gingham.devices.choice import using
+from gingham.core.devices.choice import using
 from gingham.onnx import OnnxError
 from gingham.onnx.export import builder
 from onnx_models.making import assert_same, normal, session

@@ -7,8 +7,8 @@ from onnx import helper, numpy_helper
 from onnxruntime import quantization
 
 import gingham
-from gingham import ops
-from gingham.devices.choice import using
+from gingham.core import ops
+from gingham.core.devices.choice import using
 from onnx_models.making import assert_same, normal, parsed, session
 
 X, ROW = normal(2, 5, 16), normal(16)

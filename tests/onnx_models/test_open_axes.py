@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from keras import layers, ops
 
-from gingham.devices.choice import using
+from gingham.core.devices.choice import using
 from gingham.onnx import OnnxError
 from gingham.onnx.export import formulas
 from gingham.onnx.export.extents import Extent, formula_of, larger, smaller

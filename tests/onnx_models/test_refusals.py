@@ -7,7 +7,7 @@ import onnx
 import pytest
 
 import gingham
-from gingham.feeds import FeedWarning
+from gingham.core.feeds import FeedWarning
 from gingham.onnx import OnnxError, load
 from gingham.onnx.reading import read_file
 from onnx_models.making import normal, parsed

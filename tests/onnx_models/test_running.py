@@ -10,9 +10,9 @@ import onnx
 import pytest
 
 import gingham
-from gingham import ops
 from gingham.compiler.passes.cropping import crop
 from gingham.compiler.passes.layout import sink_transposes
+from gingham.core import ops
 from gingham.onnx import backend
 from onnx_models.making import assert_agrees, assert_same, normal, parsed, session
 

@@ -8,7 +8,7 @@ import onnxruntime
 import pytest
 
 import gingham
-from gingham.devices import discovery
+from gingham.core.devices import discovery
 from gingham.onnx.operators import registry
 from gingham.plugin import hookimpl
 from onnx_models.making import assert_same, normal, parsed

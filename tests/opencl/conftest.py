@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from gingham.devices import find_device
+from gingham.core.devices import find_device
 
 # PoCL spends over a second optimising each kernel, which then runs for a millisecond.
 os.environ.setdefault("POCL_EXTRA_BUILD_FLAGS", "-cl-opt-disable")

@@ -2,13 +2,13 @@
 
 from dataclasses import replace
 
-from gingham import ops
 from gingham.compiler.program import Launch, walk
-from gingham.devices import find_device
-from gingham.ops import Graph, views
-from gingham.ops.control import scan
-from gingham.ops.elementwise import Tanh
-from gingham.ops.node import parameter
+from gingham.core import ops
+from gingham.core.devices import find_device
+from gingham.core.ops import Graph, views
+from gingham.core.ops.control import scan
+from gingham.core.ops.elementwise import Tanh
+from gingham.core.ops.node import parameter
 from gingham.testing import Case
 
 PRODUCT = ops.Dot("mk", "kn", "mn")

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from gingham.devices.discovery import plugins
+from gingham.core.devices.discovery import plugins
 from gingham.testing import Mismatch, all_cases
 from gingham_opencl.language import OPENCL_C
 from opencl.graphs import COOPERATIVE, as_gpu, check, product, reductions

@@ -5,8 +5,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from gingham import ops
 from gingham.compiler.kernels import CompositeKernel
+from gingham.core import ops
 from gingham.testing import Case
 from gingham.testing.cases.composites import attention_operands
 from gingham_opencl.ptx.warps import TF32_WARPS

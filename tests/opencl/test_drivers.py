@@ -12,13 +12,13 @@ import pyopencl as cl
 import pytest
 
 import gingham_opencl
-from gingham import ops
-from gingham.devices.hooks import DeviceRegistrar
-from gingham.devices.isolation import isolated
+from gingham.core import ops
+from gingham.core.devices.hooks import DeviceRegistrar
+from gingham.core.devices.isolation import isolated
+from gingham.core.ops import Spec, views
 from gingham.errors import DeviceError, OutOfMemoryError
 from gingham.gpu import tiling
 from gingham.gpu.micro_kernels.multiply_add import MULTIPLY_ADD, MultiplyAdd
-from gingham.ops import Spec, views
 from gingham.testing import Case
 from gingham_opencl import building, nvidia, vendors
 from opencl.graphs import (

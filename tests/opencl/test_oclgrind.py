@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from gingham.devices.isolation import isolated
+from gingham.core.devices.isolation import isolated
 from opencl.graphs import COOPERATIVE
 from opencl.simulation import CASES, simulate
 

@@ -6,11 +6,11 @@ import signal
 import numpy as np
 import pytest
 
-from gingham import ops
-from gingham.devices import Roles
+from gingham.core import ops
+from gingham.core.devices import Roles
+from gingham.core.ops import Graph, Spec
+from gingham.core.ops.node import parameter
 from gingham.gpu.runtime import copying, session
-from gingham.ops import Graph, Spec
-from gingham.ops.node import parameter
 from gingham_opencl.launcher import OpenCLLauncher
 
 BATCH, TOTAL = Spec((64,), "int32"), Spec((), "int32")

@@ -5,8 +5,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from gingham import ops
 from gingham.compiler.kernels import Anchored
+from gingham.core import ops
+from gingham.core.ops import Graph, views
+from gingham.core.ops.elementwise import cast
+from gingham.core.ops.node import parameter
 from gingham.errors import DeviceError
 from gingham.gpu.dispatch import to_dispatch
 from gingham.gpu.micro_kernels.base import Tile
@@ -14,9 +17,6 @@ from gingham.gpu.micro_kernels.multiply_add import MULTIPLY_ADD
 from gingham.gpu.passes.launches import Looped, members_of
 from gingham.gpu.passes.speculation import Speculative
 from gingham.gpu.tiling import Problem, choose_tilings
-from gingham.ops import Graph, views
-from gingham.ops.elementwise import cast
-from gingham.ops.node import parameter
 from gingham.testing import Case
 from gingham_opencl.ptx.warps import TF32_WARPS
 from opencl.graphs import (

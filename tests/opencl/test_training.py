@@ -8,7 +8,7 @@ import pytest
 from keras import layers
 
 import gingham
-from gingham.devices import using
+from gingham.core.devices import using
 from gingham_opencl.building import Builder
 
 NETWORKS = {

@@ -9,7 +9,7 @@ import pytest
 from typer.testing import CliRunner
 
 from gingham.cli import app
-from gingham.devices import self_check
+from gingham.core.devices import self_check
 from gingham.gpu import tiling
 from gingham.gpu.costs import CLOCK, Pace
 from gingham.gpu.micro_kernels.multiply_add import LIGHT_MULTIPLY_ADD, MULTIPLY_ADD

@@ -13,7 +13,7 @@ pytestmark = pytest.mark.full
 ROOT = Path(__file__).parents[2]
 TRAIN = """
 import importlib.util, keras, numpy as np
-from gingham.devices import current_device
+from gingham.core.devices import current_device
 assert not any(map(importlib.util.find_spec, ["jax", "tensorflow", "torch"]))
 keras.utils.set_random_seed(0)
 x = np.random.normal(size=(256, 6, 4))

@@ -8,8 +8,8 @@ import keras
 import numpy as np
 from keras import layers
 
-from gingham.devices import current_device
-from gingham.processors import allowed_processors
+from gingham.core.devices import current_device
+from gingham.support.processors import allowed_processors
 
 
 def losses(shape, *stack):

@@ -9,7 +9,7 @@ import pyopencl as cl
 
 from gingham.compiler import plan
 from gingham.compiler.program import Launch, walk
-from gingham.devices import Interpreter
+from gingham.core.devices import Interpreter
 from gingham.gpu.dispatch import to_dispatch
 from gingham.gpu.passes.target import GpuTarget
 from gingham.testing import Case

@@ -6,7 +6,7 @@ import re
 import tempfile
 from dataclasses import replace
 
-from gingham import ops
+from gingham.core import ops
 from gingham.testing import Case
 from gingham_vulkan.adapters import adapters
 from gingham_vulkan.building import Builder

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from gingham import ops
+from gingham.core import ops
 from gingham.plugin.gpu import MULTIPLY_ADD, Tile
 from opencl import graphs
 from platforms import hosts, offline

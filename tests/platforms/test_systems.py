@@ -6,7 +6,7 @@ import sys
 import numpy as np
 import pytest
 
-from gingham.processors import allowed_processors
+from gingham.support.processors import allowed_processors
 from platforms import hosts
 
 

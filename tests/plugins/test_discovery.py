@@ -2,8 +2,9 @@
 
 import pytest
 
-from gingham import ops, plugin
-from gingham.devices.discovery import Plugins
+from gingham import plugin
+from gingham.core import ops
+from gingham.core.devices.discovery import Plugins
 
 PREAMBLE = "from fakes import *\n"
 BROKEN = {

@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 from scipy.special import logsumexp
 
-from gingham import ops
-from gingham.devices import Roles, find_device
-from gingham.devices.device import SelectiveKernel
+from gingham.core import ops
+from gingham.core.devices import Roles, find_device
+from gingham.core.devices.device import SelectiveKernel
+from gingham.core.ops import Graph, Spec
+from gingham.core.ops.node import parameter
 from gingham.errors import DeviceError
-from gingham.ops import Graph, Spec
-from gingham.ops.node import parameter
 from metal.macs import APPLE, shared, trial_of
 from metal.standin import machine
 

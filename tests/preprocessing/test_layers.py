@@ -14,7 +14,7 @@ from keras import layers
 from numpy.testing import assert_allclose, assert_array_equal
 
 import gingham
-from gingham.feeds import FeedError
+from gingham.core.feeds import FeedError
 from preprocessing import scenarios
 
 TOWNS = ["Oslo", "Lima", "Oslo", "Pune", "Köln", "Lima", "Oslo"]

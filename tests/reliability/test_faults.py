@@ -12,8 +12,8 @@ import pytest
 from keras import layers, ops
 
 import gingham
-from gingham import ops as primitives
-from gingham.devices import find_device, using
+from gingham.core import ops as primitives
+from gingham.core.devices import find_device, using
 from gingham.errors import LimitError
 from gingham.tensor import State, apply, as_tensor
 from gingham_llvm_cpu import native, system
@@ -104,7 +104,7 @@ def test_a_dropped_model_frees_its_weights_and_programs(device):
 
 @pytest.mark.filterwarnings("ignore:.*shapes or values")
 def test_a_function_keeps_its_signatures_within_a_bound(monkeypatch):
-    monkeypatch.setattr("gingham.tensor.signatures.MOST_BYTES", 2**19)
+    monkeypatch.setattr("gingham.transforms.signatures.MOST_BYTES", 2**19)
     function = gingham.jit(lambda x: x + 1)
     first = weakref.ref(function.compiled_for(np.ones(1)))
     for size in range(2, 100):

@@ -6,7 +6,7 @@ import pytest
 from keras import layers
 
 import gingham
-from keras_gingham.src.trainer import stretches
+from keras_gingham.src.trainer.compiling import stretches
 
 X = np.random.default_rng(0).normal(size=(4, 3)).astype("float32")
 

@@ -10,7 +10,7 @@ import scipy.sparse
 from keras import layers, ops
 
 import gingham
-from gingham.devices import using
+from gingham.core.devices import using
 from trainer.models import X, Y, assert_close, descended, fit, linear, refused, spoiled
 
 WEIGHTS = np.ones(len(X), "float32")
@@ -72,7 +72,7 @@ def test_a_model_that_masks_gaps_trains(way):
 
 @pytest.mark.filterwarnings("error")
 def test_numbers_whose_sum_overflows_are_no_gap():
-    data = gingham.feeds.check(np.full((4, 4), 3e38, "float32"), gingham.feeds.Source())
+    data = gingham.core.feeds.check(np.full((4, 4), 3e38, "float32"), gingham.core.feeds.Source())
     assert data.first_gap(range(4)) is None
 
 
@@ -109,6 +109,6 @@ def test_the_decimals_of_a_misread_table_are_not_taken_for_data():
 
 def test_targets_that_come_from_a_trailing_separator_are_explained():
     table, model = pd.read_csv(io.StringIO("a,b,c,\n1,2,3,\n4,5,6,\n")), linear()
-    warned = pytest.warns(gingham.feeds.FeedWarning, match="separator at the end of each line")
+    warned = pytest.warns(gingham.core.feeds.FeedWarning, match="separator at the end of each line")
     with warned, refused(model, "In y, row 0, column 'Unnamed: 3': found NaN"):
         fit(model, table.iloc[:, :-1], table.iloc[:, -1])

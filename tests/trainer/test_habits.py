@@ -13,7 +13,7 @@ import pytest
 from keras import layers
 
 import gingham
-from gingham.feeds import FeedWarning
+from gingham.core.feeds import FeedWarning
 
 HEADER, ROWS = "age,fare,children\n", "22,7.25,0\n38,71.28,1\n26,7.92,3\n"
 SHUFFLED = ["fare", "children", "age"]

@@ -10,7 +10,7 @@ from keras import layers, ops
 
 import gingham
 from feeds.containers import CONTAINERS
-from gingham.feeds import FeedWarning
+from gingham.core.feeds import FeedWarning
 from trainer.models import (
     KERNEL,
     LABELS,

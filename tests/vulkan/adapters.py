@@ -8,7 +8,7 @@ import pytest
 
 from gingham.compiler import plan
 from gingham.compiler.program import Launch, walk
-from gingham.devices import Interpreter, find_device
+from gingham.core.devices import Interpreter, find_device
 from gingham.gpu.dispatch import to_dispatch
 from gingham.gpu.passes.target import GpuTarget
 

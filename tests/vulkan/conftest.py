@@ -2,7 +2,7 @@
 
 import pytest
 
-from gingham.devices import find_device
+from gingham.core.devices import find_device
 
 
 @pytest.fixture

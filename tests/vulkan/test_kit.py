@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from gingham import ops
+from gingham.core import ops
 from gingham.gpu.tiling import candidates
 from gingham.testing import Case, DeviceConformance
 from gingham.testing.cases import all_cases

@@ -6,10 +6,10 @@ import pytest
 from scipy import special
 
 import gingham
-from gingham import ops
-from gingham.devices import Roles, using
-from gingham.ops import Graph, Spec
-from gingham.ops.node import parameter
+from gingham.core import ops
+from gingham.core.devices import Roles, using
+from gingham.core.ops import Graph, Spec
+from gingham.core.ops.node import parameter
 from vulkan.adapters import plainest
 
 RANDOM = np.random.default_rng(0)

@@ -14,11 +14,11 @@ import numpy as np
 import pytest
 
 import gingham
-from gingham import ops
-from gingham.devices import Roles, using
+from gingham.core import ops
+from gingham.core.devices import Roles, using
+from gingham.core.ops import Graph, Spec
+from gingham.core.ops.node import parameter
 from gingham.errors import DeviceError, OutOfMemoryError
-from gingham.ops import Graph, Spec
-from gingham.ops.node import parameter
 from opencl.graphs import check, product
 from vulkan.adapters import as_card, limits, opened, plainest
 

@@ -26,7 +26,7 @@ for manifest in glob.glob(os.environ.get("VK_LAYER_PATH", "/none") + "/*validati
     ctypes.CDLL(json.load(open(manifest))["layer"]["library_path"])
 
 import keras, numpy as np
-from gingham.devices import use
+from gingham.core.devices import use
 from vulkan.adapters import as_card, plainest
 
 x = np.random.default_rng(0).normal(size=(40, 16, 8)).astype("float32")

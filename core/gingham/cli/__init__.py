@@ -7,7 +7,8 @@ from typing import Annotated
 import typer
 
 import gingham
-from gingham.cli import (
+from gingham.cli import output
+from gingham.cli.commands import (
     bench,
     cache,
     chat,
@@ -15,7 +16,6 @@ from gingham.cli import (
     devices,
     explain,
     install,
-    output,
     run,
     tune,
     wizard,

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from gingham.cli import models
-from gingham.devices import Device, discovery, survey
-from gingham.devices.isolation import Account, isolated
+from gingham.cli.subjects import models
+from gingham.core.devices import Device, discovery, survey
+from gingham.core.devices.isolation import Account, isolated
 from gingham.errors import DeviceError
 
 Choice = tuple[str | None, dict[str, str]]

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
-from gingham.ops.views import row_major
+from gingham.core.ops.views import row_major
 
 Extents = tuple[int, ...]
 

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from gingham.files import cache_directory, replacing
+from gingham.support.files import cache_directory, replacing
 
 MOST_BYTES = 512 * 2**20
 _DIGEST_BYTES = 32

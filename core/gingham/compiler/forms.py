@@ -13,9 +13,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from gingham import dtypes
 from gingham.compiler.affine import Affine
 from gingham.compiler.kernels import Instruction, Nest
+from gingham.core import dtypes
 
 UNIFORM, CONTIGUOUS, STRIDED = range(3)
 """How an access moves along the last axis."""

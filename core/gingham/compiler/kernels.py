@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from gingham.compiler.affine import Affine, Extents, coalesce
-from gingham.dtypes import FLOAT8, HALVES, DType
-from gingham.lru import cached_property
-from gingham.ops import Composite, Op, Shape, Spec
+from gingham.core.dtypes import FLOAT8, HALVES, DType
+from gingham.core.ops import Composite, Op, Shape, Spec
+from gingham.support.lru import cached_property
 
 COMBINERS = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
 

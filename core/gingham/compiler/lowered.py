@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 
 from gingham.compiler.affine import Affine, NeedsSplit, coalesce, compose
 from gingham.compiler.kernels import CompositeKernel, Nest, View
-from gingham.dtypes import HALVES, DType, is_float
-from gingham.ops import Cast, Fusion, Node, Op, Shape, Spec
-from gingham.ops.elementwise import cast
-from gingham.ops.node import next_serial
-from gingham.ops.reductions import accumulator
-from gingham.ops.views import reshape, row_major, transpose
+from gingham.core.dtypes import HALVES, DType, is_float
+from gingham.core.ops import Cast, Fusion, Node, Op, Shape, Spec
+from gingham.core.ops.elementwise import cast
+from gingham.core.ops.node import next_serial
+from gingham.core.ops.reductions import accumulator
+from gingham.core.ops.views import reshape, row_major, transpose
 
 
 @dataclass(frozen=True)

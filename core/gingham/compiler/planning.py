@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import replace
 from functools import partial
 
-from gingham.collector import collector_paused
 from gingham.compiler.passes.hoisting import hoist
 from gingham.compiler.passes.lowering import lower
 from gingham.compiler.passes.memory import allocate
@@ -13,8 +12,9 @@ from gingham.compiler.passes.scheduling import schedule
 from gingham.compiler.program import Place, Plan, Program
 from gingham.compiler.reuse import reusing
 from gingham.compiler.target import Target
-from gingham.devices import Roles
-from gingham.ops import Graph
+from gingham.core.devices import Roles
+from gingham.core.ops import Graph
+from gingham.support.collector import collector_paused
 
 
 @collector_paused()

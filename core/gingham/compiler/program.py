@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from gingham.compiler.kernels import Kernel
-from gingham.ops import Node, Spec
+from gingham.core.ops import Node, Spec
 
 
 @dataclass(frozen=True, eq=False)

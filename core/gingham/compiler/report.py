@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from gingham.compiler.kernels import Anchored, CompositeKernel, Kernel, Scattering
 from gingham.compiler.lowered import Contract
 from gingham.compiler.program import Call, Launch
-from gingham.devices import Device, handwritten
-from gingham.devices.device import StepProfile
+from gingham.core.devices import Device, handwritten
+from gingham.core.devices.device import StepProfile
 
 
 def describe(kernel: Kernel) -> str:

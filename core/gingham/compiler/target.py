@@ -9,9 +9,9 @@ from gingham.compiler.costs import CostModel
 from gingham.compiler.kernels import CompositeKernel, Nest
 from gingham.compiler.lowered import Contract
 from gingham.compiler.program import Step
-from gingham.devices import Device
-from gingham.dtypes import DType
-from gingham.ops import Node
+from gingham.core.devices import Device
+from gingham.core.dtypes import DType
+from gingham.core.ops import Node
 
 BASE_FUNCTIONS = frozenset(
     {"add", "subtract", "multiply", "divide", "quotient", "remainder", "power", "arctan2"}

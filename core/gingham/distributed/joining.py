@@ -12,10 +12,10 @@ from functools import cache, partial
 from types import TracebackType
 from typing import Any
 
-from gingham.devices import choice
+from gingham.core.devices import choice
 from gingham.distributed.world import World
 from gingham.errors import DistributedError
-from gingham.processors import allowed_processors, quotas
+from gingham.support.processors import allowed_processors, quotas
 
 # A launcher's own word comes before that of the shell that it was started from: Open MPI under srun
 # leaves srun's PMI_SIZE in place. SLURM_NTASKS is no sign, since a batch script has it too.

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from gingham import dtypes
+from gingham.core import dtypes
+from gingham.core.dtypes import DType
+from gingham.core.ops import Fusion, Node, Op, Spec, views
 from gingham.distributed.world import World
-from gingham.dtypes import DType
-from gingham.ops import Fusion, Node, Op, Spec, views
 from gingham.tensor import State, Tensor, apply, as_tensor, build, is_tracing, scalar, untraced
 
 # Far past the size at which latency matters, and small enough that malloc reuses the memory.

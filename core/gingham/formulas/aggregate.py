@@ -7,17 +7,17 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from gingham import dtypes
+from gingham.core import dtypes
+from gingham.core.ops import Case, Composite, Graph, Maximum, Node, Reduce, Spec, views
+from gingham.core.ops.autodiff import backpropagate
+from gingham.core.ops.elementwise import Gradients, cast, select
+from gingham.core.ops.graph import ancestors
+from gingham.core.ops.node import Batch, constant, parameter
+from gingham.core.ops.reductions import Combiner, identity
 from gingham.formulas.nests import as_nest, pads_with_infinity
 from gingham.formulas.products import as_convolution, as_products, factors_of
 from gingham.formulas.subscripts import Bound, Read, Subscript, masked
 from gingham.formulas.terms import Terms
-from gingham.ops import Case, Composite, Graph, Maximum, Node, Reduce, Spec, views
-from gingham.ops.autodiff import backpropagate
-from gingham.ops.elementwise import Gradients, cast, select
-from gingham.ops.graph import ancestors
-from gingham.ops.node import Batch, constant, parameter
-from gingham.ops.reductions import Combiner, identity
 
 
 @dataclass(frozen=True)

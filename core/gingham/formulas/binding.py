@@ -6,19 +6,20 @@ import numbers
 import reprlib
 from typing import Any
 
-from gingham import dtypes, ops
-from gingham.dtypes import DType
+from gingham.core import dtypes, ops
+from gingham.core.dtypes import DType
+from gingham.core.ops import Graph, Spec
+from gingham.core.ops.reductions import Combiner, accumulator
 from gingham.errors import FormulaError
 from gingham.formulas.aggregate import Aggregate
 from gingham.formulas.functions import PRODUCTS, SUMS, UNFUSED_SUM, Function
 from gingham.formulas.parsing import LARGEST_INTEGER, Access, mistake, parse
 from gingham.formulas.subscripts import Subscript
-from gingham.lru import LruCache
-from gingham.ops import Graph, Spec
-from gingham.ops.reductions import Combiner, accumulator
-from gingham.tensor import Tensor, Trace, apply, as_tensor, scalar, untraced
-from gingham.tensor.weights import is_weight
+from gingham.numerics.weights import is_weight
+from gingham.support.lru import LruCache
+from gingham.tensor import Tensor, apply, as_tensor, scalar, untraced
 from gingham.tensor.widths import in_operands_width
+from gingham.transforms import Trace
 
 _KINDS: dict[str, Combiner] = {"+=": "sum", "*=": "prod", "max=": "max", "min=": "min", "=": "sum"}
 _MOST_SIGNATURES = 16  # Of dtypes alone, of which a program uses few.

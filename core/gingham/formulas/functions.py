@@ -7,8 +7,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from gingham import dtypes, ops
-from gingham.tensor import Tensor, apply, arithmetic
+from gingham.core import dtypes, ops
+from gingham.numerics import arithmetic
+from gingham.tensor import Tensor, apply
 
 
 class Function(NamedTuple):

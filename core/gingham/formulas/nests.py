@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
+from gingham.core.ops import Add, Barrier, Node, Reduce, Subtract, views
+from gingham.core.ops.reductions import Combiner, identity
 from gingham.formulas.subscripts import Read, Subscript, masked
 from gingham.formulas.terms import Terms
-from gingham.ops import Add, Barrier, Node, Reduce, Subtract, views
-from gingham.ops.reductions import Combiner, identity
 
 # To choose the innermost loop, in units of one term that reads whole vectors:
 _LANES = 8  # A shorter loop leaves some of a CPU's vector idle.

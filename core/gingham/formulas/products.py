@@ -8,11 +8,11 @@ import string
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from gingham import dtypes
+from gingham.core import dtypes
+from gingham.core.ops import Conv, Divide, Dot, Multiply, Negative, Node, Reduce, views
+from gingham.core.ops.node import constant
 from gingham.formulas.subscripts import Read, Subscript, masked
 from gingham.formulas.terms import Terms
-from gingham.ops import Conv, Divide, Dot, Multiply, Negative, Node, Reduce, views
-from gingham.ops.node import constant
 
 _MOST_WINDOWS = 3  # Convolutions of more dimensions than Keras has are left to `Dot`.
 _LEAST_REUSE = 8  # Terms that a stored factor must feed, if it is larger than all the tensors.

@@ -8,10 +8,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from gingham.ops import Gather, Node, Windows, views
-from gingham.ops.elementwise import cast, select
-from gingham.ops.indexing import clamp_index
-from gingham.ops.node import constant
+from gingham.core.ops import Gather, Node, Windows, views
+from gingham.core.ops.elementwise import cast, select
+from gingham.core.ops.indexing import clamp_index
+from gingham.core.ops.node import constant
 
 Extents = Mapping[str, int]
 

@@ -6,9 +6,9 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from gingham.core.ops import Cast, Node, views
+from gingham.core.ops.graph import ancestors
 from gingham.formulas.subscripts import Bound, Extents, Read, Subscript, masked
-from gingham.ops import Cast, Node, views
-from gingham.ops.graph import ancestors
 
 
 @dataclass(frozen=True)

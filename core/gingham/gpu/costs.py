@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from gingham.compiler.costs import CostModel
-from gingham.dtypes import DType
+from gingham.core.dtypes import DType
 
 CLOCK = 1.75e9
 """Cycles a second: an H100's. Measured costs use it too, whatever the card's own clock."""

@@ -6,7 +6,8 @@ from collections import Counter
 from dataclasses import dataclass, replace
 
 from gingham.compiler import plan
-from gingham.devices import Executable, Notes, Roles, precision
+from gingham.core.devices import Executable, Notes, Roles, precision
+from gingham.core.ops import Graph
 from gingham.errors import DeviceError
 from gingham.gpu.passes.looping import is_recurrent
 from gingham.gpu.passes.target import GpuTarget
@@ -15,8 +16,7 @@ from gingham.gpu.runtime.replay import GpuExecutable, GroupTooLarge
 from gingham.gpu.sizes import power_below
 from gingham.gpu.traits import GpuTraits
 from gingham.gpu.tuning import record
-from gingham.lru import cached_property
-from gingham.ops import Graph
+from gingham.support.lru import cached_property
 
 # A full and a short batch, or a few sizes, repay kernels of their own. More shapes will not.
 _MOST_OWN_BUILDS = 4

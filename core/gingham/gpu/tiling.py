@@ -7,17 +7,17 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from gingham import dtypes
 from gingham.compiler.kernels import Anchored
 from gingham.compiler.lowered import Axis, Contract
-from gingham.dtypes import DType
+from gingham.core import dtypes
+from gingham.core.dtypes import DType
+from gingham.core.ops.reductions import accumulator
 from gingham.gpu.costs import slowdown
 from gingham.gpu.micro_kernels.base import MicroKernel, Tile
 from gingham.gpu.micro_kernels.multiply_add import NARROW
 from gingham.gpu.sizes import ceiling
 from gingham.gpu.traits import Choice, GpuTraits
 from gingham.kernel.statements import VECTOR, VECTOR_BYTES
-from gingham.ops.reductions import accumulator
 
 _MOST_PARTS = 1024  # More than eight for each unit of the largest GPU.
 _SHORT_DEPTH = 1024  # Cutting less gains little, and keeps a loop from running in one launch.

@@ -6,8 +6,8 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from gingham.devices import Traits
-from gingham.dtypes import DType
+from gingham.core.devices import Traits
+from gingham.core.dtypes import DType
 from gingham.gpu.costs import Costs
 from gingham.gpu.micro_kernels.base import MicroKernel, Tile
 from gingham.gpu.micro_kernels.multiply_add import MULTIPLY_ADD

@@ -6,8 +6,8 @@ import contextlib
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 
-from gingham import dtypes
-from gingham.dtypes import DType
+from gingham.core import dtypes
+from gingham.core.dtypes import DType
 from gingham.kernel import statements as ir
 from gingham.kernel.checker import check
 from gingham.kernel.matrices import Fragment, Matrix

@@ -7,11 +7,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from gingham import dtypes
-from gingham.dtypes import DType
+from gingham.core import dtypes
+from gingham.core.dtypes import DType
+from gingham.core.ops.random import threefry
 from gingham.kernel.builder import Builder
 from gingham.kernel.values import SAFE, Value, call, constant, divide, remainder, select
-from gingham.ops.random import threefry
 
 _Table = dict[str, Callable[..., Value]]
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Literal, NamedTuple
 
-from gingham.dtypes import HALVES, DType
+from gingham.core.dtypes import HALVES, DType
 from gingham.kernel.values import Variable
 
 MatrixRole = Literal["left", "right", "sum"]

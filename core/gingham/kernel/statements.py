@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
-from gingham import dtypes
-from gingham.dtypes import DType
+from gingham.core import dtypes
+from gingham.core.dtypes import DType
 from gingham.kernel.matrices import Matrix
 from gingham.kernel.values import Number, Value, Variable, constant, scalar
 

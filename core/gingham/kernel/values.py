@@ -20,9 +20,9 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from gingham import dtypes
-from gingham.dtypes import DType
-from gingham.ops.safe_arithmetic import SafeArithmetic
+from gingham.core import dtypes
+from gingham.core.dtypes import DType
+from gingham.core.ops.safe_arithmetic import SafeArithmetic
 
 _INTEGERS = frozenset({"int32", "int64", "uint32", "uint64"})
 _FLOATS = frozenset({"float32", "float64"})

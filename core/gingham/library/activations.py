@@ -9,11 +9,11 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from gingham.dtypes import FLOATS
-from gingham.ops import Erf, Exp, Expm1, Log, Log1p, Node, Relu, Sigmoid, Spec, StopGradient
-from gingham.ops.composites.rows import along
-from gingham.ops.elementwise import NUMBERS, ORDERED, select
-from gingham.ops.inlined import Inlined, InlinedElementwise
+from gingham.core.dtypes import FLOATS
+from gingham.core.ops import Erf, Exp, Expm1, Log, Log1p, Node, Relu, Sigmoid, Spec, StopGradient
+from gingham.core.ops.composites.rows import along
+from gingham.core.ops.elementwise import NUMBERS, ORDERED, select
+from gingham.core.ops.inlined import Inlined, InlinedElementwise
 
 _GELU_CUBIC = 0.044715  # Hendrycks and Gimpel, 2016.
 _GELU_END = 25.0  # From here on, the gate is 0 or 1 even in float64.

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from gingham.ops import Node, Sqrt, StopGradient
-from gingham.ops.inlined import InlinedElementwise
+from gingham.core.ops import Node, Sqrt, StopGradient
+from gingham.core.ops.inlined import InlinedElementwise
 
 
 @dataclass(frozen=True)

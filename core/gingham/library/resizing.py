@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gingham.ops import Composite, Floor, Gather, Node, Reduce, Sin, Spec, views
-from gingham.ops.elementwise import cast, clamp, select
-from gingham.ops.inlined import Inlined
+from gingham.core.ops import Composite, Floor, Gather, Node, Reduce, Sin, Spec, views
+from gingham.core.ops.elementwise import cast, clamp, select
+from gingham.core.ops.inlined import Inlined
 
 _RADII = {"linear": 1, "cubic": 2, "lanczos3": 3, "lanczos5": 5}
 _LEAST_TOTAL = 1e-4  # Weights that sum to less than this are only rounding errors.

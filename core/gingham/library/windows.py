@@ -6,10 +6,10 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from gingham import dtypes
-from gingham.ops import Node, Pad, Reduce, Spec, Windows, views
-from gingham.ops.inlined import Inlined
-from gingham.ops.node import constant
+from gingham.core import dtypes
+from gingham.core.ops import Node, Pad, Reduce, Spec, Windows, views
+from gingham.core.ops.inlined import Inlined
+from gingham.core.ops.node import constant
 
 Padding = tuple[tuple[int, int], ...]
 

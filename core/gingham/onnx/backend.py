@@ -10,8 +10,8 @@ import onnx
 from onnx import helper
 from onnx.backend import base
 
+from gingham.core.feeds import FeedError
 from gingham.errors import OnnxError
-from gingham.feeds import FeedError
 from gingham.onnx.model import Model, load
 from gingham.onnx.support import NEWEST_OPSET
 

@@ -10,11 +10,10 @@ from typing import Any
 import numpy as np
 import onnx
 
-from gingham import dtypes, feeds
-from gingham.collector import collector_paused
+from gingham.core import dtypes, feeds
+from gingham.core.feeds import FeedError, FeedWarning, IdRange, Source
+from gingham.core.feeds.faults import first_index
 from gingham.errors import OnnxError, warn
-from gingham.feeds import FeedError, FeedWarning, IdRange, Source
-from gingham.feeds.faults import first_index
 from gingham.onnx import stages
 from gingham.onnx.elements import constant
 from gingham.onnx.operators import operator_for
@@ -22,9 +21,10 @@ from gingham.onnx.preparing import lay_out_weights
 from gingham.onnx.reading import Reader, parse, read_file
 from gingham.onnx.structure import Declared, Metadata, Value
 from gingham.onnx.support import require_support
+from gingham.support.collector import collector_paused
 from gingham.tensor import Tensor, as_tensor
 from gingham.tensor.context import context
-from gingham.tensor.jit import Traced
+from gingham.transforms.jit import Traced
 
 _NO_NAMES = ("none", "null", "?", "*", "-1", "dynamic", "unk", "unknown")  # Of an open axis.
 

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from gingham.core.ops import views
 from gingham.onnx.elements import NARROW_RANGES, constant
 from gingham.onnx.structure import Body, Call
-from gingham.ops import views
 from gingham.tensor import Tensor
 
 # The positions of the weights of integer products, and of their zero points.

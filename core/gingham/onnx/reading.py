@@ -14,8 +14,8 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import AttributeProto, TensorProto, helper, numpy_helper
 
-from gingham import dtypes
-from gingham.dtypes import DType
+from gingham.core import dtypes
+from gingham.core.dtypes import DType
 from gingham.errors import OnnxError
 from gingham.onnx.elements import DTYPES, NARROW_RANGES, constant
 from gingham.onnx.inlining import Function, Reference, inlined

@@ -7,15 +7,15 @@ from collections.abc import Hashable, MutableMapping, Sequence
 from dataclasses import dataclass
 from typing import TypeGuard
 
+from gingham.core.ops.node import ORIGIN
 from gingham.errors import DeviceError, OnnxError, OutOfRangeError, ShapeError, TracingError
+from gingham.numerics.arguments import widened
 from gingham.onnx import functions
 from gingham.onnx.limits import Effort
 from gingham.onnx.operators import operator_for
 from gingham.onnx.operators.integers import Quantized
 from gingham.onnx.structure import Body, Call, Value
-from gingham.ops.node import ORIGIN
 from gingham.tensor import Tensor
-from gingham.tensor.arguments import widened
 
 # Shapes, axes and short ranges. Larger constants stay in the graph, where a mask or a fill costs no
 # memory, and where work on weights is done once by the device.

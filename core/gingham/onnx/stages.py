@@ -14,19 +14,20 @@ from typing import Any
 
 import numpy as np
 
-from gingham import dtypes
+from gingham.core import dtypes
+from gingham.core.feeds import IdRange
+from gingham.core.feeds.gathers import id_ranges
+from gingham.core.ops import Node
+from gingham.core.ops.graph import ancestors
 from gingham.errors import OutOfRangeError, TracingError
-from gingham.feeds import IdRange
-from gingham.feeds.gathers import id_ranges
 from gingham.onnx.elements import constant
 from gingham.onnx.operators import ValueNeeded, operator_for
 from gingham.onnx.scope import Scope
 from gingham.onnx.structure import Body, Call, Value
-from gingham.ops import Node
-from gingham.ops.graph import ancestors
-from gingham.tensor import Tensor, jit, trees
+from gingham.tensor import Tensor, trees
 from gingham.tensor.context import context
-from gingham.tensor.jit import Traced
+from gingham.transforms import jit
+from gingham.transforms.jit import Traced
 
 Values = dict[str, Value]
 

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from gingham.dtypes import DType
-from gingham.lru import cached_property
+from gingham.core.dtypes import DType
+from gingham.support.lru import cached_property
 from gingham.tensor import Tensor
 
 Value = Tensor | list[Tensor] | None

@@ -13,7 +13,7 @@ from typing import BinaryIO
 import numpy as np
 from onnx import GraphProto, ModelProto, TensorProto
 
-from gingham import dtypes
+from gingham.core import dtypes
 from gingham.onnx.elements import DTYPES, NARROW_RANGES
 
 _LEAST_BYTES = 2**14  # Of a field that is worth looking into.

@@ -7,8 +7,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from gingham import dtypes, ops, tensor
-from gingham.devices import (
+from gingham import tensor
+from gingham.core import dtypes, ops
+from gingham.core.devices import (
     Device,
     DeviceRegistrar,
     Executable,
@@ -22,11 +23,11 @@ from gingham.devices import (
     hookimpl,
     precision,
 )
-from gingham.devices.device import StepProfile
-from gingham.devices.hooks import API_VERSION
-from gingham.dtypes import DType
+from gingham.core.devices.device import StepProfile
+from gingham.core.devices.hooks import API_VERSION
+from gingham.core.dtypes import DType
+from gingham.core.ops import Fusion, Graph, Node, Op, Shape, Spec
 from gingham.errors import DeviceError, OutOfMemoryError
-from gingham.ops import Fusion, Graph, Node, Op, Shape, Spec
 
 __all__ = [
     "API_VERSION",

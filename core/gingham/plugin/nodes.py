@@ -1,15 +1,15 @@
 """Functions on nodes, for writing decompositions and lowerings, and what ops mean."""
 
-from gingham.ops.composites.attention import Operands
-from gingham.ops.composites.fourier import prime_factors, roots_of_unity
-from gingham.ops.elementwise import cast, select
-from gingham.ops.graph import run_reference
-from gingham.ops.indexing import clamp_index
-from gingham.ops.node import constant, parameter
-from gingham.ops.random import threefry
-from gingham.ops.reductions import accumulator, identity
-from gingham.ops.safe_arithmetic import SafeArithmetic
-from gingham.ops.views import (
+from gingham.core.ops.composites.attention import Operands
+from gingham.core.ops.composites.fourier import prime_factors, roots_of_unity
+from gingham.core.ops.elementwise import cast, select
+from gingham.core.ops.graph import run_reference
+from gingham.core.ops.indexing import clamp_index
+from gingham.core.ops.node import constant, parameter
+from gingham.core.ops.random import threefry
+from gingham.core.ops.reductions import accumulator, identity
+from gingham.core.ops.safe_arithmetic import SafeArithmetic
+from gingham.core.ops.views import (
     box,
     broadcast,
     concatenate,

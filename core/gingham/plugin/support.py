@@ -3,11 +3,11 @@
 from gingham.compiler.disk_cache import cached
 from gingham.compiler.parallel import build_in_parallel
 from gingham.compiler.progress import compiling
-from gingham.devices.isolation import isolated
-from gingham.forking import lock_that_fork_awaits
-from gingham.lru import LruCache, cached_property
-from gingham.processors import free_memory, processor_count
-from gingham.tensor.interrupts import Uninterrupted
+from gingham.core.devices.isolation import isolated
+from gingham.support.forking import lock_that_fork_awaits
+from gingham.support.interrupts import Uninterrupted
+from gingham.support.lru import LruCache, cached_property
+from gingham.support.processors import free_memory, processor_count
 
 __all__ = [
     "LruCache",

@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from gingham.devices.device import StepProfile
+from gingham.core.devices.device import StepProfile
 from gingham.profiling import rows
 from gingham.profiling.rows import Row, duration
 from gingham.tensor import flush, timing

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from gingham.devices import Device
-from gingham.devices.device import StepProfile
-from gingham.files import replace_text
-from gingham.ops import Fusion, Node
+from gingham.core.devices import Device
+from gingham.core.devices.device import StepProfile
+from gingham.core.ops import Fusion, Node
+from gingham.support.files import replace_text
 
 Row = dict[str, Any]
 

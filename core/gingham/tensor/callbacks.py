@@ -14,8 +14,8 @@ from typing import Any
 
 import numpy as np
 
+from gingham.core.ops.callback import Callback, failure
 from gingham.errors import GradientError
-from gingham.ops.callback import Callback, failure
 from gingham.tensor import trees
 from gingham.tensor.context import context, untraced
 from gingham.tensor.tensor import as_tensor

@@ -17,13 +17,13 @@ from typing import Any
 
 import numpy as np
 
-from gingham import dtypes, ops
+from gingham.core import dtypes, ops
+from gingham.core.feeds.gathers import Lookup, id_ranges, note_lookup
+from gingham.core.ops import Graph, Node, views
+from gingham.core.ops.elementwise import cast, clamp, select
+from gingham.core.ops.graph import ancestors
+from gingham.core.ops.node import ORIGIN, constant
 from gingham.errors import OutOfRangeError
-from gingham.feeds.gathers import Lookup, id_ranges, note_lookup
-from gingham.ops import Graph, Node, views
-from gingham.ops.elementwise import cast, clamp, select
-from gingham.ops.graph import ancestors
-from gingham.ops.node import ORIGIN, constant
 from gingham.tensor.context import context, untraced
 from gingham.tensor.intervals import interval
 from gingham.tensor.state import State

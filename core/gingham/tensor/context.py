@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Iterator, MutableMapping
 from typing import Any, Protocol
 
-from gingham.devices import Notes
+from gingham.core.devices import Notes
 
 
 class Scope(Protocol):

@@ -5,12 +5,12 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 
-from gingham.devices import Device, Executable, Roles, compile_on, current_device
-from gingham.lru import LruCache
-from gingham.ops import Graph, Node
-from gingham.ops.graph import ancestors
-from gingham.ops.node import Parameter
-from gingham.ops.pruning import prune
+from gingham.core.devices import Device, Executable, Roles, compile_on, current_device
+from gingham.core.ops import Graph, Node
+from gingham.core.ops.graph import ancestors
+from gingham.core.ops.node import Parameter
+from gingham.core.ops.pruning import prune
+from gingham.support.lru import LruCache
 from gingham.tensor import timing
 from gingham.tensor.context import context
 from gingham.tensor.nans import debugging_nans, watched

@@ -7,9 +7,9 @@ import itertools
 import operator
 from collections.abc import Callable
 
-from gingham import dtypes, ops
-from gingham.ops import Node
-from gingham.ops.operators import Modulo
+from gingham.core import dtypes, ops
+from gingham.core.ops import Node
+from gingham.core.ops.operators import Modulo
 from gingham.tensor.storage import Stored
 
 Interval = tuple[int, int]

@@ -13,14 +13,14 @@ from typing import Any
 
 import numpy as np
 
-from gingham import dtypes
-from gingham.devices import Buffer, Device, Executable, Roles, Run
+from gingham.core import dtypes
+from gingham.core.devices import Buffer, Device, Executable, Roles, Run
+from gingham.core.ops import Graph, Node
+from gingham.core.ops.callback import muted
+from gingham.core.ops.control import HigherOrder
+from gingham.core.ops.graph import run_reference
+from gingham.core.ops.pruning import prune
 from gingham.errors import NanError
-from gingham.ops import Graph, Node
-from gingham.ops.callback import muted
-from gingham.ops.control import HigherOrder
-from gingham.ops.graph import run_reference
-from gingham.ops.pruning import prune
 
 
 def debugging_nans() -> bool:

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from gingham.devices import Buffer, Device
+from gingham.core.devices import Buffer, Device
+from gingham.core.ops import Spec
 from gingham.errors import ShapeError
-from gingham.forking import lock_that_fork_awaits
-from gingham.ops import Spec
+from gingham.support.forking import lock_that_fork_awaits
 from gingham.tensor.context import context
 from gingham.tensor.storage import Storage
 from gingham.tensor.tensor import Tensor, adopt

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gingham import dtypes
-from gingham.devices import Buffer, Device
-from gingham.ops import Op, Spec
+from gingham.core import dtypes
+from gingham.core.devices import Buffer, Device
+from gingham.core.ops import Op, Spec
 
 
 class Storage:

@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from gingham import dtypes, ops
-from gingham.devices import current_device
-from gingham.dtypes import DType
+from gingham.core import dtypes, ops
+from gingham.core.devices import current_device
+from gingham.core.dtypes import DType
+from gingham.core.feeds import to_array
+from gingham.core.ops import Node, Op, Shape, Spec
+from gingham.core.ops.graph import run_reference
 from gingham.errors import TracingError
-from gingham.feeds import to_array
-from gingham.ops import Node, Op, Shape, Spec
-from gingham.ops.composites.recognition import recognized
-from gingham.ops.graph import run_reference
+from gingham.library.recognisers.recognition import recognized
 from gingham.tensor import evaluation
 from gingham.tensor.context import Tape, Tracer, context
 from gingham.tensor.foreign import Foreign
@@ -282,7 +282,7 @@ def apply(op: Op, *operands: Tensor) -> Any:
 
 
 def build(function: Callable[..., Node], *operands: Tensor) -> Tensor:
-    """Apply a function of nodes, such as those of `gingham.ops.views`, to tensors."""
+    """Apply a function of nodes, such as those of `gingham.core.ops.views`, to tensors."""
     return _record([function(*[operand.node for operand in operands])], operands)[0]
 
 

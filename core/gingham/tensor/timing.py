@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from gingham.devices import Buffer, Device, Executable
-from gingham.devices.device import StepProfile
-from gingham.ops.callback import muted
+from gingham.core.devices import Buffer, Device, Executable
+from gingham.core.devices.device import StepProfile
+from gingham.core.ops.callback import muted
 
 Item = TypeVar("Item")
 Operands = tuple[Sequence[Buffer], Sequence[Buffer], Sequence[Buffer]]

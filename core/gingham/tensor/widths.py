@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-from gingham import dtypes
+from gingham.core import dtypes
 from gingham.tensor import trees
 
 Function = TypeVar("Function", bound=Callable[..., Any])

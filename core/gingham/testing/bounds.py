@@ -15,11 +15,11 @@ from typing import Any, NamedTuple
 import ml_dtypes
 import numpy as np
 
-from gingham import dtypes, ops
-from gingham.dtypes import HALVES, DType
-from gingham.ops import Fusion, Graph, Node
-from gingham.ops.graph import run_reference
-from gingham.ops.reductions import accumulator
+from gingham.core import dtypes, ops
+from gingham.core.dtypes import HALVES, DType
+from gingham.core.ops import Fusion, Graph, Node
+from gingham.core.ops.graph import run_reference
+from gingham.core.ops.reductions import accumulator
 
 UNKNOWN = np.inf
 

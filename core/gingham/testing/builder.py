@@ -6,11 +6,11 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from random import Random
 
-from gingham import dtypes, ops
-from gingham.dtypes import DType
-from gingham.ops import Node, Shape, views
-from gingham.ops.elementwise import NUMBERS, ORDERED, cast
-from gingham.ops.graph import ancestors
+from gingham.core import dtypes, ops
+from gingham.core.dtypes import DType
+from gingham.core.ops import Node, Shape, views
+from gingham.core.ops.elementwise import NUMBERS, ORDERED, cast
+from gingham.core.ops.graph import ancestors
 from gingham.testing.cases import control
 from gingham.testing.trial import Inputs
 

@@ -14,11 +14,11 @@ from typing import Annotated
 import numpy as np
 import typer
 
-from gingham.devices import Device, Roles, current_device, find_device
+from gingham.core.devices import Device, Roles, current_device, find_device
+from gingham.core.ops import Graph, Node
+from gingham.core.ops.graph import ancestors, substitute
+from gingham.core.ops.node import parameter
 from gingham.errors import DeviceError
-from gingham.ops import Graph, Node
-from gingham.ops.graph import ancestors, substitute
-from gingham.ops.node import parameter
 from gingham.testing.generator import random_trial, with_hostile_data
 from gingham.testing.listing import listing
 from gingham.testing.trial import Mismatch, Trial

@@ -9,10 +9,10 @@ from random import Random
 
 import numpy as np
 
-from gingham import dtypes
-from gingham.dtypes import DType
-from gingham.ops import Node
-from gingham.ops.graph import run_reference
+from gingham.core import dtypes
+from gingham.core.dtypes import DType
+from gingham.core.ops import Node
+from gingham.core.ops.graph import run_reference
 from gingham.testing.builder import LARGE, SMALL, Builder
 from gingham.testing.moves import MOVES
 from gingham.testing.trial import Inputs, Trial

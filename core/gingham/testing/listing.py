@@ -5,8 +5,8 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterator
 
-from gingham import ops
-from gingham.ops import Graph, Node
+from gingham.core import ops
+from gingham.core.ops import Graph, Node
 
 
 def listing(graph: Graph) -> str:

@@ -5,16 +5,16 @@ from __future__ import annotations
 import math
 import string
 
-from gingham import dtypes, ops
-from gingham.dtypes import DType
+from gingham.core import dtypes, ops
+from gingham.core.dtypes import DType
+from gingham.core.ops import Node, views
+from gingham.core.ops.autodiff import backpropagate
+from gingham.core.ops.composites.attention import Operands
+from gingham.core.ops.elementwise import cast, clamp, select
+from gingham.core.ops.graph import ancestors
+from gingham.core.ops.node import constant
+from gingham.core.ops.reductions import accumulator
 from gingham.errors import GradientError
-from gingham.ops import Node, views
-from gingham.ops.autodiff import backpropagate
-from gingham.ops.composites.attention import Operands
-from gingham.ops.elementwise import cast, clamp, select
-from gingham.ops.graph import ancestors
-from gingham.ops.node import constant
-from gingham.ops.reductions import accumulator
 from gingham.testing.builder import Builder, Moves
 from gingham.testing.cases import control
 from gingham.testing.cases.elementwise import plain_ops

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from gingham.devices import Device
+from gingham.core.devices import Device
 from gingham.testing.cases import all_cases, uncovered_ops
 from gingham.testing.trial import Case
 

@@ -10,12 +10,12 @@ from dataclasses import dataclass, field
 import ml_dtypes
 import numpy as np
 
-from gingham import dtypes
-from gingham.devices import Buffer, Device, Executable, Roles, compile_on
-from gingham.dtypes import DType
-from gingham.ops import Graph, Node, Shape, Spec
-from gingham.ops.autodiff import backpropagate
-from gingham.ops.node import parameter
+from gingham.core import dtypes
+from gingham.core.devices import Buffer, Device, Executable, Roles, compile_on
+from gingham.core.dtypes import DType
+from gingham.core.ops import Graph, Node, Shape, Spec
+from gingham.core.ops.autodiff import backpropagate
+from gingham.core.ops.node import parameter
 from gingham.testing import bounds
 from gingham.testing.listing import listing
 

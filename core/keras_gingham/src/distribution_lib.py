@@ -7,8 +7,8 @@ from typing import Any, NoReturn
 
 from keras.src.backend.common import global_state
 
-from gingham.devices import Device, current_device, find_device
-from gingham.devices.survey import every_device
+from gingham.core.devices import Device, current_device, find_device
+from gingham.core.devices.survey import every_device
 from gingham.distributed import current_world
 from gingham.errors import DeviceError, DistributedError
 

@@ -14,11 +14,13 @@ from keras.src.export.export_utils import get_input_signature
 from keras.src.export.saved_model_export_archive import BaseSavedModelExportArchive
 from keras.src.utils import io_utils
 
-from gingham import dtypes
+from gingham.core import dtypes
 from gingham.errors import OnnxError
-from gingham.tensor import Tensor, vmap
+from gingham.tensor import Tensor
 from gingham.tensor.context import context
+from gingham.transforms import vmap
 from keras_gingham.src import patches
+from keras_gingham.src.internals import inside
 
 _BACKEND_FOR_FORMAT = {
     "tf_saved_model": "tensorflow",
@@ -67,7 +69,7 @@ def export(
         Declared(n, *_dtype_and_shape(n, spec))
         for n, spec in zip(names, specs.values(), strict=True)
     ]
-    training = {"training": False} if model._call_has_training_arg else {}
+    training = {"training": False} if inside(model).call_has_training_arg else {}
 
     def forward(*tensors: Any) -> Mapping[str, Any]:
         given = iter(tensors)
@@ -126,8 +128,8 @@ def _with_onnx(original: Callable[..., None]) -> Callable[..., None]:
 def _over_time(layer: Any, inputs: Tensor, training: Any = None, mask: Any = None) -> Tensor:
     """`TimeDistributed.call`, as Keras has it for a length that is not known."""
     inner = layer.layer
-    keywords = {"training": training} if inner._call_has_training_arg else {}
-    masks = {"mask": mask} if inner._call_has_mask_arg and mask is not None else {}
+    keywords = {"training": training} if inside(inner).call_has_training_arg else {}
+    masks = {"mask": mask} if inside(inner).call_has_mask_arg and mask is not None else {}
     steps = tree.map_structure(lambda x: x.swapaxes(0, 1), (inputs, masks))
     return vmap(lambda x, own: inner.call(x, **own, **keywords))(*steps).swapaxes(0, 1)
 

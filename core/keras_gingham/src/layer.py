@@ -7,9 +7,10 @@ from keras.src.backend.common import global_state
 
 from gingham.errors import TracingError
 from gingham.tensor import is_tracing
-from gingham.tensor.changes import note_edit
 from gingham.tensor.foreign import ForeignCallError
+from gingham.transforms.changes import note_edit
 from keras_gingham.src import patches
+from keras_gingham.src.internals import inside
 
 _NAMED = "In layer "
 _OWN_PATHS = (__file__, os.path.join(os.path.dirname(__file__), "trainer"))
@@ -44,7 +45,9 @@ class BackendLayer:
                 raise
             place = "" if str(cause).startswith(_NAMED) else f"{_NAMED}{self.name!r}: "
             named: Any = type(cause)(f"{place}{cause}")
-            named._keras_call_info_injected = True  # Or each outer layer would bury it again.
+            inside(
+                named
+            ).keras_call_info_injected = True  # Or each outer layer would bury it again.
             raise named.with_traceback(cause.__traceback__) from None
 
 

@@ -12,9 +12,11 @@ from typing import Any, NoReturn
 
 from keras.src import tree
 
-from gingham import tensor
+from gingham import transforms
 from gingham.errors import ShapeError
-from gingham.tensor import Tensor, arithmetic
+from gingham.numerics import arithmetic
+from gingham.tensor import Tensor
+from keras_gingham.src.internals import inside
 from keras_gingham.src.ops import numpy
 from keras_gingham.src.ops.core import convert_to_tensor, scan
 from keras_gingham.src.ops.core.stateless import carrying_assignments
@@ -92,14 +94,18 @@ def rnn(
     )
 
 
-_stock_scan = carrying_assignments()(tensor.scan)  # With no search of the body's Python.
+_stock_scan = carrying_assignments()(transforms.scan)  # With no search of the body's Python.
 
 
 def _is_stock(step_function: Any) -> bool:
     """Whether it is the step of a layer of Keras's, with cells of Keras's."""
     is_function = inspect.isfunction(step_function)
     layer: Any = is_function and inspect.getclosurevars(step_function).nonlocals.get("self")
-    layers = layer._flatten_layers() if hasattr(layer, "_flatten_layers") else [step_function]
+    layers = (
+        inside(layer).flatten_layers()
+        if hasattr(inside(layer), "flatten_layers")
+        else [step_function]
+    )
     return all(type(each).__module__.startswith("keras.") for each in layers)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from keras.src.utils import file_utils
 
-from gingham.files import replacing
+from gingham.support.files import replacing
 from keras_gingham.src import patches
 
 

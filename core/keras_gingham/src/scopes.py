@@ -8,9 +8,9 @@ from typing import Any
 
 from keras.src.backend.common.name_scope import name_scope as keras_name_scope
 
-from gingham import dtypes
-from gingham.devices import Device, using
-from gingham.ops.node import ORIGIN
+from gingham.core import dtypes
+from gingham.core.devices import Device, using
+from gingham.core.ops.node import ORIGIN
 from gingham.tensor import flush, is_tracing
 from keras_gingham.src.distribution_lib import device_named
 

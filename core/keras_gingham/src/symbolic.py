@@ -8,8 +8,9 @@ from typing import Any
 from keras.src import tree
 from keras.src.backend.common import KerasTensor, StatelessScope, SymbolicScope
 
-from gingham.ops import Spec
-from gingham.tensor import Tensor, Trace
+from gingham.core.ops import Spec
+from gingham.tensor import Tensor
+from gingham.transforms import Trace
 
 # An unknown extent is tried at two values, and whatever differs between the results is unknown.
 # Both divide by 32, as code that pools an axis five times and scales it back up needs, and both are

@@ -12,9 +12,10 @@ from keras.src.backend.common.autocast_scope import get_autocast_scope
 from keras.src.backend.common.stateless_scope import get_stateless_scope
 from keras.src.backend.common.symbolic_scope import in_symbolic_scope
 
-from gingham.tensor import State, Tensor, arithmetic, scalar, untraced
-from gingham.tensor.changes import note_edit, note_read
+from gingham.numerics import arithmetic
+from gingham.tensor import State, Tensor, scalar, untraced
 from gingham.tensor.context import context, set_aside
+from gingham.transforms.changes import note_edit, note_read
 from keras_gingham.src.distribution_lib import require_no_sharding
 from keras_gingham.src.ops.core.tensors import convert_to_tensor
 

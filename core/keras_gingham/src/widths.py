@@ -9,10 +9,11 @@ import numpy as np
 from keras.src import tree
 from keras.src.backend import config
 
-from gingham import dtypes
+from gingham.core import dtypes
 from gingham.tensor import Tensor
 from gingham.tensor.widths import is_wide
 from keras_gingham.src import patches
+from keras_gingham.src.internals import inside
 
 Function = Callable[..., Any]
 
@@ -22,7 +23,9 @@ _forced_mode: ContextVar[str | None] = ContextVar("gingham_x64_mode", default=No
 def choose_mode() -> None:
     """Keras has settled on "off" by now, whether or not anybody asked for that."""
     patches.X64_BACKENDS.replace(lambda names: names | {"gingham"})
-    if not os.environ.get("KERAS_X64_MODE") and "x64_mode" not in getattr(config, "_config", ()):
+    if not os.environ.get("KERAS_X64_MODE") and "x64_mode" not in getattr(
+        inside(config), "config", ()
+    ):
         config.set_x64_mode("explicit_x64")
     patches.X64_MODE.wrap(_mode)
     dtypes.follow_wide_results(lambda: config.x64_mode() != "off")
@@ -43,7 +46,7 @@ def patch_ops_and_losses() -> None:
 
 def patch_models() -> None:
     def input_dtype(stock: property, model: Any) -> str:
-        is_wide = any(layer.input_dtype == "float64" for layer in model._layers[:1])
+        is_wide = any(layer.input_dtype == "float64" for layer in inside(model).layers[:1])
         return "float64" if is_wide else stock.__get__(model)
 
     patches.SEQUENTIAL_DTYPE.replace(lambda stock: property(lambda x: input_dtype(stock, x)))
@@ -51,7 +54,9 @@ def patch_models() -> None:
 
 def declared_in(model: Any) -> frozenset[str]:
     """Return the 64-bit dtypes that a model's inputs and layers have."""
-    return frozenset({layer.dtype for layer in model._flatten_layers()} & dtypes.NARROWER.keys())
+    return frozenset(
+        {layer.dtype for layer in inside(model).flatten_layers()} & dtypes.NARROWER.keys()
+    )
 
 
 def _symbolic_call(original: Function, op: Any, *args: Any, **kwargs: Any) -> Any:
@@ -82,19 +87,21 @@ def _has_float64(*values: Any) -> bool:
 def _update_metric(
     original: Function, metric: Any, y_true: Any, y_pred: Any, *args: Any, **kw: Any
 ) -> Any:
-    if metric._dtype == "float32" and _has_float64(y_true, y_pred) and not dtypes.narrows():
-        metric._dtype = "float64"
+    if inside(metric).dtype == "float32" and _has_float64(y_true, y_pred) and not dtypes.narrows():
+        inside(metric).dtype = "float64"
     return original(metric, y_true, y_pred, *args, **kw)
 
 
 def _call_loss(
     original: Function, loss: Any, y_true: Any, y_pred: Any, *args: Any, **kw: Any
 ) -> Any:
-    is_widened = not loss._initial_dtype and _has_float64(y_true, y_pred)
-    with dtypes.computing_in("float64" if is_widened else loss._dtype):
+    is_widened = not inside(loss).initial_dtype and _has_float64(y_true, y_pred)
+    with dtypes.computing_in("float64" if is_widened else inside(loss).dtype):
         return original(loss, y_true, y_pred, *args, **kw)
 
 
 def _loss_dtype(loss: Any) -> str:
-    is_widened = not loss._initial_dtype and dtypes.default_float() == "float64" != config.floatx()
-    return "float64" if is_widened else loss._dtype
+    is_widened = (
+        not inside(loss).initial_dtype and dtypes.default_float() == "float64" != config.floatx()
+    )
+    return "float64" if is_widened else inside(loss).dtype

@@ -8,12 +8,12 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from gingham import ops
 from gingham.compiler.lowered import strided
-from gingham.ops import Graph, Node, views
-from gingham.ops.graph import ancestors, substitute
-from gingham.ops.node import parameter
-from gingham.ops.rewrite import rewrite
+from gingham.core import ops
+from gingham.core.ops import Graph, Node, views
+from gingham.core.ops.graph import ancestors, substitute
+from gingham.core.ops.node import parameter
+from gingham.core.ops.rewrite import rewrite
 
 
 class _Region(NamedTuple):

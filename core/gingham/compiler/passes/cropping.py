@@ -10,11 +10,11 @@ import math
 from dataclasses import replace
 from typing import NamedTuple
 
-from gingham import ops
+from gingham.core import ops
+from gingham.core.ops import Fusion, Graph, Node, views
+from gingham.core.ops.composites.attention import Operands
+from gingham.core.ops.node import Result, on_behalf_of
 from gingham.library.activations import LogSoftmax
-from gingham.ops import Fusion, Graph, Node, views
-from gingham.ops.composites.attention import Operands
-from gingham.ops.node import Result, on_behalf_of
 
 
 class _Span(NamedTuple):

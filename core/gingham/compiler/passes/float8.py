@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from gingham import ops
-from gingham.dtypes import DType
-from gingham.ops import Node
-from gingham.ops.elementwise import cast, select
-from gingham.ops.node import constant
+from gingham.core import ops
+from gingham.core.dtypes import DType
+from gingham.core.ops import Node
+from gingham.core.ops.elementwise import cast, select
+from gingham.core.ops.node import constant
 
 _MANTISSA, _BIAS, _INFINITY = 23, 127, 0x7F800000  # Of float32.
 

@@ -17,8 +17,8 @@ from gingham.compiler.kernels import Instruction, Nest
 from gingham.compiler.lowered import Anchor, Assemble, Copy, Overwrite
 from gingham.compiler.passes.statements import Code, Statement
 from gingham.compiler.target import Target
-from gingham.lru import cached_property
-from gingham.ops import Node
+from gingham.core.ops import Node
+from gingham.support.lru import cached_property
 
 _SMALL = 2**12  # Work of this size runs as early as it can, so that it never keeps a fusion apart.
 _SIBLINGS_TRIED = 4  # The latest readers of a value. Trying all would take quadratic time.

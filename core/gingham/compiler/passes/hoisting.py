@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from gingham import dtypes, ops
 from gingham.compiler.lowered import Anchor, Assemble, Copy, Shifted, Strided
-from gingham.ops import Fusion, Graph, Node
-from gingham.ops.callback import Callback
+from gingham.core import dtypes, ops
+from gingham.core.ops import Fusion, Graph, Node
+from gingham.core.ops.callback import Callback
 
 
 class Invariance:

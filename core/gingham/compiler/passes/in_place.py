@@ -10,10 +10,10 @@ import operator
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
-from gingham import ops
 from gingham.compiler.lowered import Copy, Overwrite, Shifted, Strided, unreshaped
-from gingham.ops import Graph, Node
-from gingham.ops.node import Result
+from gingham.core import ops
+from gingham.core.ops import Graph, Node
+from gingham.core.ops.node import Result
 
 
 def overwritable(node: Node) -> tuple[Node, ...]:

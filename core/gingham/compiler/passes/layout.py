@@ -10,10 +10,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from gingham import ops
+from gingham.core import ops
+from gingham.core.ops import Fusion, Graph, Node, views
+from gingham.core.ops.rewrite import rewrite
 from gingham.library.resizing import Resize
-from gingham.ops import Fusion, Graph, Node, views
-from gingham.ops.rewrite import rewrite
 
 _REORDERING = (ops.Transpose, ops.Reshape, ops.Dot)
 

@@ -7,12 +7,12 @@ and backward.
 
 from __future__ import annotations
 
-from gingham import ops
-from gingham.ops import Fusion, Graph, Node
-from gingham.ops.control import invariant_nodes
-from gingham.ops.graph import ancestors, substitute
-from gingham.ops.node import on_behalf_of
-from gingham.ops.views import reshape
+from gingham.core import ops
+from gingham.core.ops import Fusion, Graph, Node
+from gingham.core.ops.control import invariant_nodes
+from gingham.core.ops.graph import ancestors, substitute
+from gingham.core.ops.node import on_behalf_of
+from gingham.core.ops.views import reshape
 
 # A product with more results than this keeps any device busy alone, and a loop around one is there
 # to save memory.

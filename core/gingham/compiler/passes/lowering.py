@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from gingham import dtypes, ops
 from gingham.compiler.affine import Affine
 from gingham.compiler.lowered import (
     Anchor,
@@ -35,18 +34,19 @@ from gingham.compiler.passes.products import lower_dot
 from gingham.compiler.passes.simplify import simplify, uniform
 from gingham.compiler.passes.stacks import joined_view
 from gingham.compiler.target import Target
-from gingham.devices import handwritten
+from gingham.core import dtypes, ops
+from gingham.core.devices import handwritten
+from gingham.core.ops import Fusion, Graph, Node, views
+from gingham.core.ops.elementwise import cast, clamp, select
+from gingham.core.ops.graph import ancestors
+from gingham.core.ops.indexing import clamp_index, last_alike, window_offset
+from gingham.core.ops.inlined import Inlined
+from gingham.core.ops.node import Result
+from gingham.core.ops.pruning import prune
+from gingham.core.ops.reductions import accumulator
+from gingham.core.ops.rewrite import rewrite
+from gingham.core.ops.terms import SPARSE
 from gingham.errors import DeviceError
-from gingham.ops import Fusion, Graph, Node, views
-from gingham.ops.elementwise import cast, clamp, select
-from gingham.ops.graph import ancestors
-from gingham.ops.indexing import clamp_index, last_alike, window_offset
-from gingham.ops.inlined import Inlined
-from gingham.ops.node import Result
-from gingham.ops.pruning import prune
-from gingham.ops.reductions import accumulator
-from gingham.ops.rewrite import rewrite
-from gingham.ops.terms import SPARSE
 
 _SHORTEST_ROW = 16  # A vector. Beside shorter rows, a slot for each saves too little.
 

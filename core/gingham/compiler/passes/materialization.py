@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import Counter
 from typing import NamedTuple
 
-from gingham import ops
 from gingham.compiler.costs import CostModel
 from gingham.compiler.lowered import (
     Anchor,
@@ -18,9 +17,10 @@ from gingham.compiler.lowered import (
     unreshaped,
 )
 from gingham.compiler.passes.in_place import late_reads
-from gingham.dtypes import HALVES
-from gingham.ops import Fusion, Graph, Node
-from gingham.ops.graph import ancestors
+from gingham.core import ops
+from gingham.core.dtypes import HALVES
+from gingham.core.ops import Fusion, Graph, Node
+from gingham.core.ops.graph import ancestors
 
 MOST_UNROLLED = 16  # A reduction over a window of this many elements is written out term by term.
 

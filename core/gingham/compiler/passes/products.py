@@ -7,16 +7,16 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-from gingham import dtypes, ops
 from gingham.compiler.affine import coalesce
 from gingham.compiler.lowered import Axis, Contract, source_and_layout, strided
 from gingham.compiler.passes.prologues import with_prologue
 from gingham.compiler.reuse import decided
 from gingham.compiler.target import Target
-from gingham.ops import Node, views
-from gingham.ops.composites.quantized import BYTES
-from gingham.ops.elementwise import cast
-from gingham.ops.reductions import accumulator
+from gingham.core import dtypes, ops
+from gingham.core.ops import Node, views
+from gingham.core.ops.composites.quantized import BYTES
+from gingham.core.ops.elementwise import cast
+from gingham.core.ops.reductions import accumulator
 
 _SMALLEST_TILE = 16  # Fewer results than this in each matrix would leave a register tile idle.
 

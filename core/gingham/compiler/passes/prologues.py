@@ -13,8 +13,8 @@ from gingham.compiler.lowered import Contract, unreshaped
 from gingham.compiler.passes.materialization import is_inlinable, memory_inputs
 from gingham.compiler.passes.statements import StatementWriter
 from gingham.compiler.target import Target
-from gingham.ops import Node
-from gingham.ops.graph import ancestors
+from gingham.core.ops import Node
+from gingham.core.ops.graph import ancestors
 
 _MOST_NODES = 32  # Its code is repeated for each vector that a thread fetches.
 

@@ -8,7 +8,6 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
-from gingham import ops
 from gingham.compiler.kernels import Anchored, Kernel, Nest, Scattering, carried_as
 from gingham.compiler.lowered import Anchor, Claimed, Copy, Dense, Overwrite, unreshaped
 from gingham.compiler.passes.fusion import Fuser, Group
@@ -20,9 +19,10 @@ from gingham.compiler.passes.statements import Statement, StatementWriter, copy_
 from gingham.compiler.program import Block, Branch, Call, Launch, Loop, Place, Step
 from gingham.compiler.reuse import decided
 from gingham.compiler.target import Target
-from gingham.ops import Graph, Node
-from gingham.ops.control import HigherOrder
-from gingham.ops.node import Parameter, Result, on_behalf_of
+from gingham.core import ops
+from gingham.core.ops import Graph, Node
+from gingham.core.ops.control import HigherOrder
+from gingham.core.ops.node import Parameter, Result, on_behalf_of
 
 
 def schedule(

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
-from gingham import ops
 from gingham.compiler.affine import NeedsSplit, compose
 from gingham.compiler.lowered import Strided, is_reshape, source_and_layout, strided
-from gingham.ops import Fusion, Node, views
-from gingham.ops.graph import run_reference
-from gingham.ops.node import constant
-from gingham.ops.reductions import identity
+from gingham.core import ops
+from gingham.core.ops import Fusion, Node, views
+from gingham.core.ops.graph import run_reference
+from gingham.core.ops.node import constant
+from gingham.core.ops.reductions import identity
 
 # For each op, the operand that leaves the other unchanged, and the positions where it does.
 _NEUTRAL: dict[type, tuple[Any, tuple[int, ...]]] = {

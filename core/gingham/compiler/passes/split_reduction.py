@@ -7,8 +7,8 @@ from dataclasses import replace
 from gingham.compiler.affine import Affine
 from gingham.compiler.kernels import Instruction, Nest
 from gingham.compiler.program import Block
-from gingham.ops import Spec
-from gingham.ops.views import row_major
+from gingham.core.ops import Spec
+from gingham.core.ops.views import row_major
 
 
 def split_reduction(nest: Nest, parts: int) -> list[Nest]:

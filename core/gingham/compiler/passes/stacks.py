@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import itertools
 
-from gingham import ops
 from gingham.compiler.affine import NeedsSplit, compose
 from gingham.compiler.lowered import Strided, source_and_layout, strided
-from gingham.ops import Node, Op, views
-from gingham.ops.elementwise import select
+from gingham.core import ops
+from gingham.core.ops import Node, Op, views
+from gingham.core.ops.elementwise import select
 
 
 def joined_view(node: Node) -> Node | None:

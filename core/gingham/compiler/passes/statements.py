@@ -7,7 +7,6 @@ import math
 from collections import Counter
 from dataclasses import dataclass
 
-from gingham import ops
 from gingham.compiler.affine import Affine, Extents, NeedsSplit, coalesce, compose
 from gingham.compiler.kernels import COMBINERS, Instruction, Nest, carried_as
 from gingham.compiler.lowered import (
@@ -21,11 +20,12 @@ from gingham.compiler.lowered import (
     unreshaped,
 )
 from gingham.compiler.passes.materialization import is_unrolled
-from gingham.dtypes import HALVES, DType
-from gingham.lru import cached_property
-from gingham.ops import Node, Shape
-from gingham.ops.reductions import accumulator
-from gingham.ops.views import replaced, row_major
+from gingham.core import ops
+from gingham.core.dtypes import HALVES, DType
+from gingham.core.ops import Node, Shape
+from gingham.core.ops.reductions import accumulator
+from gingham.core.ops.views import replaced, row_major
+from gingham.support.lru import cached_property
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,9 +8,9 @@ from typing import Any, TypeVar
 from gingham.compiler.reuse.filling import Filler
 from gingham.compiler.reuse.outlines import outline, with_numbers
 from gingham.compiler.reuse.symbols import Recording
-from gingham.devices import Notes
+from gingham.core.devices import Notes
+from gingham.core.ops import Graph, Shape
 from gingham.errors import give_up
-from gingham.ops import Graph, Shape
 
 Result = TypeVar("Result")
 

@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 
 from gingham.compiler.program import Call
 from gingham.compiler.reuse.symbols import Symbol
-from gingham.ops import Graph, Node
-from gingham.ops.node import on_behalf_of, parameter
+from gingham.core.ops import Graph, Node
+from gingham.core.ops.node import on_behalf_of, parameter
 
 Subject = TypeVar("Subject")
 _Rebuild = Callable[[list[Any]], Any]

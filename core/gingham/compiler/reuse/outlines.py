@@ -9,8 +9,8 @@ from typing import Any
 
 from gingham.compiler.lowered import Literal
 from gingham.compiler.reuse.symbols import Symbol
-from gingham.ops import Constant, Graph, Op
-from gingham.ops.node import on_behalf_of, parameter
+from gingham.core.ops import Constant, Graph, Op
+from gingham.core.ops.node import on_behalf_of, parameter
 
 
 @functools.cache

@@ -13,9 +13,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from gingham.compiler.lowered import Literal
-from gingham.dtypes import DType
-from gingham.ops import Constant, Node
-from gingham.ops.node import constant
+from gingham.core.dtypes import DType
+from gingham.core.ops import Constant, Node
+from gingham.core.ops.node import constant
 
 _NUMBERS = (int, float, bool)
 

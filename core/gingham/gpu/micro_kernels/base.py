@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar, NamedTuple, Self
 
-from gingham.dtypes import HALVES, DType
+from gingham.core.dtypes import HALVES, DType
+from gingham.core.ops.reductions import accumulator
 from gingham.gpu.costs import Pace
 from gingham.kernel.builder import Builder
 from gingham.kernel.functions import unpack
 from gingham.kernel.statements import VECTOR, VECTOR_BYTES, Array
 from gingham.kernel.values import Value, Variable
-from gingham.ops.reductions import accumulator
 
 Sums = list[list[Variable]]
 """A thread's part of a tile's results, by its rows and then its columns."""

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from itertools import chain
 from typing import TypeVar, cast
 
-from gingham import dtypes
 from gingham.compiler.kernels import carried_as
-from gingham.dtypes import HALVES, DType
+from gingham.core import dtypes
+from gingham.core.dtypes import HALVES, DType
 from gingham.gpu.micro_kernels.base import (
     Coordinate,
     MicroKernel,

@@ -12,9 +12,9 @@ from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
-from gingham import dtypes
 from gingham.compiler.kernels import Anchored, Nest
 from gingham.compiler.program import Block, Branch, Launch, Loop, Place, Step, relocated, walk
+from gingham.core import dtypes
 from gingham.gpu.passes.launches import Chained, Looped, Parameters, gemv_of, members_of, writes_of
 from gingham.gpu.sizes import ceiling, rounded_up
 from gingham.gpu.traits import GpuTraits

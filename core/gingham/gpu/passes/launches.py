@@ -6,9 +6,9 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
-from gingham import dtypes
 from gingham.compiler.kernels import Anchored, CompositeKernel, Kernel, Nest, Scattering
 from gingham.compiler.program import Block, Branch, Launch, Loop, Place, Step
+from gingham.core import dtypes
 from gingham.gpu.templates import gemm, gemv, nest
 from gingham.gpu.traits import GpuTraits
 

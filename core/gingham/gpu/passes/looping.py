@@ -12,19 +12,19 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from gingham import dtypes
 from gingham.compiler.affine import Affine
 from gingham.compiler.kernels import Anchored, Nest
 from gingham.compiler.lowered import Contract
 from gingham.compiler.program import Launch, Loop, Place, Step
-from gingham.dtypes import DType
+from gingham.core import dtypes
+from gingham.core.dtypes import DType
+from gingham.core.ops import Dot, Graph, Scan
 from gingham.gpu.costs import Costs, slowdown
 from gingham.gpu.passes.launches import Looped, Parameters, gemv_of, nest_of, written_by
 from gingham.gpu.sizes import ceiling
 from gingham.gpu.templates import recurrent
 from gingham.gpu.traits import GpuTraits
 from gingham.kernel.statements import VECTOR
-from gingham.ops import Dot, Graph, Scan
 
 _MOST_GROUPS = 1024  # Several for each unit of the largest GPU.
 _MOST_STEPS = 16  # Longer bodies take too long to compile.

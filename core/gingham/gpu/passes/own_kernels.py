@@ -8,12 +8,12 @@ from typing import NoReturn
 
 from gingham.compiler.kernels import CompositeKernel, View
 from gingham.compiler.program import Branch, Call, Launch, Loop, Step
-from gingham.devices import Buffer, Device, handwritten
-from gingham.devices.device import SelectiveKernel
+from gingham.core.devices import Buffer, Device, handwritten
+from gingham.core.devices.device import SelectiveKernel
+from gingham.core.ops import Node
+from gingham.core.ops.views import row_major
 from gingham.errors import DeviceError
 from gingham.gpu.templates.composites import OwnKernel, Write
-from gingham.ops import Node
-from gingham.ops.views import row_major
 
 
 @dataclass(frozen=True)

@@ -9,11 +9,11 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from gingham import dtypes
 from gingham.compiler.lowered import source_and_layout
+from gingham.core import dtypes
+from gingham.core.ops import Node, views
 from gingham.gpu.costs import Costs
 from gingham.kernel.statements import VECTOR_BYTES
-from gingham.ops import Node, views
 
 _NARROWEST = 64  # Padding adds up to seven elements, which below this is too much more work.
 _LINE_VECTORS = 8  # In 128 bytes.

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from gingham import ops
 from gingham.compiler import Target
 from gingham.compiler.kernels import CompositeKernel, Nest
 from gingham.compiler.lowered import Contract, composite_kernel
 from gingham.compiler.program import Step
-from gingham.devices import Device
-from gingham.dtypes import DType
+from gingham.core import ops
+from gingham.core.devices import Device
+from gingham.core.dtypes import DType
+from gingham.core.ops import Node
 from gingham.gpu import tiling
 from gingham.gpu.passes import weights
 from gingham.gpu.passes.chaining import chain
@@ -23,7 +24,6 @@ from gingham.gpu.templates.attention.blocking import KeyValueGradient, QueryGrad
 from gingham.gpu.templates.composites import TEMPLATES
 from gingham.gpu.templates.nest import reduction_parts
 from gingham.gpu.traits import GpuTraits
-from gingham.ops import Node
 
 
 class GpuTarget(Target):

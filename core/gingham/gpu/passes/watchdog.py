@@ -6,10 +6,10 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from gingham import ops
 from gingham.compiler.kernels import Anchored, CompositeKernel, Kernel, Nest, Scattering
 from gingham.compiler.lowered import Contract
 from gingham.compiler.program import Branch, Launch, Loop, Step
+from gingham.core import ops
 from gingham.gpu.costs import slowdown
 from gingham.gpu.passes.launches import Instalment, Looped, gemv_of, members_of
 from gingham.gpu.sizes import ceiling

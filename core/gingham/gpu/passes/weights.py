@@ -4,20 +4,20 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from gingham import ops
 from gingham.compiler.kernels import View
 from gingham.compiler.lowered import Axis, Contract, MatrixProduct, source_and_layout
 from gingham.compiler.reuse import decided
-from gingham.dtypes import HALVES, DType
+from gingham.core import ops
+from gingham.core.dtypes import HALVES, DType
+from gingham.core.ops import Node, views
+from gingham.core.ops.elementwise import cast
+from gingham.core.ops.indexing import clamp_index
+from gingham.core.ops.reductions import accumulator
 from gingham.gpu import tiling
 from gingham.gpu.sizes import ceiling, power_below
 from gingham.gpu.templates.gemv import BLOCK, Gemv
 from gingham.gpu.templates.weights import StoredWeights
 from gingham.gpu.traits import GpuTraits
-from gingham.ops import Node, views
-from gingham.ops.elementwise import cast
-from gingham.ops.indexing import clamp_index
-from gingham.ops.reductions import accumulator
 
 _EXACT_DEPTH = 1024  # So many products of two bytes add up to 2**24 at most, which float32 holds.
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from gingham import dtypes
-from gingham.dtypes import DType
+from gingham.core import dtypes
+from gingham.core.dtypes import DType
 from gingham.gpu.render.renderer import Function, KernelSource, Renderer, digest
 from gingham.kernel import statements as ir
 from gingham.kernel.values import PORTABLE, Value, constant

@@ -12,7 +12,7 @@ from gingham.compiler.parallel import build_in_parallel
 from gingham.errors import DeviceError
 from gingham.gpu.render.renderer import KernelSource
 from gingham.gpu.sizes import ceiling
-from gingham.processors import processor_count
+from gingham.support.processors import processor_count
 
 _CHARACTERS_PER_PROGRAM = 60_000  # About a second's work, beside 50 ms to start a build.
 _COSTLY_START = 3  # Starting a process and opening the device takes as long as this many programs.

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from gingham.compiler.program import Loop, Place, Program, relocated, walk
-from gingham.devices import Buffer
+from gingham.core.devices import Buffer
 from gingham.gpu.passes.target import GpuTarget
 from gingham.gpu.runtime.driver import Driver
 from gingham.gpu.sizes import rounded_up

@@ -12,7 +12,7 @@ from queue import SimpleQueue
 
 import numpy as np
 
-from gingham.processors import processor_count
+from gingham.support.processors import processor_count
 
 _MOST_THREADS = min(8, processor_count())  # More take longer to wake than they save.
 _SHARE_BYTES = 3 * 2**18  # Less than this is copied sooner than a thread wakes.

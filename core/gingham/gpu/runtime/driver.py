@@ -9,12 +9,12 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from gingham.devices import Buffer, Device
+from gingham.core.devices import Buffer, Device
+from gingham.core.ops import Spec
 from gingham.gpu.render.renderer import BaseRenderer
 from gingham.gpu.runtime.session import GpuSession
 from gingham.gpu.templates.launch import Dispatch
 from gingham.gpu.traits import GpuTraits
-from gingham.ops import Spec
 
 Turns = tuple[int, ...]
 """The finished turns of the loops around a step, the outermost first."""

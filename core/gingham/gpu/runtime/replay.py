@@ -9,18 +9,18 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gingham.collector import collector_paused
 from gingham.compiler.program import Branch, Call, Launch, Loop, Place, Plan, Program, Step
 from gingham.compiler.report import profiles
-from gingham.devices import Buffer, Executable, Run, handwritten
-from gingham.devices.device import StepProfile
+from gingham.core.devices import Buffer, Executable, Run, handwritten
+from gingham.core.devices.device import StepProfile
+from gingham.core.ops import Spec
+from gingham.core.ops.graph import run_reference
 from gingham.gpu.dispatch import to_dispatch
 from gingham.gpu.passes.speculation import Speculative
 from gingham.gpu.runtime.bundling import Bundle
 from gingham.gpu.runtime.driver import Bound, Driver, Turns
 from gingham.gpu.traits import GpuTraits
-from gingham.ops import Spec
-from gingham.ops.graph import run_reference
+from gingham.support.collector import collector_paused
 
 _Outline = list[range | tuple[Step, list["_Outline"]]]
 """Runs of launches by their numbers, and other steps with the outlines of their bodies."""

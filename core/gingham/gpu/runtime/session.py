@@ -17,7 +17,7 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from gingham.errors import DeviceError, OutOfMemoryError
-from gingham.tensor.interrupts import Uninterrupted
+from gingham.support.interrupts import Uninterrupted
 
 _SMALLEST_BYTES = 256
 _SIZES_PER_DOUBLING = 8  # Rounding sizes up lets memory be reused, and wastes at most an eighth.

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from gingham import ops
 from gingham.compiler.kernels import CompositeKernel
+from gingham.core import ops
 from gingham.gpu.templates.attention.backward import write_key_value_gradient, write_query_gradient
 from gingham.gpu.templates.attention.blocking import KeyValueGradient, QueryGradient
 from gingham.gpu.templates.attention.blocks import blockings_for

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from gingham.compiler.affine import Affine
 from gingham.compiler.kernels import Instruction, Nest, needed_by
-from gingham.dtypes import itemsize
+from gingham.core.dtypes import itemsize
 from gingham.gpu.templates.numbers import Numbers
 from gingham.kernel import functions
 from gingham.kernel.statements import VECTOR, Array

@@ -10,9 +10,10 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from gingham import dtypes
 from gingham.compiler.kernels import Anchored, Nest
 from gingham.compiler.lowered import Contract
+from gingham.core import dtypes
+from gingham.core.ops.reductions import accumulator
 from gingham.gpu.micro_kernels.base import Copier, Sums
 from gingham.gpu.sizes import ceiling, power_below
 from gingham.gpu.templates.evaluation import Evaluation, reach_of, widest_vector
@@ -23,7 +24,6 @@ from gingham.gpu.traits import GpuTraits
 from gingham.kernel.builder import Builder
 from gingham.kernel.statements import VECTOR, Array, Routine
 from gingham.kernel.values import Number, Value, maximum, minimum, select
-from gingham.ops.reductions import accumulator
 
 _UNROLLED_INSTRUCTIONS = 24  # A short epilogue is unrolled, to have several stores in flight.
 # Few threads run, so one that reads memory takes several rows at once, or it would mostly wait.

@@ -13,7 +13,8 @@ from itertools import chain
 
 from gingham.compiler.kernels import Anchored
 from gingham.compiler.lowered import Anchor
-from gingham.dtypes import FLOATS, DType
+from gingham.core.dtypes import FLOATS, DType
+from gingham.core.ops import Node, Spec
 from gingham.gpu.sizes import ceiling, power_below
 from gingham.gpu.templates.compensation import add_compensated, settle
 from gingham.gpu.templates.evaluation import Evaluation, reach_of
@@ -31,7 +32,6 @@ from gingham.gpu.traits import GpuTraits
 from gingham.kernel.builder import Builder
 from gingham.kernel.statements import Array, Routine
 from gingham.kernel.values import Value, Variable, call, constant, minimum
-from gingham.ops import Node, Spec
 
 BLOCK = 8
 """A thread's columns, and the fewest depths that it takes at a time: 16 bytes of half floats."""

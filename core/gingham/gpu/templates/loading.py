@@ -6,8 +6,8 @@ import math
 from collections.abc import Iterator, Sequence
 from itertools import chain, islice
 
-from gingham import dtypes
 from gingham.compiler.kernels import Nest, carried_as
+from gingham.core import dtypes
 from gingham.gpu.micro_kernels.base import Coordinate, Copier
 from gingham.gpu.sizes import power_above
 from gingham.gpu.templates.evaluation import Evaluation

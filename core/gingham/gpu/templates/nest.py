@@ -9,8 +9,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from gingham import dtypes
 from gingham.compiler.kernels import COMBINERS, Instruction, Nest, needed_by
+from gingham.core import dtypes
+from gingham.core.ops.reductions import identity
 from gingham.gpu.sizes import ceiling, power_above, power_below
 from gingham.gpu.templates.compensation import add_compensated, settle
 from gingham.gpu.templates.evaluation import Evaluation, reach_of, widest_vector
@@ -20,7 +21,6 @@ from gingham.kernel import functions
 from gingham.kernel.builder import Builder
 from gingham.kernel.statements import VECTOR, Array, Routine
 from gingham.kernel.values import Number, Value, Variable, minimum, select
-from gingham.ops.reductions import identity
 
 _NEIGHBOURS = 8  # This many threads that read side by side use whole sectors of memory.
 _SHORT_WALK = 16  # One thread folds this many terms sooner than a team could meet.

@@ -6,12 +6,12 @@ from collections.abc import Hashable, Sequence
 
 import numpy as np
 
-from gingham import dtypes
 from gingham.compiler import forms
 from gingham.compiler.kernels import Nest
+from gingham.core import dtypes
+from gingham.core.ops import Constant
 from gingham.kernel.builder import Builder
 from gingham.kernel.values import Value, constant
-from gingham.ops import Constant
 
 # Beyond these, as in a stencil or a long polynomial, arguments would crowd out a launch's others.
 _MOST_NUMBERS, _MOST_LITERALS = 32, 48

@@ -10,12 +10,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from gingham import dtypes
 from gingham.compiler.affine import Affine
 from gingham.compiler.kernels import Anchored, Instruction, Nest, carried_as
 from gingham.compiler.lowered import Contract
 from gingham.compiler.program import Block, Launch, Place
-from gingham.dtypes import DType
+from gingham.core import dtypes
+from gingham.core.dtypes import DType
+from gingham.core.ops.reductions import accumulator
+from gingham.core.ops.views import row_major
 from gingham.gpu.sizes import ceiling, power_above, rounded_up
 from gingham.gpu.templates.evaluation import reach_of
 from gingham.gpu.templates.gemm import begin_epilogue
@@ -26,8 +28,6 @@ from gingham.gpu.traits import GpuTraits
 from gingham.kernel.builder import Builder, unpacked
 from gingham.kernel.statements import VECTOR, Array, Routine
 from gingham.kernel.values import Value, Variable, call, select
-from gingham.ops.reductions import accumulator
-from gingham.ops.views import row_major
 
 _MOST_ROWS = 8  # With more, a tile reuses the right operand well enough.
 _MOST_SLICES = 16  # Each one adds a term to every result.

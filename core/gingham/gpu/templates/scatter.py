@@ -8,8 +8,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from gingham import dtypes
 from gingham.compiler.kernels import COMBINERS, Scattering
+from gingham.core import dtypes
 from gingham.gpu.sizes import ceiling, power_above
 from gingham.gpu.traits import GpuTraits
 from gingham.kernel import functions

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from gingham import dtypes
 from gingham.compiler.kernels import View
-from gingham.dtypes import DType
+from gingham.core import dtypes
+from gingham.core.dtypes import DType
 from gingham.kernel import functions
 from gingham.kernel.builder import Builder, packed, unpacked
 from gingham.kernel.statements import Array

@@ -10,12 +10,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gingham import dtypes, ops
 from gingham.compiler import plan
 from gingham.compiler.lowered import Axis, Contract
 from gingham.compiler.program import Launch, Plan, walk
-from gingham.devices import Buffer, Roles
-from gingham.dtypes import DType
+from gingham.core import dtypes, ops
+from gingham.core.devices import Buffer, Roles
+from gingham.core.dtypes import DType
+from gingham.core.ops import Graph, Spec
+from gingham.core.ops.node import parameter
 from gingham.errors import DeviceError
 from gingham.gpu.dispatch import to_dispatch
 from gingham.gpu.passes.looping import is_recurrent
@@ -24,8 +26,6 @@ from gingham.gpu.runtime.driver import Driver
 from gingham.gpu.runtime.replay import GpuExecutable
 from gingham.gpu.tiling import Axes, Factor, Problem, Tiling
 from gingham.gpu.traits import Choice, GpuTraits
-from gingham.ops import Graph, Spec
-from gingham.ops.node import parameter
 
 _REPEATS = 3  # The least of so many times is seldom one that something else disturbed.
 _LONG_SECONDS = 0.05  # A longer run is disturbed by little, and is timed once.

@@ -11,8 +11,11 @@ import time
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass, field, replace
 
-from gingham import ops
 from gingham.compiler.program import walk
+from gingham.core import ops
+from gingham.core.ops import Graph, Node, Spec
+from gingham.core.ops.control import scan
+from gingham.core.ops.node import parameter
 from gingham.errors import DeviceError
 from gingham.gpu import tiling
 from gingham.gpu.costs import CLOCK
@@ -27,9 +30,6 @@ from gingham.gpu.tuning import record
 from gingham.gpu.tuning.bench import Bench, Candidate, Job, matrix_product
 from gingham.gpu.tuning.fitting import fitted_pace
 from gingham.gpu.tuning.record import Record
-from gingham.ops import Graph, Node, Spec
-from gingham.ops.control import scan
-from gingham.ops.node import parameter
 
 _BUSY_SECONDS = 2e-3  # A kernel that runs this long has filled the device.
 _TILES_SHARE = 0.6  # Of the time allowed, for building and trying tiles.

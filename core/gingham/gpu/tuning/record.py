@@ -11,13 +11,13 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from gingham.devices import Device
-from gingham.devices.settings import settings_path
+from gingham.core.devices import Device
+from gingham.core.devices.settings import settings_path
 from gingham.errors import SettingsError
-from gingham.files import name_for, replace_text
 from gingham.gpu.micro_kernels.base import Tile
 from gingham.gpu.micro_kernels.multiply_add import EVERY_TILE, MULTIPLY_ADD, staged_like
 from gingham.gpu.traits import Choice, GpuTraits
+from gingham.support.files import name_for, replace_text
 
 VERSION = 1
 MOST_UNITS = 1024  # Several times the largest GPU's.

@@ -10,7 +10,8 @@ from dataclasses import dataclass, field, replace
 from gingham.compiler.kernels import Anchored
 from gingham.compiler.lowered import Contract
 from gingham.compiler.program import Launch, walk
-from gingham.devices import Roles
+from gingham.core.devices import Roles
+from gingham.core.ops import Graph, Node
 from gingham.gpu import tiling
 from gingham.gpu.costs import CLOCK
 from gingham.gpu.passes.launches import Instalment, Merged
@@ -18,7 +19,6 @@ from gingham.gpu.runtime.driver import Driver
 from gingham.gpu.tiling import Problem
 from gingham.gpu.traits import Choice, GpuTraits
 from gingham.gpu.tuning.bench import Bench, Candidate, Job
-from gingham.ops import Graph, Node
 
 _ROUND = 6  # Candidates that are built side by side for one product.
 _GAIN = 1.03  # Less is within the noise of a timing.

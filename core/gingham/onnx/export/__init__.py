@@ -14,7 +14,6 @@ from typing import Any
 
 import onnx
 
-from gingham.collector import collector_paused
 from gingham.errors import OnnxError
 from gingham.onnx.export.builder import save
 from gingham.onnx.export.paths import explore
@@ -23,6 +22,7 @@ from gingham.onnx.export.verification import verify
 from gingham.onnx.export.writer import write_model
 from gingham.onnx.structure import Declared
 from gingham.onnx.support import NEWEST_OPSET
+from gingham.support.collector import collector_paused
 from gingham.tensor import State
 
 DEFAULT_OPSET = 23  # The first with Attention and RMSNormalization.

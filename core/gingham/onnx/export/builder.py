@@ -12,10 +12,10 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from gingham import dtypes
-from gingham.dtypes import DType
-from gingham.files import replacing
+from gingham.core import dtypes
+from gingham.core.dtypes import DType
 from gingham.onnx.elements import ELEMENT_TYPES
+from gingham.support.files import replacing
 
 MOST_EMBEDDED_BYTES = 2**31 - 2**26  # A protobuf ends at 2 GB, and the graph needs some of that.
 _SMALL_BYTES = 1024  # Shapes and axes must be in the protobuf, where shape inference reads them.

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from gingham import ops
+from gingham.core import ops
+from gingham.core.ops import Node, Spec, views
 from gingham.onnx.export.extents import is_open
 from gingham.onnx.export.native import Spatial, channel_axis, is_same, with_channels_first
-from gingham.ops import Node, Spec, views
 
 
 def with_bias(y: Node, bias: Node) -> Node | None:

@@ -11,13 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from gingham import dtypes, ops
-from gingham.dtypes import DType
+from gingham.core import dtypes, ops
+from gingham.core.dtypes import DType
+from gingham.core.ops import Graph, Node, Spec
+from gingham.core.ops.graph import run_reference
 from gingham.onnx.export import formulas
 from gingham.onnx.export.formulas import Formula, Number, applied, greatest, least, subtract
 from gingham.onnx.export.guards import RECORDING, RELATIONS
-from gingham.ops import Graph, Node, Spec
-from gingham.ops.graph import run_reference
 from gingham.tensor import Tensor
 from gingham.tensor.storage import Stored
 

@@ -18,10 +18,10 @@ from contextvars import ContextVar
 from types import FrameType
 from typing import Any, Literal, NamedTuple
 
+from gingham.core.ops.node import ORIGIN, next_serial
 from gingham.errors import OWN_PACKAGES
 from gingham.onnx.export import formulas
 from gingham.onnx.export.formulas import Formula, Number, least, subtract
-from gingham.ops.node import ORIGIN, next_serial
 
 RELATIONS = {"Equal": operator.eq, "Greater": operator.gt, "GreaterOrEqual": operator.ge}
 _GINGHAM = ("gingham", "keras_gingham")

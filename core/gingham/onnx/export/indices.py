@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from gingham import ops
+from gingham.core import ops
+from gingham.core.ops import Node, views
+from gingham.core.ops.graph import ancestors
+from gingham.core.ops.node import on_behalf_of
 from gingham.onnx.export.native import take
 from gingham.onnx.export.spellings import match
-from gingham.ops import Node, views
-from gingham.ops.graph import ancestors
-from gingham.ops.node import on_behalf_of
 from gingham.tensor.checks import Alarm
 
 _WRAPPED = ("select", ("less", "index", 0), ("add", "index", "extent"), "index")

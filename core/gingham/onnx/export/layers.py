@@ -6,7 +6,10 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from gingham import dtypes, ops
+from gingham.core import dtypes, ops
+from gingham.core.ops import Node, Spec, views
+from gingham.core.ops.elementwise import cast, select
+from gingham.core.ops.node import constant
 from gingham.library import activations
 from gingham.library.norms import BatchNorm
 from gingham.library.resizing import Resize
@@ -22,9 +25,6 @@ from gingham.onnx.export.native import (
     take,
     with_channels_first,
 )
-from gingham.ops import Node, Spec, views
-from gingham.ops.elementwise import cast, select
-from gingham.ops.node import constant
 
 _Translation = Callable[[Node], Node | None]
 

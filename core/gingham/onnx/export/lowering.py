@@ -6,8 +6,14 @@ import math
 from collections.abc import Sequence
 from functools import partial
 
-from gingham import dtypes, ops
 from gingham.compiler.passes.layout import sink_transposes
+from gingham.core import dtypes, ops
+from gingham.core.ops import Graph, Node, Spec, views
+from gingham.core.ops.composites.rows import along
+from gingham.core.ops.elementwise import cast, select
+from gingham.core.ops.indexing import clamp_index
+from gingham.core.ops.node import Parameter, Result, constant
+from gingham.core.ops.rewrite import rewrite
 from gingham.errors import OnnxError
 from gingham.library.resizing import Resize
 from gingham.onnx.export.convolutions import convolution, with_bias
@@ -23,12 +29,6 @@ from gingham.onnx.export.native import (
     take,
     wider,
 )
-from gingham.ops import Graph, Node, Spec, views
-from gingham.ops.composites.rows import along
-from gingham.ops.elementwise import cast, select
-from gingham.ops.indexing import clamp_index
-from gingham.ops.node import Parameter, Result, constant
-from gingham.ops.rewrite import rewrite
 from gingham.tensor.storage import Stored
 
 ELEMENTWISE: dict[type[ops.Op], str] = {

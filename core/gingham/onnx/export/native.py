@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from gingham import dtypes
+from gingham.core import dtypes
+from gingham.core.ops import Fusion, Gather, Node, Op, Spec, views
+from gingham.core.ops.elementwise import cast
 from gingham.library.windows import Padding, same_padding
 from gingham.onnx.export.extents import is_open
-from gingham.ops import Fusion, Gather, Node, Op, Spec, views
-from gingham.ops.elementwise import cast
 
 WIDELY_RUN = (*dtypes.FLOATS, "int32", "int64")  # The dtypes that ONNX Runtime has all ops for.
 

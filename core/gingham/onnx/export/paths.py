@@ -9,6 +9,7 @@ import random
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+from gingham.core.ops import Graph
 from gingham.errors import OnnxError
 from gingham.onnx.export.extents import Extent
 from gingham.onnx.export.formulas import Formula, terms_of
@@ -16,7 +17,6 @@ from gingham.onnx.export.guards import RECORDING, Guard, Place, Recording
 from gingham.onnx.export.lowering import lower
 from gingham.onnx.export.stand_ins import StandIns
 from gingham.onnx.export.tracing import Sizes, Tracer
-from gingham.ops import Graph
 
 MOST_PATHS = 32  # Each is a copy of the graph in the file.
 _MOST_TRIES = 6  # Sizes at which the model must fail, before a path is taken to be an error.

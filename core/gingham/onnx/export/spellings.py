@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from gingham import ops
+from gingham.core import ops
+from gingham.core.ops import Node, Spec, views
+from gingham.core.ops.node import constant
 from gingham.onnx.export.native import Spatial, pointwise
-from gingham.ops import Node, Spec, views
-from gingham.ops.node import constant
 
 # A pattern is an op's name with patterns for its inputs, a number, or a name for any node.
 _MISH = ("multiply", "x", ("tanh", ("Softplus", "x")))

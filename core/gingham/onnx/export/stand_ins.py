@@ -19,13 +19,15 @@ from typing import Any
 
 import numpy as np
 
-from gingham import dtypes
+from gingham.core import dtypes
+from gingham.numerics import arithmetic
 from gingham.onnx.export.extents import Extent, as_number, is_open, larger, smaller
 from gingham.onnx.export.guards import RECORDING, Pin
-from gingham.tensor import Tensor, arithmetic, scalar
+from gingham.tensor import Tensor, scalar
 
 _OWN_MODULES = (
-    *("gingham.ops.", "gingham.library.", "gingham.tensor.", "keras_gingham.src."),
+    *("gingham.core.ops.", "gingham.library.", "gingham.tensor.", "keras_gingham.src."),
+    *("gingham.numerics.", "gingham.transforms."),
     *[f"gingham.onnx.export.{name}" for name in ("convolutions", "layers", "lowering")],
     "gingham.compiler.passes.layout",
 )

@@ -7,15 +7,16 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from gingham.core.ops import Graph, Spec
+from gingham.core.ops.graph import ancestors, substitute
+from gingham.core.ops.pruning import prune
 from gingham.errors import OnnxError, TracingError
 from gingham.onnx.export.indices import FileAlarm
 from gingham.onnx.structure import Declared
-from gingham.ops import Graph, Spec
-from gingham.ops.graph import ancestors, substitute
-from gingham.ops.pruning import prune
-from gingham.tensor import State, Trace, as_tensor, flush
+from gingham.tensor import State, as_tensor, flush
 from gingham.tensor.context import context
 from gingham.tensor.storage import Storage, Stored
+from gingham.transforms import Trace
 
 Axis = tuple[int, int]
 """An input's position, and one of its axes."""

@@ -7,15 +7,15 @@ from collections.abc import Sequence
 import numpy as np
 import onnx
 
-from gingham import dtypes
+from gingham.core import dtypes
+from gingham.core.ops import Graph, Node, Spec
+from gingham.core.ops.pruning import prune
 from gingham.errors import GinghamError, OnnxError
 from gingham.onnx.export.builder import stored_dtype
 from gingham.onnx.export.tracing import Tracer
 from gingham.onnx.model import Model
-from gingham.ops import Graph, Node, Spec
-from gingham.ops.pruning import prune
-from gingham.tensor import Trace
 from gingham.tensor.evaluation import close_over
+from gingham.transforms import Trace
 
 # As a share of an output's largest value. Both sides run the same references, so only sums that
 # are regrouped differ, and bfloat16, which the file has as float32.

@@ -10,7 +10,10 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from gingham import ops
+from gingham.core import ops
+from gingham.core.ops import Graph, Node, Spec
+from gingham.core.ops.graph import run_reference
+from gingham.core.ops.node import Result, parameter
 from gingham.errors import OnnxError
 from gingham.onnx.export.builder import Builder, Fixed, Symbol, element_type, integers, stored_dtype
 from gingham.onnx.export.extents import Size, formula_of, is_open
@@ -20,11 +23,8 @@ from gingham.onnx.export.native import Native, Pointwise, Spatial
 from gingham.onnx.export.paths import Fork
 from gingham.onnx.export.sizes import Sizes
 from gingham.onnx.export.tracing import Tracer
-from gingham.ops import Graph, Node, Spec
-from gingham.ops.graph import run_reference
-from gingham.ops.node import Result, parameter
+from gingham.support.version import __version__
 from gingham.tensor.storage import Storage, Stored
-from gingham.version import __version__
 
 _END = 2**63 - 1
 _MOST_GROWTH = 1024  # Folding may add so many elements. A broadcast or a mask stays a node.

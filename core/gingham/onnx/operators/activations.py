@@ -6,13 +6,13 @@ from typing import Any, Literal
 
 import ml_dtypes
 
-from gingham import dtypes
+from gingham.core import dtypes
 from gingham.library import activations
+from gingham.numerics.arithmetic import unify
+from gingham.numerics.functions import activated
 from gingham.onnx.operators.elementwise import inline
 from gingham.onnx.operators.registry import operator
 from gingham.tensor import Tensor, apply
-from gingham.tensor.arithmetic import unify
-from gingham.tensor.functions import activated
 
 operator("HardSwish")(lambda x: activated(activations.HardSilu, x))
 operator("Softplus")(lambda x: activated(activations.Softplus, x))

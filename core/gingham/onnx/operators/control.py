@@ -14,13 +14,15 @@ from typing import Any
 import numpy as np
 
 from gingham.errors import GinghamError, LimitError, OutOfRangeError, ShapeError
+from gingham.numerics import arrays
 from gingham.onnx.elements import constant
 from gingham.onnx.limits import MOST_TURNS, TooLarge
 from gingham.onnx.operators.indexing import checked
 from gingham.onnx.operators.registry import ValueNeeded, integer, integers, operator, values
 from gingham.onnx.operators.shapes import concatenate, full, split_by, stack
 from gingham.onnx.structure import Call, Value
-from gingham.tensor import Tensor, arrays, cond, scalar, scan, while_loop
+from gingham.tensor import Tensor, scalar
+from gingham.transforms import cond, scan, while_loop
 
 Subgraph = Any  # A function from values to a list of them, with its `body`.
 # What a body raises whose shapes change from turn to turn, or that is wrong for a turn never taken.

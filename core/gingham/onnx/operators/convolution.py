@@ -7,15 +7,16 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
-from gingham import ops
+from gingham.core import ops
 from gingham.library.windows import AveragePool, MaxPool, Patches, Window, same_padding
+from gingham.numerics import arithmetic, arrays
+from gingham.numerics.arguments import positions, widened
 from gingham.onnx.operators.indexing import scatter_elements
 from gingham.onnx.operators.integers import Quantized, can_convolve, convolved
 from gingham.onnx.operators.registry import integers, operator
 from gingham.onnx.operators.shapes import full
 from gingham.onnx.structure import Call
-from gingham.tensor import Tensor, apply, arithmetic, arrays, scalar
-from gingham.tensor.arguments import positions, widened
+from gingham.tensor import Tensor, apply, scalar
 
 AutoPad = Literal["", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"]
 PerAxis = list[int] | None

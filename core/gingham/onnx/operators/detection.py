@@ -10,19 +10,20 @@ from typing import Any, Literal
 
 import numpy as np
 
-from gingham import ops
+from gingham.core import ops
+from gingham.core.ops.composites.suppression import Suppress
 from gingham.errors import ShapeError
+from gingham.numerics import arithmetic, arrays
+from gingham.numerics.arguments import positions, widened
+from gingham.numerics.arithmetic import where
+from gingham.numerics.subscripts import flat_index
 from gingham.onnx.elements import constant
 from gingham.onnx.operators.convolution import channels_first, channels_last, convolution_op
 from gingham.onnx.operators.indexing import checked
 from gingham.onnx.operators.registry import integer, operator, values
 from gingham.onnx.operators.shapes import concatenate
 from gingham.onnx.structure import Call
-from gingham.ops.composites.suppression import Suppress
-from gingham.tensor import Tensor, apply, arithmetic, arrays, scalar
-from gingham.tensor.arguments import positions, widened
-from gingham.tensor.arithmetic import where
-from gingham.tensor.subscripts import flat_index
+from gingham.tensor import Tensor, apply, scalar
 
 
 @operator("gingham.Survivors")

@@ -10,12 +10,13 @@ from typing import Literal
 import ml_dtypes
 import numpy as np
 
-from gingham import dtypes, ops
+from gingham.core import dtypes, ops
+from gingham.numerics import arithmetic, arrays, functions
+from gingham.numerics.arguments import widened
+from gingham.numerics.arithmetic import where
 from gingham.onnx.elements import DTYPES, NARROW_RANGES
 from gingham.onnx.operators.registry import operator
-from gingham.tensor import Tensor, apply, arithmetic, arrays, functions
-from gingham.tensor.arguments import widened
-from gingham.tensor.arithmetic import where
+from gingham.tensor import Tensor, apply
 from gingham.tensor.storage import Storage
 
 _PRIMITIVES: dict[str, type[ops.Op]] = {

@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from gingham import dtypes
+from gingham.core import dtypes
+from gingham.numerics import arrays
 from gingham.onnx.elements import DTYPES, constant
 from gingham.onnx.operators.indexing import checked
 from gingham.onnx.operators.registry import operator, values
 from gingham.onnx.structure import Call
-from gingham.tensor import Tensor, arrays
+from gingham.tensor import Tensor
 
 
 def _indices(array: Any) -> Tensor:

@@ -7,16 +7,17 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any, Literal
 
-from gingham import dtypes, ops
+from gingham.core import dtypes, ops
 from gingham.errors import ShapeError
+from gingham.numerics import arithmetic, arrays
+from gingham.numerics.arguments import positions
+from gingham.numerics.arithmetic import normalize_axis, where
+from gingham.numerics.subscripts import flat_index, wrap_index
 from gingham.onnx.operators.registry import integer, operator
 from gingham.onnx.operators.shapes import full, unsqueeze
-from gingham.tensor import Tensor, apply, arithmetic, arrays
-from gingham.tensor.arguments import positions
-from gingham.tensor.arithmetic import normalize_axis, where
+from gingham.tensor import Tensor, apply
 from gingham.tensor.checks import require_index, require_length, require_start
 from gingham.tensor.context import untraced
-from gingham.tensor.subscripts import flat_index, wrap_index
 
 Reduction = Literal["none", "add", "mul", "max", "min", "mean"]
 _SCATTERS: dict[str, Any] = {"none": "replace", "add": "sum", "mul": "prod"}

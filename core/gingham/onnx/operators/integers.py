@@ -14,11 +14,12 @@ from typing import Any
 
 import numpy as np
 
-from gingham import ops
+from gingham.core import ops
 from gingham.library.windows import Patches, Window
+from gingham.numerics import arithmetic, arrays
+from gingham.numerics.arguments import sliced
 from gingham.onnx.elements import constant
-from gingham.tensor import Tensor, apply, arithmetic, arrays, scalar
-from gingham.tensor.arguments import sliced
+from gingham.tensor import Tensor, apply, scalar
 
 BYTES = ("int8", "uint8")
 _DEEPEST = 2**31 // 255**2  # Products of bytes that an int32 can sum.

@@ -5,17 +5,18 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from gingham import ops
+from gingham.core import ops
 from gingham.errors import OnnxError
 from gingham.library.norms import BatchNorm
 from gingham.library.windows import Patches, Window
+from gingham.numerics import arithmetic, arrays, functions
+from gingham.numerics.arguments import widened
 from gingham.onnx.elements import DTYPES
 from gingham.onnx.operators.convolution import channels_first, channels_last
 from gingham.onnx.operators.registry import operator, values
 from gingham.onnx.operators.shapes import concatenate, full
 from gingham.onnx.structure import Call
-from gingham.tensor import Tensor, apply, arithmetic, arrays, as_tensor, functions
-from gingham.tensor.arguments import widened
+from gingham.tensor import Tensor, apply, as_tensor
 
 
 @operator("BatchNormalization", since=7)

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 from typing import Any
 
-from gingham import dtypes
+from gingham.core import dtypes
+from gingham.numerics import arithmetic, arrays
+from gingham.numerics.arguments import widened
+from gingham.numerics.arithmetic import where
 from gingham.onnx.elements import DTYPES, NARROW_RANGES
 from gingham.onnx.operators.convolution import channels_first, convolution_op
 from gingham.onnx.operators.elementwise import converted
 from gingham.onnx.operators.integers import Quantized, as_signed, convolved, multiplied, spread
 from gingham.onnx.operators.registry import operator
-from gingham.tensor import Tensor, arithmetic, arrays
-from gingham.tensor.arguments import widened
-from gingham.tensor.arithmetic import where
+from gingham.tensor import Tensor
 
 
 def rounded_codes(steps: Tensor, zero: Tensor | int, dtype: dtypes.DType) -> Tensor:

@@ -6,17 +6,19 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, Literal
 
-from gingham import ops
+from gingham.core import ops
 from gingham.errors import OnnxError
 from gingham.library import activations as library
+from gingham.numerics import arrays, functions
+from gingham.numerics.arguments import positions
+from gingham.numerics.arithmetic import where
+from gingham.numerics.functions import activated
 from gingham.onnx.operators.indexing import checked
 from gingham.onnx.operators.registry import operator
 from gingham.onnx.operators.shapes import full, split_by, stack
-from gingham.tensor import Tensor, apply, arrays, functions, scan
-from gingham.tensor.arguments import positions
-from gingham.tensor.arithmetic import where
+from gingham.tensor import Tensor, apply
 from gingham.tensor.checks import require_length
-from gingham.tensor.functions import activated
+from gingham.transforms import scan
 
 Gate = Callable[[Tensor], Tensor]
 Cell = Callable[..., list[Tensor]]

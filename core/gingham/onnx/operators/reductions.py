@@ -8,16 +8,17 @@ from typing import Literal
 
 import numpy as np
 
-from gingham import dtypes, ops
+from gingham.core import dtypes, ops
 from gingham.library.activations import LogSoftmax
+from gingham.numerics import arithmetic, arrays, functions
+from gingham.numerics.arguments import positions, sliced, widened
+from gingham.numerics.arithmetic import normalize_axes, normalize_axis, where
+from gingham.numerics.einsum import einsum
 from gingham.onnx.operators.integers import matmul as quantized_matmul
 from gingham.onnx.operators.registry import Integers, integer, integers, operator
 from gingham.onnx.operators.shapes import flatten
 from gingham.onnx.structure import Call
-from gingham.tensor import Tensor, apply, arithmetic, arrays, functions, scalar
-from gingham.tensor.arguments import positions, sliced, widened
-from gingham.tensor.arithmetic import normalize_axes, normalize_axis, where
-from gingham.tensor.einsum import einsum
+from gingham.tensor import Tensor, apply, scalar
 
 Axes = tuple[int, ...]
 

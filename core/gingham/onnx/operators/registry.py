@@ -12,10 +12,10 @@ from typing import Any, Literal, TypeVar
 
 import numpy as np
 
-from gingham.devices.discovery import plugins
+from gingham.core.devices.discovery import plugins
 from gingham.errors import TracingError
-from gingham.lru import cached_property
 from gingham.onnx.structure import Call, Value
+from gingham.support.lru import cached_property
 from gingham.tensor import Tensor
 
 Function = TypeVar("Function", bound=Callable[..., Any])

@@ -11,16 +11,17 @@ from typing import Any, Literal
 
 import numpy as np
 
-from gingham import dtypes, ops
+from gingham.core import dtypes, ops
 from gingham.library.resizing import Filter, Resize
+from gingham.numerics import arrays
+from gingham.numerics.arguments import ordered_axes, positions, widened
+from gingham.numerics.arithmetic import where
+from gingham.numerics.subscripts import flat_index
 from gingham.onnx.elements import constant
 from gingham.onnx.operators.convolution import channels_first, channels_last
 from gingham.onnx.operators.registry import integers, operator, values
 from gingham.onnx.structure import Call
-from gingham.tensor import Tensor, apply, arrays
-from gingham.tensor.arguments import ordered_axes, positions, widened
-from gingham.tensor.arithmetic import where
-from gingham.tensor.subscripts import flat_index
+from gingham.tensor import Tensor, apply
 from gingham.tensor.tensor import build
 
 Coordinates = Literal[

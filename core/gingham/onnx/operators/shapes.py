@@ -9,15 +9,16 @@ from typing import Any, Literal
 
 import numpy as np
 
-from gingham import dtypes, ops
+from gingham.core import dtypes, ops
+from gingham.core.ops.elementwise import broadcast_shapes
 from gingham.errors import ShapeError
+from gingham.numerics import arithmetic, arrays
+from gingham.numerics.arguments import positions, sliced
+from gingham.numerics.arithmetic import broadcast_to, normalize_axis, where
 from gingham.onnx.elements import DTYPES, constant
 from gingham.onnx.operators.registry import Integers, integers, operator, values
 from gingham.onnx.structure import Call
-from gingham.ops.elementwise import broadcast_shapes
-from gingham.tensor import Tensor, apply, arithmetic, arrays, scalar
-from gingham.tensor.arguments import positions, sliced
-from gingham.tensor.arithmetic import broadcast_to, normalize_axis, where
+from gingham.tensor import Tensor, apply, scalar
 
 BlockMode = Literal["DCR", "CRD"]
 

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from gingham import ops
+from gingham.core import ops
+from gingham.numerics import arithmetic, arrays, fourier
+from gingham.numerics.arguments import positions, widened
+from gingham.numerics.arithmetic import where
 from gingham.onnx.operators.registry import integer, operator
 from gingham.onnx.operators.shapes import full, stack
 from gingham.onnx.structure import Call
-from gingham.tensor import Tensor, apply, arithmetic, arrays, fourier
-from gingham.tensor.arguments import positions, widened
-from gingham.tensor.arithmetic import where
+from gingham.tensor import Tensor, apply
 
 
 def _parts(x: Tensor) -> tuple[Tensor, Tensor | None]:

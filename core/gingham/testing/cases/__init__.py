@@ -1,7 +1,7 @@
 """The walk of the registry. A case packs many ops, since a kernel is slow to compile."""
 
-from gingham.devices import plugins
-from gingham.ops import REGISTRY
+from gingham.core.devices import plugins
+from gingham.core.ops import REGISTRY
 from gingham.testing.cases import (
     composites,
     contractions,

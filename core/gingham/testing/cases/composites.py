@@ -8,17 +8,17 @@ from functools import partial
 
 import numpy as np
 
-from gingham import dtypes, ops
-from gingham.dtypes import DType
+from gingham.core import dtypes, ops
+from gingham.core.dtypes import DType
+from gingham.core.ops import Attention, Node, Shape, views
+from gingham.core.ops.composites.attention import Operands
+from gingham.core.ops.composites.filled import FilledAttention
+from gingham.core.ops.composites.fourier import roots_of_unity
+from gingham.core.ops.reductions import accumulator
 from gingham.library.activations import Activation, LogSoftmax
 from gingham.library.norms import BatchNorm
 from gingham.library.resizing import Filter, Resize
 from gingham.library.windows import AveragePool, MaxPool, Patches, Window
-from gingham.ops import Attention, Node, Shape, views
-from gingham.ops.composites.attention import Operands
-from gingham.ops.composites.filled import FilledAttention
-from gingham.ops.composites.fourier import roots_of_unity
-from gingham.ops.reductions import accumulator
 from gingham.testing.cases import control
 from gingham.testing.trial import Case, Inputs, awkward_values
 

@@ -7,10 +7,10 @@ from functools import partial
 
 import numpy as np
 
-from gingham import dtypes, ops
-from gingham.dtypes import DType
-from gingham.ops import Conv, Dot, Node, Shape, views
-from gingham.ops.elementwise import NUMBERS, cast
+from gingham.core import dtypes, ops
+from gingham.core.dtypes import DType
+from gingham.core.ops import Conv, Dot, Node, Shape, views
+from gingham.core.ops.elementwise import NUMBERS, cast
 from gingham.testing.trial import Case, Inputs
 
 _MATMUL = Dot("mk", "kn", "mn")

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
-from gingham import ops
-from gingham.ops import Graph, Node, Spec, control, views
-from gingham.ops.elementwise import cast
-from gingham.ops.node import constant, parameter
+from gingham.core import ops
+from gingham.core.ops import Graph, Node, Spec, control, views
+from gingham.core.ops.elementwise import cast
+from gingham.core.ops.node import constant, parameter
 from gingham.testing.trial import Case, Inputs
 
 Body = Callable[..., Sequence[Node]]

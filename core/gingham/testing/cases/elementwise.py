@@ -8,11 +8,11 @@ from functools import partial
 
 import numpy as np
 
-from gingham import dtypes, ops
-from gingham.dtypes import DType
-from gingham.ops import Node, Shape
-from gingham.ops.elementwise import cast, select
-from gingham.ops.node import constant
+from gingham.core import dtypes, ops
+from gingham.core.dtypes import DType
+from gingham.core.ops import Node, Shape
+from gingham.core.ops.elementwise import cast, select
+from gingham.core.ops.node import constant
 from gingham.testing.trial import Case, Inputs, awkward_values
 
 _SHAPES: dict[str, list[Shape]] = {

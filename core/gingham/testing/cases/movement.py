@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from functools import partial
 
-from gingham import dtypes, ops
-from gingham.dtypes import DType
-from gingham.ops import Node, views
-from gingham.ops.node import constant
-from gingham.ops.views import broadcast, narrow, reshape, transpose
+from gingham.core import dtypes, ops
+from gingham.core.dtypes import DType
+from gingham.core.ops import Node, views
+from gingham.core.ops.node import constant
+from gingham.core.ops.views import broadcast, narrow, reshape, transpose
 from gingham.testing.trial import Case, Inputs
 
 

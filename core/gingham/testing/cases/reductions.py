@@ -7,10 +7,10 @@ from functools import partial
 
 import numpy as np
 
-from gingham import dtypes, ops
-from gingham.dtypes import DType
-from gingham.ops import Node, Reduce, Shape, views
-from gingham.ops.elementwise import ORDERED
+from gingham.core import dtypes, ops
+from gingham.core.dtypes import DType
+from gingham.core.ops import Node, Reduce, Shape, views
+from gingham.core.ops.elementwise import ORDERED
 from gingham.testing.trial import Case, Inputs
 
 _LAYOUTS: dict[str, list[tuple[Shape, tuple[int, ...]]]] = {

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from gingham import ops
-from gingham.ops import Node, views
-from gingham.ops.node import constant
+from gingham.core import ops
+from gingham.core.ops import Node, views
+from gingham.core.ops.node import constant
 from gingham.testing.cases.control import scan, switch
 from gingham.testing.trial import Case, Inputs
 

@@ -8,10 +8,10 @@ from functools import partial
 
 import numpy as np
 
-from gingham import ops
-from gingham.dtypes import DType
-from gingham.ops import Dot, Node, QuantizedDot, Shape, views
-from gingham.ops.elementwise import cast
+from gingham.core import ops
+from gingham.core.dtypes import DType
+from gingham.core.ops import Dot, Node, QuantizedDot, Shape, views
+from gingham.core.ops.elementwise import cast
 from gingham.testing.trial import Case, Inputs
 
 # Rows, depth and columns: for one row, a few and many, in whole vectors and not, and tiny.

@@ -10,8 +10,8 @@ import keras
 import numpy as np
 
 import gingham
-from gingham import dtypes
-from gingham.ops import Spec
+from gingham.core import dtypes
+from gingham.core.ops import Spec
 from gingham.tensor import State, Tensor, as_tensor
 from gingham.tensor.context import context
 from keras_gingham.src.hub import families

@@ -11,6 +11,7 @@ import keras
 
 from gingham.errors import PresetError
 from keras_gingham.src.hub.standin import StandIn
+from keras_gingham.src.internals import inside
 
 _NOT_IN_LLAMA = {"attention_bias": False, "mlp_bias": False, "hidden_act": "silu"}
 
@@ -44,7 +45,7 @@ def llama_config(original: Callable[..., Any], backbone: Any) -> dict[str, Any]:
 def backbone_config(original: Callable[..., Any], backbone: Any) -> dict[str, Any]:
     """Keep the float dtype that a quantized backbone computes in."""
     by_path: dict[str, Any] = {}  # Some models give several layers one path, which a map refuses.
-    for layer in backbone._flatten_layers():
+    for layer in inside(backbone).flatten_layers():
         if layer.path not in by_path or not layer.quantization_mode:
             by_path[layer.path] = layer
     config = original(StandIn(backbone, _flatten_layers=by_path.values))

@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 
 from gingham.errors import LimitError, OutOfRangeError
-from gingham.lru import LruCache
+from gingham.support.lru import LruCache
 from keras_gingham.src.hub import families
 from keras_gingham.src.hub.cache import FREE, MOST_WRITTEN, Cache
+from keras_gingham.src.internals import inside
 
 # A cache doubles when it is full, which compiles its programs again. So the first has room for a
 # long conversation, shared among the rows of a batch.
@@ -33,7 +34,7 @@ def decoder_of(model: Any) -> Decoder:
 def drop_decoders(layer: Any) -> None:
     """Let go of the programs that read a layer's weights, since they keep the old ones alive."""
     for model in [*_models]:
-        if any(each is layer for each in model._flatten_layers()):
+        if any(each is layer for each in inside(model).flatten_layers()):
             _models.discard(model)
             model._gingham.decoder = model.generate_function = None
 

@@ -10,9 +10,10 @@ from typing import Any
 
 import keras
 
-from gingham.files import replacing
+from gingham.support.files import replacing
 from keras_gingham.src.hub.published import FILE_NAME, published
 from keras_gingham.src.hub.standin import StandIn
+from keras_gingham.src.internals import inside
 
 
 def into_draft(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
@@ -31,7 +32,7 @@ def naming_numpy_backend(module: Any) -> Any:
 
 def export_backbone(original: Callable[..., None], backbone: Any, *args: Any, **k: Any) -> None:
     """KerasHub would write a quantized layer's codes as if they were its weights."""
-    is_quantized = any(layer.quantization_mode for layer in backbone._flatten_layers())
+    is_quantized = any(layer.quantization_mode for layer in inside(backbone).flatten_layers())
     original(_in_floats(backbone) if is_quantized else backbone, *args, **k)
 
 
@@ -46,11 +47,11 @@ def _in_floats(backbone: Any) -> Any:
 
 
 def _own_variables(layer: Any) -> list[Any]:
-    return layer._trainable_variables + layer._non_trainable_variables
+    return inside(layer).trainable_variables + inside(layer).non_trainable_variables
 
 
 def _weighted(backbone: Any) -> list[Any]:
-    return [layer for layer in backbone._flatten_layers() if _own_variables(layer)]
+    return [layer for layer in inside(backbone).flatten_layers() if _own_variables(layer)]
 
 
 def _own_weights(layer: Any) -> dict[str, Any]:
@@ -59,11 +60,11 @@ def _own_weights(layer: Any) -> dict[str, Any]:
 
     weights = {variable.name: variable.value for variable in _own_variables(layer)}
     name = "embeddings" if "embeddings" in weights else "kernel"
-    if layer.quantization_mode and (quantized := layer._quantized_weight()):
+    if layer.quantization_mode and (quantized := inside(layer).quantized_weight()):
         weights[name] = quantized.dequantize("float32")
         if "reverse_embeddings" in weights:
-            read = get_strategy(layer.quantization_mode)._get_reverse_lookup_quantized_weight
-            reverse = read(layer, layer._quantization_geometry())
+            read = inside(get_strategy(layer.quantization_mode)).get_reverse_lookup_quantized_weight
+            reverse = read(layer, inside(layer).quantization_geometry())
             weights["reverse_embeddings"] = reverse.dequantize("float32")
     if getattr(layer, "lora_enabled", False):
         product = keras.ops.matmul(weights[f"lora_{name}_a"], weights[f"lora_{name}_b"])

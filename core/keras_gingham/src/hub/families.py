@@ -8,6 +8,7 @@ from typing import Any
 import keras
 
 from keras_gingham.src.hub.standin import StandIn
+from keras_gingham.src.internals import inside
 
 # Their `generate_step` only fills a cache of keys and values, and hands it to the sampler.
 _PLAIN = {
@@ -68,7 +69,7 @@ def empty_cache(model: Any, batch: int, length: int) -> Any:
     def as_given(token_ids: Any, cache: Any, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         return None, None, cache
 
-    build = type(model)._build_cache
+    build = inside(type(model)).build_cache
     images = [None] * (len(inspect.signature(build).parameters) - 2)
     ids = keras.ops.zeros((batch, length), "int32")
     return build(StandIn(model, call_with_cache=as_given), ids, *images)[1]

@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from gingham.collector import collector_paused
+from gingham.support.collector import collector_paused
 
 _PLAIN_PATHS = re.compile(r"[\w/-]*")
 

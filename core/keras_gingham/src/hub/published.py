@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from gingham.errors import PresetError, warn
+from keras_gingham.src.internals import inside
 
 FILE_NAME = "published.json"
 _ATTRIBUTE = "_gingham_published"
@@ -44,8 +45,8 @@ def _attach(tokenizer: Any, facts: Published, chat_template: str | None) -> None
         steps = {name: facts.splitting[name] for name in ("normalizer", "pre_tokenizer")}
         empty = {"model": {"type": "BPE", "vocab": {}, "merges": []}}
         theirs = tokenizers.Tokenizer.from_str(json.dumps(steps | empty))
-        tokenizer._maybe_initialized_tokenizers()
-        ours = tokenizer._tokenizer
+        inside(tokenizer).maybe_initialized_tokenizers()
+        ours = inside(tokenizer).tokenizer
         ours.normalizer, ours.pre_tokenizer = theirs.normalizer, theirs.pre_tokenizer
         ours.model.ignore_merges = facts.splitting["ignore_merges"]
 
@@ -76,8 +77,8 @@ def convert_tokenizer(original: Callable[..., Any], loader: Any, *args: Any, **k
     named = {name: x["content"] if isinstance(x, dict) else x for name, x in named.items()}
     added = settings.get("added_tokens_decoder", {}).values()
     # A subclass that builds its own pipeline knows how its text is split.
-    builder = getattr(type(tokenizer), "_set_vocabulary_and_merges_tokenizers", None)
-    is_split_as_llama = builder is BytePairTokenizer._set_vocabulary_and_merges_tokenizers
+    builder = getattr(inside(type(tokenizer)), "set_vocabulary_and_merges_tokenizers", None)
+    is_split_as_llama = builder is inside(BytePairTokenizer).set_vocabulary_and_merges_tokenizers
     facts = Published(
         splitting=_splitting(loader.preset, settings) if is_split_as_llama else None,
         named_tokens={name: text for name, text in named.items() if isinstance(text, str)},

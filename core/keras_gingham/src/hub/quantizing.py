@@ -12,13 +12,14 @@ from typing import Any
 from gingham.tensor.tensor import flush
 from keras_gingham.src.hub.decoder import drop_decoders
 from keras_gingham.src.hub.standin import shadowed
+from keras_gingham.src.internals import inside
 
 
 def quantize(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
     drop_decoders(model)
     with contextlib.ExitStack() as stack:
         # Keras would stop halfway at one that has not run, though it has nothing to quantize.
-        for layer in model._flatten_layers(include_self=False):
+        for layer in inside(model).flatten_layers(include_self=False):
             if not layer.built and type(layer).__module__.startswith("keras_hub."):
                 stack.enter_context(shadowed(layer, "built", True))
         report = original(model, *args, **kwargs)

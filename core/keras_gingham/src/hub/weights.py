@@ -15,6 +15,7 @@ import numpy as np
 
 from keras_gingham.src.hub.configs import untold_backbones
 from keras_gingham.src.hub.standin import shadowed
+from keras_gingham.src.internals import inside
 
 _BASE, _FACTORS = "lora_base", "lora_factors"
 
@@ -25,7 +26,7 @@ def _factors(layer: Any, name: str) -> dict[str, Any]:
 
 def save(original: Callable[..., None], layer: Any, store: Any, name: str) -> None:
     original(layer, store, name)
-    path = getattr(store, "_h5_entry_path", None)
+    path = getattr(inside(store), "h5_entry_path", None)
     if path is not None and layer.built and layer.lora_enabled and layer.quantization_mode:
         with shadowed(layer, "lora_enabled", False):
             original(layer, store.make(f"{path}/{_BASE}"), name)
@@ -36,10 +37,10 @@ def save(original: Callable[..., None], layer: Any, store: Any, name: str) -> No
 
 
 def load(original: Callable[..., None], layer: Any, store: Any, name: str) -> None:
-    path = getattr(store, "_h5_entry_path", None)
+    path = getattr(inside(store), "h5_entry_path", None)
     if path is None or not layer.built:
         return original(layer, store, name)
-    if len(store) != len(layer._trainable_variables + layer._non_trainable_variables):
+    if len(store) != len(inside(layer).trainable_variables + inside(layer).non_trainable_variables):
         _quantize_as_stored(layer, store, name)
         _tie_as_stored(layer, store)
     if not layer.quantization_mode or not store.has_path(f"{path}/{_FACTORS}"):
@@ -86,8 +87,8 @@ def _tie_as_stored(layer: Any, store: Any) -> None:
 def enable_lora(original: Callable[..., None], backbone: Any, rank: int, *a: Any, **k: Any) -> None:
     """Go on with the factors that a file gave, where Keras would refuse to enable LoRA again."""
     with contextlib.ExitStack() as stack:
-        is_first = not getattr(backbone, "_lora_enabled_layers", None)
-        for layer in backbone._flatten_layers() if is_first else ():
+        is_first = not getattr(inside(backbone), "lora_enabled_layers", None)
+        for layer in inside(backbone).flatten_layers() if is_first else ():
             if getattr(layer, "lora_enabled", False) and layer.lora_rank == rank:
                 stack.enter_context(shadowed(layer, "enable_lora", lambda rank: None))
         original(backbone, rank, *a, **k)

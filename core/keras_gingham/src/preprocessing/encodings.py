@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from keras.src.utils.numerical_utils import encode_categorical_inputs
 
-from gingham import dtypes
+from gingham.core import dtypes
 from gingham.tensor import Tensor
 
 

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 from keras.src import layers, tree
 
-from gingham import feeds
-from gingham.feeds import TEXT, FeedError, Source, containers, tables
+from gingham.core import feeds
+from gingham.core.feeds import TEXT, FeedError, Source, containers, tables
 from gingham.tensor import Tensor
+from keras_gingham.src.internals import inside
 from keras_gingham.src.preprocessing import inputs, statistics
 from keras_gingham.src.preprocessing.stand_in import is_tensorflows, needs_tensorflow
 
@@ -22,20 +23,22 @@ _BATCH = 32  # Keras cuts columns so, and the bins of a Discretization depend on
 def feature_space_call(original: Any, space: Any, data: Any) -> Any:
     if needs_tensorflow(*data.values() if isinstance(data, Mapping) else ()):
         return original(space, data)
-    space._check_if_built()
+    inside(space).check_if_built()
     columns = _columns(space, data, list(space.features), inputs.source_for(space))
     is_one_sample = any(not column.ndim for column in columns.values())
-    features = space._preprocess_features({name: _batch(each) for name, each in columns.items()})
-    merged = space._merge_features(features, space._cross_features(features))
+    features = inside(space).preprocess_features(
+        {name: _batch(each) for name, each in columns.items()}
+    )
+    merged = inside(space).merge_features(features, inside(space).cross_features(features))
     return tree.map_structure(lambda batch: batch[0], merged) if is_one_sample else merged
 
 
 def feature_space_adapt(original: Any, space: Any, dataset: Any, verbose: int = 1) -> None:
-    if names := space._list_adaptable_preprocessors():
+    if names := inside(space).list_adaptable_preprocessors():
         _adapt({name: space.preprocessors[name] for name in names}, space, dataset, bool(verbose))
-    space._is_adapted = True
+    inside(space).is_adapted = True
     space.get_encoded_features()
-    space.built = space._sublayers_built = True
+    space.built = inside(space).sublayers_built = True
 
 
 def _adapt(preprocessors: dict[str, Any], space: Any, dataset: Any, verbose: bool) -> None:

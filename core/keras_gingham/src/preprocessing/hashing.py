@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 import siphashc
 
+from gingham.core.feeds import FeedError, Source
+from gingham.core.feeds.arrays import has_text
 from gingham.errors import MissingExtraError
-from gingham.feeds import FeedError, Source
-from gingham.feeds.arrays import has_text
 from gingham.tensor import Tensor
+from keras_gingham.src.internals import inside
 from keras_gingham.src.preprocessing import inputs
 from keras_gingham.src.preprocessing.encodings import encode
 from keras_gingham.src.preprocessing.stand_in import needs_tensorflow
@@ -51,7 +52,7 @@ def hashing_call(original: Any, layer: Any, value: Any) -> Any:
 
 
 def hashed_crossing_call(original: Any, layer: Any, features: Any) -> Any:
-    layer._check_at_least_two_inputs(features)
+    inside(layer).check_at_least_two_inputs(features)
     if needs_tensorflow(*features):
         return original(layer, features)
     find = functools.partial(_crossed_bins, inputs.source_for(layer), layer.num_bins)

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from keras.src.utils.progbar import Progbar
 
-from gingham import dtypes, feeds
-from gingham.feeds import Source, cells, containers
-from gingham.ops import Fusion, Node, Op, Spec
+from gingham.core import dtypes, feeds
+from gingham.core.feeds import Source, cells, containers
+from gingham.core.ops import Fusion, Node, Op, Spec
 from gingham.tensor import Tensor, apply
 from gingham.tensor.storage import Storage
 

@@ -14,9 +14,10 @@ import numpy as np
 from keras.src import tree
 from keras.src.utils import dataset_utils, file_utils
 
-from gingham import feeds
-from gingham.feeds import Source
-from gingham.processors import processor_count
+from gingham.core import feeds
+from gingham.core.feeds import Source
+from gingham.support.processors import processor_count
+from keras_gingham.src.internals import inside
 from keras_gingham.src.preprocessing import datasets, inputs
 from keras_gingham.src.preprocessing.datasets import Dataset
 
@@ -103,7 +104,7 @@ def split_dataset(original: Any, *args: Any, **kwargs: Any) -> Any:
         seed = random.randrange(2**31) if given["seed"] is None else given["seed"]
         random.Random(seed).shuffle(order)
     sizes = given["left_size"], given["right_size"]
-    left, right = dataset_utils._rescale_dataset_split_sizes(*sizes, len(order))
+    left, right = inside(dataset_utils).rescale_dataset_split_sizes(*sizes, len(order))
 
     def part(rows: np.ndarray) -> Dataset:
         def take(positions: np.ndarray) -> Any:

@@ -12,8 +12,9 @@ from typing import Any
 import numpy as np
 from keras.src.backend import config
 
-from gingham.feeds import Source
-from gingham.feeds.faults import index_of, quote
+from gingham.core.feeds import Source
+from gingham.core.feeds.faults import index_of, quote
+from keras_gingham.src.internals import inside
 from keras_gingham.src.preprocessing import hashing, inputs
 from keras_gingham.src.preprocessing.encodings import encode
 from keras_gingham.src.preprocessing.search import UNKNOWN, count_into
@@ -24,7 +25,7 @@ from keras_gingham.src.preprocessing.tables import IntegerTable, Table, TextTabl
 def index_lookup_call(original: Any, layer: Any, value: Any) -> Any:
     if needs_tensorflow(value):
         return original(layer, value)
-    layer._ensure_known_vocab_size()
+    inside(layer).ensure_known_vocab_size()
     table, source = layer.lookup_table, inputs.source_for(layer)
     if layer.invert:
         find = functools.partial(_tokens_of, table, source)
@@ -50,7 +51,7 @@ integer_lookup_call = string_lookup_call
 
 def vectors(layer: Any, encoder: Any) -> Any:
     """Return the output of a layer whose mode is not "int", given `encoder(mode, depth, dtype)`."""
-    depth = layer.max_tokens if layer.pad_to_max_tokens else layer._frozen_vocab_size
+    depth = layer.max_tokens if layer.pad_to_max_tokens else inside(layer).frozen_vocab_size
     if layer.output_mode != "tf_idf":
         return inputs.to_tensor(encoder(layer.output_mode, depth, config.floatx()))
     if not hasattr(layer, "idf_weights_const"):
@@ -68,7 +69,7 @@ def ids_for(layer: Any, table: Table, tokens: Any) -> np.ndarray:
     """Return the id of each token. It is UNKNOWN only if the layer has no id for such tokens."""
     ids, count = table.find(tokens), layer.num_oov_indices
     if count > 1 and len(unknown := np.flatnonzero(ids == UNKNOWN)):
-        ids[unknown] = layer._oov_start_index() + _oov_buckets(layer, tokens, unknown)
+        ids[unknown] = inside(layer).oov_start_index() + _oov_buckets(layer, tokens, unknown)
     return ids
 
 
@@ -120,7 +121,7 @@ def index_lookup_lookup_table_from_tokens(original: Any, layer: Any, tokens: Any
 
 
 def index_lookup_uninitialized_lookup_table(original: Any, layer: Any) -> Table:
-    return layer._lookup_table_from_tokens([])
+    return inside(layer).lookup_table_from_tokens([])
 
 
 def index_lookup_vocabulary_size(original: Any, layer: Any) -> int:
@@ -130,7 +131,7 @@ def index_lookup_vocabulary_size(original: Any, layer: Any) -> int:
 def index_lookup_get_vocabulary(
     original: Any, layer: Any, include_special_tokens: bool = True
 ) -> list[Any]:
-    special = [layer.mask_token] * layer._oov_start_index()
+    special = [layer.mask_token] * inside(layer).oov_start_index()
     special += [layer.oov_token] * layer.num_oov_indices
     if takes_text(layer):
         tokens = inputs.decoded(layer.lookup_table.tokens, getattr(layer, "encoding", "utf-8"))
@@ -155,7 +156,7 @@ def index_lookup_adapt(original: Any, layer: Any, data: Any, steps: int | None =
 
 
 def index_lookup_update_state(original: Any, layer: Any, data: Any) -> None:
-    if layer._has_input_vocabulary:
+    if inside(layer).has_input_vocabulary:
         original(layer, data)  # It refuses.
     if (rows := uneven_rows(data)) is not None:
         count_rows(layer, rows)
@@ -196,18 +197,18 @@ def count_rows(layer: Any, documents: Sequence[Iterable[Any]]) -> None:
 
 
 def index_lookup_finalize_state(original: Any, layer: Any) -> None:
-    if not layer._has_input_vocabulary and layer.token_counts.counts:
+    if not inside(layer).has_input_vocabulary and layer.token_counts.counts:
         tokens = _commonest(layer, _ordinary(layer, layer.token_counts.counts))
-        layer.lookup_table = layer._lookup_table_from_tokens(tokens)
+        layer.lookup_table = inside(layer).lookup_table_from_tokens(tokens)
         if layer.output_mode == "tf_idf":
             layer.idf_weights = Held(_idf_weights(layer, tokens))
             layer.idf_weights_const = layer.idf_weights.value()
         layer.reset_state()
-    layer._record_vocabulary_size()
+    inside(layer).record_vocabulary_size()
 
 
 def index_lookup_reset_state(original: Any, layer: Any) -> None:
-    if not layer._has_input_vocabulary:
+    if not inside(layer).has_input_vocabulary:
         layer.token_counts.counts.clear()
         if layer.output_mode == "tf_idf":
             layer.token_document_counts.counts.clear()
@@ -224,7 +225,7 @@ def _ordinary(layer: Any, counts: Counter[Any]) -> dict[Any, int]:
 
 def _commonest(layer: Any, counts: dict[Any, int]) -> Any:
     """Return the tokens that fit, by falling count and, among equal counts, by falling value."""
-    room = layer.max_tokens - layer._token_start_index() if layer.max_tokens else None
+    room = layer.max_tokens - inside(layer).token_start_index() if layer.max_tokens else None
     if takes_text(layer):
         return sorted(sorted(counts, reverse=True), key=counts.__getitem__, reverse=True)[:room]
     tokens, times = (np.fromiter(each, np.int64) for each in (counts, counts.values()))
@@ -235,6 +236,6 @@ def _idf_weights(layer: Any, tokens: Sequence[Any]) -> np.ndarray:
     documents = _ordinary(layer, layer.token_document_counts.counts)
     having = np.array([documents[token] for token in tokens])
     weights = np.log(1 + layer.num_documents.value() / (1 + having))
-    unknown = np.full(layer._token_start_index(), weights.mean() if len(weights) else 0)
+    unknown = np.full(inside(layer).token_start_index(), weights.mean() if len(weights) else 0)
     spare = layer.max_tokens - len(unknown) - len(weights) if layer.pad_to_max_tokens else 0
     return np.concatenate([unknown, weights, np.zeros(spare)]).astype(config.floatx())

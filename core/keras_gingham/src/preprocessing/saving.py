@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from gingham.feeds.faults import quote
+from gingham.core.feeds.faults import quote
+from keras_gingham.src.internals import inside
 from keras_gingham.src.preprocessing.lookups import takes_text
 from keras_gingham.src.preprocessing.tables import Table
 
@@ -16,7 +17,7 @@ _FILE = "vocabulary.txt"
 def index_lookup_get_config(original: Any, layer: Any) -> dict[str, Any]:
     """Put the vocabulary in the config if a file with a token on each line would change it."""
     config = original(layer)
-    lookup = getattr(layer, "_lookup_layer", layer)
+    lookup = getattr(inside(layer), "lookup_layer", layer)
     if lookup.input_vocabulary is None and not _fits_lines(lookup):
         config["vocabulary"] = lookup.get_vocabulary()
         if lookup.output_mode == "tf_idf":
@@ -47,7 +48,7 @@ def index_lookup_load_assets(original: Any, layer: Any, dir_path: str) -> None:
     if layer.input_vocabulary is not None:
         return
     lines = Path(dir_path, _FILE).read_text("utf-8", "surrogateescape").split("\n")
-    while lines and not lines[-1] and len(lines) != layer._frozen_vocab_size:
+    while lines and not lines[-1] and len(lines) != inside(layer).frozen_vocab_size:
         lines.pop()
     tokens = lines if takes_text(layer) else list(map(int, lines))
     weights = layer.idf_weights_const[: len(tokens)] if layer.output_mode == "tf_idf" else None
@@ -65,4 +66,4 @@ def index_lookup_lookup_table_from_file(original: Any, layer: Any, filename: str
     token, count = Counter(tokens).most_common(1)[0]
     if count > 1:
         raise ValueError(f"The vocabulary file {filename} has {quote(token)} on {count} lines.")
-    return layer._lookup_table_from_tokens(tokens)
+    return inside(layer).lookup_table_from_tokens(tokens)

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 from keras.src.trainers import data_adapters
 
-from gingham import feeds
-from gingham.feeds import FeedError, Source, containers
-from gingham.feeds.faults import first_index
+from gingham.core import feeds
+from gingham.core.feeds import FeedError, Source, containers
+from gingham.core.feeds.faults import first_index
+from keras_gingham.src.internals import inside
 from keras_gingham.src.preprocessing import inputs
 
 _BLOCK = 2**16  # Values that are widened to float64 at once, and stay in the second cache.
@@ -49,9 +50,9 @@ def normalization_adapt(original: Any, layer: Any, data: Any) -> None:
     moments, source = None, inputs.source_for(layer)
     for array, source in _numbers(layer, data):
         _build_for(layer, array.shape)
-        moments = moments or Moments(math.prod(layer._mean_and_var_shape))
+        moments = moments or Moments(math.prod(inside(layer).mean_and_var_shape))
         with np.errstate(invalid="ignore", over="ignore"):
-            if not all(map(moments.add, _blocks(array, layer._keep_axis))):
+            if not all(map(moments.add, _blocks(array, inside(layer).keep_axis))):
                 index = first_index(np.abs(array) == np.nanmax(np.abs(array)))
                 raise source.fault(index, str(array[index]), "a number whose square is finite")
     if moments is None:
@@ -60,7 +61,7 @@ def normalization_adapt(original: Any, layer: Any, data: Any) -> None:
         feature = int(np.argmin(moments.count))
         name = repr(source.columns[feature]) if len(source.columns) else feature
         raise FeedError(f"In {source.name}: the feature {name} has no values to take a mean of.")
-    layer.adapt_mean.assign(moments.mean.reshape(layer._mean_and_var_shape))
+    layer.adapt_mean.assign(moments.mean.reshape(inside(layer).mean_and_var_shape))
     layer.adapt_variance.assign((moments.squares / moments.count).reshape(layer.adapt_mean.shape))
     layer.finalize_state()
 
@@ -68,8 +69,10 @@ def normalization_adapt(original: Any, layer: Any, data: Any) -> None:
 def _build_for(layer: Any, shape: tuple[int, ...]) -> None:
     if not layer.built:
         layer.build(shape)
-    built = tuple(layer._build_input_shape)
-    if len(shape) != len(built) or any(shape[axis] != built[axis] for axis in layer._keep_axis):
+    built = tuple(inside(layer).build_input_shape)
+    if len(shape) != len(built) or any(
+        shape[axis] != built[axis] for axis in inside(layer).keep_axis
+    ):
         raise FeedError(
             f"The layer {layer.name!r} was built for the shape {built}, but adapt() got data of "
             f"an incompatible shape, {shape}."

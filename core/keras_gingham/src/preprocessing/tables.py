@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from keras_gingham.src.internals import inside
 from keras_gingham.src.preprocessing import inputs
 from keras_gingham.src.preprocessing.search import UNKNOWN, IntegerIndex, TextIndex
 
@@ -17,11 +18,11 @@ class Table:
     """The ids of a layer's tokens, which follow those of its mask and its unknown tokens."""
 
     def __init__(self, layer: Any, tokens: Any) -> None:
-        self.tokens, self.first = tokens, layer._token_start_index()
+        self.tokens, self.first = tokens, inside(layer).token_start_index()
         self._mask = [] if layer.mask_token is None else [layer.mask_token]
         self._mask_id = 0 if layer.output_mode == "int" else DROPPED
         self._unknown_id = self.first - 1 if layer.num_oov_indices == 1 else UNKNOWN
-        self._invert, self._default = layer.invert, layer._default_value
+        self._invert, self._default = layer.invert, inside(layer).default_value
 
     def find(self, tokens: Any) -> np.ndarray:
         """Return the id of each token in a flat sequence. It may be UNKNOWN, or DROPPED."""

@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from keras_gingham.src.internals import inside
 from keras_gingham.src.preprocessing import inputs, lookups
 from keras_gingham.src.preprocessing.encodings import encode, encode_rows
 from keras_gingham.src.preprocessing.search import Packed, count_into
@@ -37,19 +38,19 @@ _BLOCK = 1024  # Texts that are split at once. Of sentences, the tokens then sta
 def text_vectorization_call(original: Any, layer: Any, texts: Any) -> Any:
     if needs_tensorflow(texts):
         return original(layer, texts)
-    lookup = layer._lookup_layer
-    lookup._ensure_known_vocab_size()
+    lookup = inside(layer).lookup_layer
+    inside(lookup).ensure_known_vocab_size()
     shape, blocks = _tokenized(layer, texts)
     found = [(lookups.ids_for(lookup, lookup.lookup_table, tokens), n) for tokens, n in blocks]
     ids, lengths = map(np.concatenate, zip(*found or [(np.arange(0), np.arange(0))], strict=True))
-    if layer._output_mode == "int":
-        padded = _padded(ids, lengths, layer._output_sequence_length, 0)
-        is_one_token = layer._split is None and not np.ndim(texts) and padded.size == 1
+    if inside(layer).output_mode == "int":
+        padded = _padded(ids, lengths, inside(layer).output_sequence_length, 0)
+        is_one_token = inside(layer).split is None and not np.ndim(texts) and padded.size == 1
         return inputs.to_tensor(padded.reshape(() if is_one_token else (*shape, padded.shape[1])))
-    if layer._output_mode == "one_hot" and layer._split is not None:
+    if inside(layer).output_mode == "one_hot" and inside(layer).split is not None:
         padded = _padded(ids, lengths, None, DROPPED)
         encoder = functools.partial(encode, padded.reshape(*shape, padded.shape[1], 1))
-    elif layer._output_mode == "one_hot" or len(shape) != 1:
+    elif inside(layer).output_mode == "one_hot" or len(shape) != 1:
         padded = _padded(ids, lengths, None, DROPPED)
         encoder = functools.partial(encode, padded.reshape(*shape, padded.shape[1]))
     else:
@@ -60,21 +61,25 @@ def text_vectorization_call(original: Any, layer: Any, texts: Any) -> Any:
 def text_vectorization_adapt(
     original: Any, layer: Any, data: Any, batch_size: int | None = None, steps: int | None = None
 ) -> None:
-    if layer._split is None and not inputs.is_stream(data) and lookups.uneven_rows(data) is None:
+    if (
+        inside(layer).split is None
+        and not inputs.is_stream(data)
+        and lookups.uneven_rows(data) is None
+    ):
         array, _ = inputs.cells_of(data, inputs.source_for(layer))
         data = array[:, None] if array.ndim == 1 else data  # Each cell is a document.
     lookups.index_lookup_adapt(original, layer, data, steps)
 
 
 def text_vectorization_update_state(original: Any, layer: Any, texts: Any) -> None:
-    lookup = layer._lookup_layer
-    if lookup._has_input_vocabulary:
+    lookup = inside(layer).lookup_layer
+    if inside(lookup).has_input_vocabulary:
         lookup.update_state(texts)  # It refuses.
     if lookups.uneven_rows(texts) is not None:
         original(layer, texts)
         return
     blocks = _tokenized(layer, texts)[1]
-    if layer._output_mode != "tf_idf":
+    if inside(layer).output_mode != "tf_idf":
         count_into(lookup.token_counts.counts, (tokens for tokens, _ in blocks))
         return
     for tokens, lengths in blocks:
@@ -85,29 +90,31 @@ def text_vectorization_update_state(original: Any, layer: Any, texts: Any) -> No
 def _tokenized(layer: Any, texts: Any) -> tuple[tuple[int, ...], Iterator[Block]]:
     """Return the shape in which the rows of tokens stand, and the rows, a block at a time."""
     array, source = inputs.cells_of(texts, inputs.source_for(layer))
-    if callable(layer._standardize):
+    if callable(inside(layer).standardize):
         given = inputs.tokens_in(array, source)
-        result = _called(layer._standardize, given, array.shape, layer._encoding)
+        result = _called(inside(layer).standardize, given, array.shape, inside(layer).encoding)
         array, source = inputs.cells_of(result, source)
-    if layer._split is not None and array.ndim > 1 and array.shape[-1] != 1:
+    if inside(layer).split is not None and array.ndim > 1 and array.shape[-1] != 1:
         fix = "Join the columns into one, or give each its own TextVectorization."
         raise source.fault((), f"shape {array.shape}", "one text in each row", fix)
-    shape = array.shape[:-1] if layer._split is None or array.ndim > 1 else array.shape
+    shape = array.shape[:-1] if inside(layer).split is None or array.ndim > 1 else array.shape
     blocks: Any = (
         _standardized(layer, each) for each in inputs.token_blocks(array, source, _BLOCK)
     )
-    if layer._split == "whitespace" and layer._ngrams is None:
+    if inside(layer).split == "whitespace" and inside(layer).ngrams is None:
         return shape, map(Packed.words_of, blocks)
-    if layer._split is None:
+    if inside(layer).split is None:
         blocks = [lookups.rows_of([*itertools.chain.from_iterable(blocks)], math.prod(shape))]
-    elif callable(layer._split):
+    elif callable(inside(layer).split):
         cells = [*itertools.chain.from_iterable(blocks)]
-        blocks = [_rows_in(_called(layer._split, cells, shape, layer._encoding), len(shape))]
+        blocks = [
+            _rows_in(_called(inside(layer).split, cells, shape, inside(layer).encoding), len(shape))
+        ]
     else:
-        split = bytes.split if layer._split == "whitespace" else _characters
+        split = bytes.split if inside(layer).split == "whitespace" else _characters
         blocks = (list(map(split, block)) for block in blocks)
-    if layer._ngrams is not None:
-        blocks = ([_ngrams(row, layer._ngrams) for row in rows] for rows in blocks)
+    if inside(layer).ngrams is not None:
+        blocks = ([_ngrams(row, inside(layer).ngrams) for row in rows] for rows in blocks)
     return shape, map(_flattened, blocks)
 
 
@@ -119,7 +126,9 @@ def _flattened(rows: Rows) -> Block:
 def _standardized(layer: Any, texts: inputs.Texts) -> list[bytes]:
     """Translate all the texts as one, unless one has the character that would part them again."""
     table, deleted = (
-        _TRANSLATIONS[layer._standardize] if isinstance(layer._standardize, str) else (None, b"")
+        _TRANSLATIONS[inside(layer).standardize]
+        if isinstance(inside(layer).standardize, str)
+        else (None, b"")
     )
     if len(parts := texts.joined.translate(table, deleted).split(b"\0")) == len(texts):
         return parts

@@ -8,11 +8,12 @@ from typing import Any
 
 from keras.src.backend.common import standardize_dtype
 
-from gingham import dtypes, ops
+from gingham.core import dtypes, ops
+from gingham.core.ops import Node
+from gingham.core.ops.elementwise import cast, select
 from gingham.errors import DTypeError
-from gingham.ops import Node
-from gingham.ops.elementwise import cast, select
-from gingham.tensor import Tensor, apply, arithmetic, as_tensor, build
+from gingham.numerics import arithmetic
+from gingham.tensor import Tensor, apply, as_tensor, build
 from keras_gingham.src.ops.core import convert_to_tensor
 from keras_gingham.src.random.keys import Key, float_dtype, shape_of
 

@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 from keras.src.backend.common import standardize_dtype
 from keras.src.random.seed_generator import draw_seed
 
-from gingham import dtypes, ops
-from gingham.dtypes import DType
+from gingham.core import dtypes, ops
+from gingham.core.dtypes import DType
+from gingham.core.ops import Shape
 from gingham.errors import DTypeError, ShapeError
-from gingham.ops import Shape
 from gingham.tensor import Tensor, apply, as_tensor, scalar
 from keras_gingham.src.ops import math as special
 

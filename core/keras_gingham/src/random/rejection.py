@@ -6,10 +6,11 @@ from typing import Any
 
 from keras.src.backend.common import standardize_dtype
 
-from gingham import dtypes, ops
-from gingham.ops import Shape
-from gingham.tensor import Tensor, apply, scan, while_loop
-from gingham.tensor.arithmetic import broadcast_to, maximum, where
+from gingham.core import dtypes, ops
+from gingham.core.ops import Shape
+from gingham.numerics.arithmetic import broadcast_to, maximum, where
+from gingham.tensor import Tensor, apply
+from gingham.transforms import scan, while_loop
 from keras_gingham.src.ops.core import convert_to_tensor
 from keras_gingham.src.random.keys import Key, float_dtype, shape_of
 

@@ -8,6 +8,8 @@ from typing import Any
 from keras.src.callbacks import Callback, CallbackList, ProgbarLogger
 from keras.src.utils.python_utils import is_default, pythonify_logs
 
+from keras_gingham.src.internals import inside
+
 _DRAW_INTERVAL = 0.05  # Seconds: Keras's progress bar draws no more often.
 
 
@@ -19,7 +21,8 @@ class BatchHooks:
         self._bars = [
             member
             for member in members
-            if type(member) is ProgbarLogger and not (phase == "test" and member._called_in_fit)
+            if type(member) is ProgbarLogger
+            and not (phase == "test" and inside(member).called_in_fit)
         ]
         others = [member for member in members if type(member) is not ProgbarLogger]
         self._begin = _overridden(others, phase, "begin")

@@ -10,9 +10,9 @@ from keras.src.trainers.data_adapters.data_adapter_utils import unpack_x_y_sampl
 from keras.src.utils.python_utils import pythonify_logs
 from keras.src.utils.traceback_utils import filter_traceback
 
-from keras_gingham.src.trainer.class_weights import ClassWeights
-from keras_gingham.src.trainer.functions import Functions
-from keras_gingham.src.trainer.outputs import Outputs, to_numpy
+from keras_gingham.src.trainer.compiling.functions import Functions
+from keras_gingham.src.trainer.data.class_weights import ClassWeights
+from keras_gingham.src.trainer.data.outputs import Outputs, to_numpy
 from keras_gingham.src.trainer.phases import Logs, Phase
 
 

@@ -8,19 +8,20 @@ from typing import Any
 from keras.src.callbacks import CallbackList, History, ProgbarLogger, TerminateOnNaN
 from keras.src.utils.python_utils import pythonify_logs
 
+from gingham.core.feeds import FeedError, FeedWarning, Source
 from gingham.errors import warn
-from gingham.feeds import FeedError, FeedWarning, Source
 from gingham.tensor import timing
 from keras_gingham.src.distribution_lib import require_no_sharding
+from keras_gingham.src.internals import inside
 from keras_gingham.src.trainer import nan_advice
-from keras_gingham.src.trainer.batches import Cut, Feed, Rows
-from keras_gingham.src.trainer.class_weights import ClassWeights
-from keras_gingham.src.trainer.examples import Examples
-from keras_gingham.src.trainer.gaps import gaps_in, run_beside
+from keras_gingham.src.trainer.compiling.programs import Step
+from keras_gingham.src.trainer.data.batches import Cut, Feed, Rows
+from keras_gingham.src.trainer.data.class_weights import ClassWeights
+from keras_gingham.src.trainer.data.examples import Examples
+from keras_gingham.src.trainer.data.gaps import gaps_in, run_beside
+from keras_gingham.src.trainer.data.streams import Stream, is_stream
 from keras_gingham.src.trainer.hooks import BatchHooks
-from keras_gingham.src.trainer.programs import Step
 from keras_gingham.src.trainer.steps import is_overridden
-from keras_gingham.src.trainer.streams import Stream, is_stream
 
 Logs = dict[str, Any]
 Data = tuple[Any, Any, Any]
@@ -148,9 +149,11 @@ class Phase:
         """Run an epoch of training or testing, and return its results as numbers."""
         logs = self.run_epoch(callbacks)
         if logs is None:
-            self.feed.epochs._interrupted_warning()
+            inside(self.feed.epochs).interrupted_warning()
         elif is_overridden(self._model, f"{self._name}_step", "compute_metrics"):
-            logs = self._model._get_metrics_result_or_logs(logs)  # Stock logs are these already.
+            logs = inside(self._model).get_metrics_result_or_logs(
+                logs
+            )  # Stock logs are these already.
         logs = pythonify_logs(logs)
         if self._name == "train":
             nan_advice.give_once(self._model, logs)

@@ -9,8 +9,9 @@ from keras.src.trainers.data_adapters.data_adapter_utils import unpack_x_y_sampl
 from keras.src.trainers.trainer import BaseTrainer
 
 import gingham
-from gingham.feeds.faults import FeedError, listed
-from gingham.tensor.control import traced_once
+from gingham.core.feeds.faults import FeedError, listed
+from gingham.transforms.control import traced_once
+from keras_gingham.src.internals import inside
 
 
 class Steps(BaseTrainer):
@@ -103,9 +104,9 @@ def _update(optimizer: Any, gradients: list[Any], variables: list[Any]) -> None:
 
 
 def _forward(model: Any, x: Any, training: bool) -> Any:
-    return model(x, training=training) if model._call_has_training_arg else model(x)
+    return model(x, training=training) if inside(model).call_has_training_arg else model(x)
 
 
 def _track_loss(model: Any, x: Any, loss: Any) -> None:
     rows = next(leaf for leaf in tree.flatten(x) if leaf is not None).shape[0]
-    model._loss_tracker.update_state(loss, sample_weight=rows)
+    inside(model).loss_tracker.update_state(loss, sample_weight=rows)

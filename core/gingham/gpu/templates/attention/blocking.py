@@ -5,12 +5,12 @@ from __future__ import annotations
 import functools
 from dataclasses import dataclass, replace
 
-from gingham import dtypes, ops
-from gingham.dtypes import DType
+from gingham.core import dtypes, ops
+from gingham.core.dtypes import DType
+from gingham.core.ops import Node, Spec
 from gingham.gpu.micro_kernels.base import MicroKernel, Panel, Tile
 from gingham.gpu.sizes import ceiling, rounded_up
 from gingham.gpu.traits import GpuTraits
-from gingham.ops import Node, Spec
 
 _UNIT = 16  # Depths are padded to the step of tensor cores, which every tile's workers divide.
 _WIDEST = 256  # The most columns of one product, on any matrix unit.

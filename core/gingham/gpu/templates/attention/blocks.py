@@ -7,8 +7,9 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from gingham import dtypes, ops
 from gingham.compiler.kernels import CompositeKernel, View
+from gingham.core import dtypes, ops
+from gingham.core.ops.views import row_major
 from gingham.gpu.micro_kernels.base import Coordinate, Panel, Sums, Tile, by_runs
 from gingham.gpu.sizes import ceiling, power_above
 from gingham.gpu.templates.attention.blocking import Blocking, KeyValueGradient, candidates
@@ -19,7 +20,6 @@ from gingham.kernel import functions
 from gingham.kernel.builder import Builder, unpacked
 from gingham.kernel.statements import VECTOR, VECTOR_BYTES, Array, Routine
 from gingham.kernel.values import Number, Value, call, constant, maximum, minimum, select
-from gingham.ops.views import row_major
 
 _UNROLLED_COPIES = 8  # As many loads in flight as a GEMM has.
 _TOLERATED_PADDING = 1.1  # A better tile is worth about so much more work.

@@ -12,7 +12,7 @@ import operator
 from collections.abc import Callable, Sequence
 
 from gingham.compiler.kernels import CompositeKernel, View
-from gingham.dtypes import HALVES
+from gingham.core.dtypes import HALVES
 from gingham.gpu.sizes import power_above
 from gingham.gpu.templates.attention.blocks import attention_of
 from gingham.gpu.templates.attention.masks import MaskRows, visible_keys

@@ -6,14 +6,15 @@ import math
 from typing import Any, Literal
 
 from gingham.errors import OnnxError, ShapeError
+from gingham.numerics import arithmetic, arrays
+from gingham.numerics.arguments import positions, widened
+from gingham.numerics.arithmetic import where
 from gingham.onnx.operators.indexing import checked, gather
 from gingham.onnx.operators.layers import attended, by_head, normalized
 from gingham.onnx.operators.registry import integer, operator
 from gingham.onnx.operators.shapes import concatenate, full, split_by, stack
 from gingham.onnx.structure import Call
-from gingham.tensor import Tensor, arithmetic, arrays
-from gingham.tensor.arguments import positions, widened
-from gingham.tensor.arithmetic import where
+from gingham.tensor import Tensor
 from gingham.tensor.checks import require_length, require_start
 
 _FILTER_VALUE = -10000.0

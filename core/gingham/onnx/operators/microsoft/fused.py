@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, Literal
 
-from gingham import ops
+from gingham.core import ops
+from gingham.numerics import arithmetic, arrays, functions
+from gingham.numerics.arguments import positions, widened
 from gingham.onnx.operators import activations
 from gingham.onnx.operators.convolution import conv, convolution_op
 from gingham.onnx.operators.indexing import gather
@@ -14,8 +16,7 @@ from gingham.onnx.operators.recurrent import activation_named
 from gingham.onnx.operators.reductions import gemm
 from gingham.onnx.operators.registry import operator
 from gingham.onnx.operators.shapes import full
-from gingham.tensor import Tensor, apply, arithmetic, arrays, functions
-from gingham.tensor.arguments import positions, widened
+from gingham.tensor import Tensor, apply
 
 
 def total(x: Tensor, *others: Tensor | None) -> Tensor:

@@ -8,7 +8,9 @@ from typing import Any, Literal
 
 import numpy as np
 
-from gingham import ops
+from gingham.core import ops
+from gingham.numerics import arrays
+from gingham.numerics.arithmetic import where
 from gingham.onnx.operators import activations, convolution, recurrent
 from gingham.onnx.operators.indexing import gather
 from gingham.onnx.operators.integers import block_numbers, by_blocks, derived, spread
@@ -23,8 +25,7 @@ from gingham.onnx.operators.quantization import (
 )
 from gingham.onnx.operators.registry import operator
 from gingham.onnx.operators.shapes import concatenate, flatten
-from gingham.tensor import Tensor, apply, arrays, scalar
-from gingham.tensor.arithmetic import where
+from gingham.tensor import Tensor, apply, scalar
 
 
 def _unpacked(x: Any, bits: int, count: int) -> Any:

@@ -9,9 +9,11 @@ from typing import Any
 
 from keras.src import tree
 
-from gingham import ops, tensor
+from gingham import transforms
+from gingham.core import ops
 from gingham.errors import ShapeError
-from gingham.tensor import Tensor, apply, arithmetic, as_tensor, trees
+from gingham.numerics import arithmetic
+from gingham.tensor import Tensor, apply, as_tensor, trees
 from gingham.tensor.context import context
 from keras_gingham.src.ops.core import turns
 from keras_gingham.src.ops.core.stateless import carrying_assignments
@@ -20,12 +22,12 @@ from keras_gingham.src.ops.core.tensors import convert_to_tensor
 
 @carrying_assignments()
 def cond(pred: Any, true_fn: Callable[[], Any], false_fn: Callable[[], Any]) -> Any:
-    return tensor.cond(pred, true_fn, false_fn)
+    return transforms.cond(pred, true_fn, false_fn)
 
 
 @carrying_assignments()
 def switch(index: Any, branches: Sequence[Callable[..., Any]], *operands: Any) -> Any:
-    return tensor.switch(index, [partial(branch, *operands) for branch in branches])
+    return transforms.switch(index, [partial(branch, *operands) for branch in branches])
 
 
 @carrying_assignments()
@@ -63,7 +65,7 @@ def vectorized_map(function: Callable[[Any], Any], elements: Any) -> Any:
         )
     rows = trees.unflatten(structure, stacks)
     return turns.traced_or_unrolled(
-        lambda body: tensor.vmap(body)(rows),
+        lambda body: transforms.vmap(body)(rows),
         lambda body: turns.unrolled_scan(lambda _, row: (None, body(row)), None, rows)[1],
         function,
     )
@@ -88,17 +90,19 @@ def while_loop(
         return as_tensor(cond(*values), "bool")
 
     if maximum_iterations is None:
-        last = tensor.while_loop(holds, advance, first)
+        last = transforms.while_loop(holds, advance, first)
     elif isinstance(maximum_iterations, numbers.Integral) and context.tape and context.trace:
         # A gradient needs room for every step's values, so run them all, the last ones idle.
         last = fori_loop(
             0,
             maximum_iterations,
-            lambda _, values: tensor.cond(holds(values), partial(advance, values), lambda: values),
+            lambda _, values: transforms.cond(
+                holds(values), partial(advance, values), lambda: values
+            ),
             first,
         )
     else:
-        _, last = tensor.while_loop(
+        _, last = transforms.while_loop(
             lambda carry: holds(carry[1]) & (carry[0] < maximum_iterations),
             lambda carry: (carry[0] + 1, advance(carry[1])),
             (0, first),
@@ -115,7 +119,7 @@ def fori_loop(lower: Any, upper: Any, body_fun: Callable[[Any, Any], Any], init_
         return carry[0] + 1, body_fun(*carry)
 
     if lower.traced_by or upper.traced_by:
-        return tensor.while_loop(lambda carry: carry[0] < upper, advance, (lower, init_val))[1]
+        return transforms.while_loop(lambda carry: carry[0] < upper, advance, (lower, init_val))[1]
     steps = max(int(upper) - int(lower), 0)
     last, _ = turns.scan(lambda carry, _: (advance(carry), None), (lower, init_val), None, steps)
     return last[1]

@@ -11,7 +11,8 @@ from keras.src import tree
 from keras.src.backend.common import KerasVariable
 from keras.src.backend.common.backend_utils import standardize_argnums
 
-from gingham import ops, tensor
+from gingham import transforms
+from gingham.core import ops
 from gingham.tensor import Tensor, apply
 from keras_gingham.src.ops.core.stateless import carrying_assignments
 from keras_gingham.src.ops.core.tensors import convert_to_tensor
@@ -29,7 +30,7 @@ def grad(f: Callable[..., Any], argnums: int | tuple[int, ...] = 0) -> Callable[
             for position, argument in enumerate(args)
         ]
         chosen = positions[0] if isinstance(argnums, int) else positions
-        return tensor.grad(f, chosen)(*arguments, **kwargs)
+        return transforms.grad(f, chosen)(*arguments, **kwargs)
 
     return gradient
 
@@ -38,7 +39,7 @@ def jvp(
     fun: Callable[..., Any], primals: Sequence[Any], tangents: Sequence[Any], has_aux: bool = False
 ) -> tuple[Any, ...]:
     points, directions = (tree.map_structure(convert_to_tensor, x) for x in (primals, tangents))
-    return tensor.jvp(fun, points, directions, has_aux)
+    return transforms.jvp(fun, points, directions, has_aux)
 
 
 def custom_gradient(fun: Callable[..., tuple[Any, Callable[..., Any]]]) -> Callable[..., Any]:
@@ -54,7 +55,7 @@ def custom_gradient(fun: Callable[..., tuple[Any, Callable[..., Any]]]) -> Calla
     @functools.wraps(fun)
     @carrying_assignments()
     def decorated(*args: Any, **kwargs: Any) -> Any:
-        return tensor.custom_gradient(with_backward)(*map(_value_of, args), **kwargs)
+        return transforms.custom_gradient(with_backward)(*map(_value_of, args), **kwargs)
 
     return decorated
 
@@ -64,4 +65,4 @@ def _value_of(argument: Any) -> Tensor | Any:
 
 
 def remat(f: Callable[..., Any]) -> Callable[..., Any]:
-    return tensor.remat(f)
+    return transforms.remat(f)

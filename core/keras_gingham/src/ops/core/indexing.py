@@ -7,11 +7,12 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
-from gingham import ops
+from gingham.core import ops
 from gingham.errors import ShapeError
-from gingham.tensor import Tensor, apply, arithmetic, scalar
+from gingham.numerics import arithmetic
+from gingham.numerics.subscripts import checked_start, flat_index
+from gingham.tensor import Tensor, apply, scalar
 from gingham.tensor.checks import require_index
-from gingham.tensor.subscripts import checked_start, flat_index
 from keras_gingham.src.ops.core.tensors import convert_to_tensor
 
 _SCATTER_KINDS: dict[str | None, Any] = {

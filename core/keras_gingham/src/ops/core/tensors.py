@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 from keras.src.backend.common import KerasVariable, standardize_dtype
 
-from gingham import dtypes, ops
-from gingham.feeds import TEXT
-from gingham.tensor import Tensor, apply, arithmetic, as_tensor
+from gingham.core import dtypes, ops
+from gingham.core.feeds import TEXT
+from gingham.numerics import arithmetic
+from gingham.tensor import Tensor, apply, as_tensor
 
 
 def convert_to_tensor(

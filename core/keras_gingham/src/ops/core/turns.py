@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from gingham import ops, tensor
+from gingham import transforms
+from gingham.core import ops
 from gingham.errors import warn
-from gingham.tensor import apply, arithmetic, as_tensor, is_tracing, trees
-from gingham.tensor.changes import effects_of
+from gingham.numerics import arithmetic
+from gingham.tensor import apply, as_tensor, is_tracing, trees
+from gingham.transforms.changes import effects_of
 
 Step = Callable[[Any, Any], tuple[Any, Any]]
 
@@ -46,7 +48,7 @@ def traced_or_unrolled(
 def scan(step: Step, first: Any, sequences: Any, length: int | None, reverse: bool = False) -> Any:
     arguments = first, sequences, length, reverse
     return traced_or_unrolled(
-        lambda body: tensor.scan(body, *arguments),
+        lambda body: transforms.scan(body, *arguments),
         lambda body: unrolled_scan(body, *arguments),
         step,
     )
@@ -60,7 +62,7 @@ def unrolled_scan(
     stepped = [*map(as_tensor, leaves)]
     turns = range(len(stepped[0]) if length is None else length)
     if not turns:
-        return tensor.scan(step, first, sequences, length)
+        return transforms.scan(step, first, sequences, length)
     carries, nesting = trees.flatten(first)
     carry, made = trees.unflatten(nesting, map(as_tensor, carries)), {}
     for turn in reversed(turns) if reverse else turns:

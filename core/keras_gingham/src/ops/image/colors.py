@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from gingham import dtypes
+from gingham.core import dtypes
 from gingham.errors import DTypeError, ShapeError
+from gingham.numerics.arithmetic import maximum, minimum, where
 from gingham.tensor import Tensor
-from gingham.tensor.arithmetic import maximum, minimum, where
 from keras_gingham.src.ops.image.layout import as_batch
 from keras_gingham.src.ops.numpy.algebra import clip, floor
 from keras_gingham.src.ops.numpy.joining import stack

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from gingham import ops
+from gingham.core import ops
 from gingham.tensor import Tensor, apply
 from keras_gingham.src.ops.core import convert_to_tensor
 from keras_gingham.src.ops.image.layout import as_batch

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from gingham import dtypes
-from gingham.dtypes import DType
+from gingham.core import dtypes
+from gingham.core.dtypes import DType
+from gingham.core.ops.reductions import accumulator
 from gingham.errors import ShapeError
 from gingham.library.resizing import Filter, Resize
-from gingham.ops.reductions import accumulator
+from gingham.numerics.arithmetic import maximum, where
 from gingham.tensor import Tensor, apply, as_tensor, is_tracing, scalar
-from gingham.tensor.arithmetic import maximum, where
 from gingham.tensor.evaluation import SMALL_OP
 from keras_gingham.src.ops.core import convert_to_tensor
 from keras_gingham.src.ops.image.layout import as_batch

@@ -6,13 +6,13 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from gingham import dtypes, ops
+from gingham.core import dtypes, ops
+from gingham.core.ops.reductions import accumulator
+from gingham.core.ops.views import row_major
 from gingham.errors import ShapeError
-from gingham.ops.reductions import accumulator
-from gingham.ops.views import row_major
+from gingham.numerics.arithmetic import where
+from gingham.numerics.einsum import einsum
 from gingham.tensor import Tensor, apply, scalar
-from gingham.tensor.arithmetic import where
-from gingham.tensor.einsum import einsum
 from keras_gingham.src.ops.core import convert_to_tensor
 from keras_gingham.src.ops.image.filters import gaussian_blur
 from keras_gingham.src.ops.image.layout import as_batch

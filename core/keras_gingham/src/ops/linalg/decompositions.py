@@ -6,9 +6,10 @@ import math
 import operator
 from typing import Any
 
+from gingham.core.ops.elementwise import broadcast_shapes
 from gingham.errors import DTypeError, ShapeError
-from gingham.ops.elementwise import broadcast_shapes
-from gingham.tensor import Tensor, apply, arithmetic
+from gingham.numerics import arithmetic
+from gingham.tensor import Tensor, apply
 from gingham.tensor.widths import in_operands_width
 from keras_gingham.src.ops.core import convert_to_tensor
 from keras_gingham.src.ops.linalg import host_determinants, host_factors, host_solvers

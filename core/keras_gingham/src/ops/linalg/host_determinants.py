@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from gingham import ops
-from gingham.ops import Node, Shape, register_op, views
-from gingham.ops.elementwise import Gradients, select
-from gingham.ops.reductions import accumulator
+from gingham.core import ops
+from gingham.core.ops import Node, Shape, register_op, views
+from gingham.core.ops.elementwise import Gradients, select
+from gingham.core.ops.reductions import accumulator
 from keras_gingham.src.ops.linalg.host_factors import Svd
 from keras_gingham.src.ops.linalg.host_solvers import solve_turned
 from keras_gingham.src.ops.linalg.matrices import (

@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from gingham import ops
-from gingham.ops import Node, Shape, register_op, views
-from gingham.ops.elementwise import Gradients, cast
+from gingham.core import ops
+from gingham.core.ops import Node, Shape, register_op, views
+from gingham.core.ops.elementwise import Gradients, cast
 from keras_gingham.src.ops.linalg.host_solvers import divide_by_turned, solve_turned
 from keras_gingham.src.ops.linalg.matrices import (
     MatrixOp,

@@ -7,9 +7,9 @@ from typing import Any, Literal
 
 import numpy as np
 
+from gingham.core.ops import Node, Shape, register_op
+from gingham.core.ops.elementwise import Gradients
 from gingham.errors import ShapeError
-from gingham.ops import Node, Shape, register_op
-from gingham.ops.elementwise import Gradients
 from keras_gingham.src.ops.linalg.matrices import (
     MatrixOp,
     lower,

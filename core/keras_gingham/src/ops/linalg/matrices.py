@@ -10,11 +10,11 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from gingham import dtypes, ops
+from gingham.core import dtypes, ops
+from gingham.core.ops import Fusion, Node, Op, Spec, views
+from gingham.core.ops.elementwise import cast, select
+from gingham.core.ops.node import Batch, parameter
 from gingham.errors import ShapeError
-from gingham.ops import Fusion, Node, Op, Spec, views
-from gingham.ops.elementwise import cast, select
-from gingham.ops.node import Batch, parameter
 
 
 @dataclass(frozen=True)

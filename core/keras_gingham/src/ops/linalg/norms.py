@@ -6,9 +6,9 @@ import math
 from typing import Any
 
 from gingham.errors import ShapeError
+from gingham.numerics.arithmetic import where
+from gingham.numerics.statistics import length
 from gingham.tensor import Tensor
-from gingham.tensor.arithmetic import where
-from gingham.tensor.statistics import length
 from gingham.tensor.widths import in_operands_width
 from keras_gingham.src.ops.linalg.decompositions import svd
 from keras_gingham.src.ops.numpy.operands import detached, floats, ordered_axes, widened

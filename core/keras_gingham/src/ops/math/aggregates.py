@@ -6,12 +6,12 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from gingham import ops
+from gingham.core import ops
+from gingham.core.ops.reductions import Combiner, identity
 from gingham.errors import ShapeError
-from gingham.ops.reductions import Combiner, identity
+from gingham.numerics.arithmetic import where
+from gingham.numerics.statistics import length_of
 from gingham.tensor import Tensor, apply, scalar
-from gingham.tensor.arithmetic import where
-from gingham.tensor.statistics import length_of
 from gingham.tensor.widths import in_operands_width
 from keras_gingham.src.ops.core import convert_to_tensor
 from keras_gingham.src.ops.numpy import reductions

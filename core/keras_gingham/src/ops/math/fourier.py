@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from gingham import dtypes
+from gingham.core import dtypes
 from gingham.errors import DTypeError, ShapeError
+from gingham.numerics.fourier import Pair, inverse, inverse_of_half, transform
+from gingham.numerics.fourier import resized as resized
 from gingham.tensor import Tensor
-from gingham.tensor.fourier import Pair, inverse, inverse_of_half, transform
-from gingham.tensor.fourier import resized as resized
 from keras_gingham.src.ops.core import convert_to_tensor
 from keras_gingham.src.ops.numpy.operands import floats, require_rank, widened
 from keras_gingham.src.ops.numpy.shapes import swapaxes

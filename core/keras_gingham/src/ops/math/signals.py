@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from gingham import dtypes, ops
-from gingham.dtypes import DType
+from gingham.core import dtypes, ops
+from gingham.core.dtypes import DType
+from gingham.core.ops import Node, views
 from gingham.errors import DTypeError, ShapeError
-from gingham.ops import Node, views
 from gingham.tensor import Tensor, apply, build
 from keras_gingham.src.ops.core import convert_to_tensor
 from keras_gingham.src.ops.math.fourier import Pair, complex_pair, irfft, resized, rfft

@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from gingham import ops
-from gingham.tensor import Tensor, custom_gradient, scan
-from gingham.tensor.arithmetic import broadcast_to, minimum, where
-from gingham.tensor.functions import magnitude
+from gingham.core import ops
+from gingham.numerics.arithmetic import broadcast_to, minimum, where
+from gingham.numerics.functions import magnitude
+from gingham.tensor import Tensor
+from gingham.transforms import custom_gradient, scan
 from keras_gingham.src.ops.core import convert_to_tensor
 from keras_gingham.src.ops.math.fits import fitted
 from keras_gingham.src.ops.numpy import algebra

@@ -5,12 +5,12 @@ from __future__ import annotations
 from functools import partial
 from typing import Any
 
-from gingham import dtypes, ops
+from gingham.core import dtypes, ops
 from gingham.errors import ShapeError
 from gingham.library import activations
+from gingham.numerics.arithmetic import normalize_axes, normalize_axis, unify, where
+from gingham.numerics.functions import activated
 from gingham.tensor import Tensor, apply
-from gingham.tensor.arithmetic import normalize_axes, normalize_axis, unify, where
-from gingham.tensor.functions import activated
 from gingham.tensor.widths import in_operands_width
 from keras_gingham.src.ops import numpy
 from keras_gingham.src.ops.core import convert_to_tensor, stop_gradient

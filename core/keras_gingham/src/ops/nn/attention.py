@@ -6,13 +6,14 @@ import math
 import numbers
 from typing import Any
 
-from gingham import ops
+from gingham.core import ops
+from gingham.core.ops import Node
+from gingham.core.ops.composites.attention import Operands
+from gingham.core.ops.reductions import accumulator
 from gingham.errors import ShapeError
-from gingham.ops import Node
-from gingham.ops.composites.attending import attend
-from gingham.ops.composites.attention import Operands
-from gingham.ops.reductions import accumulator
-from gingham.tensor import Tensor, arithmetic, build
+from gingham.library.recognisers.attending import attend
+from gingham.numerics import arithmetic
+from gingham.tensor import Tensor, build
 from keras_gingham.src.ops.core import convert_to_tensor
 
 

@@ -6,10 +6,11 @@ from typing import Any
 
 from keras.src.backend.common import backend_utils, standardize_data_format
 
-from gingham import ops
+from gingham.core import ops
 from gingham.errors import ShapeError
-from gingham.tensor import Tensor, apply, arithmetic
-from gingham.tensor.weights import is_weight
+from gingham.numerics import arithmetic
+from gingham.numerics.weights import is_weight
+from gingham.tensor import Tensor, apply
 from keras_gingham.src.ops.nn.geometry import padding_for, per_axis, spatial_axes
 
 

@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from gingham import dtypes, ops
+from gingham.core import dtypes, ops
+from gingham.core.ops import Fusion, Node, Op, Spec
 from gingham.errors import ShapeError
-from gingham.ops import Fusion, Node, Op, Spec
-from gingham.tensor import Tensor, apply, scan
-from gingham.tensor.arithmetic import where
+from gingham.numerics.arithmetic import where
+from gingham.tensor import Tensor, apply
 from gingham.tensor.checks import require_class, require_length
+from gingham.transforms import scan
 from keras_gingham.src.ops import math, numpy
 from keras_gingham.src.ops.core import convert_to_tensor, stop_gradient
 from keras_gingham.src.ops.nn.activations import log_softmax

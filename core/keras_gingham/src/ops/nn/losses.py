@@ -7,11 +7,12 @@ from typing import Any
 from keras.src.backend import config
 from keras.src.backend.common import standardize_dtype
 
-from gingham import ops
+from gingham.core import ops
+from gingham.core.ops.views import replaced
 from gingham.errors import ShapeError
-from gingham.ops.views import replaced
-from gingham.tensor import Tensor, apply, arithmetic
-from gingham.tensor.arguments import widened
+from gingham.numerics import arithmetic
+from gingham.numerics.arguments import widened
+from gingham.tensor import Tensor, apply
 from gingham.tensor.checks import require_class
 from gingham.tensor.widths import in_operands_width
 from keras_gingham.src.ops import numpy

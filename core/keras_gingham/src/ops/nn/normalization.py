@@ -7,10 +7,11 @@ from typing import Any
 
 import ml_dtypes
 
-from gingham import dtypes, ops
+from gingham.core import dtypes, ops
 from gingham.library.norms import BatchNorm
-from gingham.tensor import Tensor, apply, arithmetic, statistics
-from gingham.tensor.arguments import widened
+from gingham.numerics import arithmetic, statistics
+from gingham.numerics.arguments import widened
+from gingham.tensor import Tensor, apply
 from gingham.tensor.widths import in_operands_width
 from keras_gingham.src.ops import numpy
 from keras_gingham.src.ops.core import convert_to_tensor

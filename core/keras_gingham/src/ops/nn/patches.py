@@ -5,10 +5,11 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from gingham import ops
+from gingham.core import ops
 from gingham.errors import ShapeError
 from gingham.library.windows import Patches, Window
-from gingham.tensor import Tensor, apply, arithmetic, scalar
+from gingham.numerics import arithmetic
+from gingham.tensor import Tensor, apply, scalar
 from keras_gingham.src.ops.core import convert_to_tensor
 from keras_gingham.src.ops.nn.geometry import per_axis
 

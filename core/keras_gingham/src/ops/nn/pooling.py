@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from gingham import ops
+from gingham.core import ops
+from gingham.core.ops.views import replaced
 from gingham.errors import ShapeError
 from gingham.library.windows import AveragePool, MaxPool, Window
-from gingham.ops.views import replaced
-from gingham.tensor import Tensor, apply, arithmetic, as_tensor
-from gingham.tensor.arguments import positions
+from gingham.numerics import arithmetic
+from gingham.numerics.arguments import positions
+from gingham.tensor import Tensor, apply, as_tensor
 from keras_gingham.src.ops.core import convert_to_tensor
 from keras_gingham.src.ops.nn.geometry import padding_for, per_axis, spatial_axes
 from keras_gingham.src.ops.nn.precision import in_full_precision

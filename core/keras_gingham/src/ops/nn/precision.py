@@ -6,9 +6,9 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from gingham import dtypes
+from gingham.core import dtypes
+from gingham.numerics.arguments import widened
 from gingham.tensor import Tensor
-from gingham.tensor.arguments import widened
 from gingham.tensor.widths import in_operands_width
 from keras_gingham.src.ops.core import convert_to_tensor
 

@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from gingham import dtypes, ops
+from gingham.core import dtypes, ops
 from gingham.errors import DTypeError
-from gingham.tensor import Tensor, apply, arithmetic, arrays, scalar, while_loop
-from gingham.tensor.arithmetic import where
+from gingham.numerics import arithmetic, arrays
+from gingham.numerics.arithmetic import where
+from gingham.tensor import Tensor, apply, scalar
 from gingham.tensor.widths import in_operands_width
+from gingham.transforms import while_loop
 from keras_gingham.src.ops.core import convert_to_tensor
 from keras_gingham.src.ops.numpy.operands import (
     converting,

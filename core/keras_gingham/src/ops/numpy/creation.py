@@ -9,12 +9,13 @@ from typing import Any
 
 from keras.src.backend.common.variables import standardize_dtype
 
-from gingham import dtypes, ops
-from gingham.dtypes import DType
+from gingham.core import dtypes, ops
+from gingham.core.dtypes import DType
+from gingham.core.ops.reductions import accumulator
 from gingham.errors import ShapeError
-from gingham.ops.reductions import accumulator
-from gingham.tensor import Tensor, apply, arithmetic, scalar
-from gingham.tensor.arithmetic import where
+from gingham.numerics import arithmetic
+from gingham.numerics.arithmetic import where
+from gingham.tensor import Tensor, apply, scalar
 from keras_gingham.src.ops.core import convert_to_tensor
 from keras_gingham.src.ops.numpy import elementary, shapes
 from keras_gingham.src.ops.numpy.algebra import floor, sqrt

@@ -9,10 +9,11 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from gingham import ops
-from gingham.tensor import Tensor, apply, functions
-from gingham.tensor.arithmetic import maximum, where
-from gingham.tensor.statistics import length_of
+from gingham.core import ops
+from gingham.numerics import functions
+from gingham.numerics.arithmetic import maximum, where
+from gingham.numerics.statistics import length_of
+from gingham.tensor import Tensor, apply
 from keras_gingham.src.ops.numpy.algebra import sqrt, unary
 from keras_gingham.src.ops.numpy.logic import isinf
 from keras_gingham.src.ops.numpy.operands import detached, float_formula, floats

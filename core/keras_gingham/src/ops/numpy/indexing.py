@@ -6,15 +6,16 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from gingham import ops
+from gingham.core import ops
+from gingham.core.feeds.gathers import note_lookup
+from gingham.core.ops.elementwise import broadcast_shapes
+from gingham.core.ops.views import replaced, row_major
 from gingham.errors import ShapeError
-from gingham.feeds.gathers import note_lookup
-from gingham.ops.elementwise import broadcast_shapes
-from gingham.ops.views import replaced, row_major
-from gingham.tensor import Tensor, apply, arithmetic, arrays, scalar
-from gingham.tensor.arrays import pick_along
+from gingham.numerics import arithmetic, arrays
+from gingham.numerics.arrays import pick_along
+from gingham.numerics.subscripts import checked_index, flat_index, wrap_index
+from gingham.tensor import Tensor, apply, scalar
 from gingham.tensor.checks import require_index
-from gingham.tensor.subscripts import checked_index, flat_index, wrap_index
 from keras_gingham.src.ops.core import convert_to_tensor
 from keras_gingham.src.ops.numpy.creation import diagonal_offsets
 from keras_gingham.src.ops.numpy.joining import pad

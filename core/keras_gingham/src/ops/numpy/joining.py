@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from gingham import ops
+from gingham.core import ops
+from gingham.core.ops.views import replaced
 from gingham.errors import ShapeError
-from gingham.ops.views import replaced
-from gingham.tensor import Tensor, apply, arithmetic
-from gingham.tensor.arithmetic import normalize_axis
+from gingham.numerics import arithmetic
+from gingham.numerics.arithmetic import normalize_axis
+from gingham.tensor import Tensor, apply
 from gingham.tensor.context import context
 from keras_gingham.src.ops.core import convert_to_tensor
 from keras_gingham.src.ops.numpy.operands import (

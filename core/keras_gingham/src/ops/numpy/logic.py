@@ -6,8 +6,9 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from gingham import dtypes
-from gingham.tensor import Tensor, arithmetic
+from gingham.core import dtypes
+from gingham.numerics import arithmetic
+from gingham.tensor import Tensor
 from gingham.tensor.widths import in_operands_width
 from keras_gingham.src.ops.core import convert_to_tensor
 from keras_gingham.src.ops.numpy.algebra import binary

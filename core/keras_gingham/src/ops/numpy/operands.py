@@ -8,18 +8,19 @@ from typing import Any, TypeVar
 
 import ml_dtypes
 
-from gingham import dtypes, ops
+from gingham.core import dtypes, ops
+from gingham.core.ops import Shape
 from gingham.errors import ShapeError
-from gingham.ops import Shape
-from gingham.tensor import Tensor, apply, arithmetic
-from gingham.tensor.arguments import along as along
-from gingham.tensor.arguments import integers as integers
-from gingham.tensor.arguments import known as known
-from gingham.tensor.arguments import ordered_axes as ordered_axes
-from gingham.tensor.arguments import positions as positions
-from gingham.tensor.arguments import require_rank as require_rank
-from gingham.tensor.arguments import sliced as sliced
-from gingham.tensor.arguments import widened as widened
+from gingham.numerics import arithmetic
+from gingham.numerics.arguments import along as along
+from gingham.numerics.arguments import integers as integers
+from gingham.numerics.arguments import known as known
+from gingham.numerics.arguments import ordered_axes as ordered_axes
+from gingham.numerics.arguments import positions as positions
+from gingham.numerics.arguments import require_rank as require_rank
+from gingham.numerics.arguments import sliced as sliced
+from gingham.numerics.arguments import widened as widened
+from gingham.tensor import Tensor, apply
 from gingham.tensor.widths import in_operands_width
 from keras_gingham.src.ops.core import convert_to_tensor
 

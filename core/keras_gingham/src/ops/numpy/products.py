@@ -6,8 +6,9 @@ import string
 from typing import Any
 
 from gingham.errors import ShapeError
-from gingham.tensor import Tensor, arithmetic, arrays
-from gingham.tensor.einsum import einsum as contract
+from gingham.numerics import arithmetic, arrays
+from gingham.numerics.einsum import einsum as contract
+from gingham.tensor import Tensor
 from gingham.tensor.widths import in_operands_width
 from keras_gingham.src.ops.core import convert_to_tensor
 from keras_gingham.src.ops.numpy.joining import pad, stack

@@ -7,10 +7,11 @@ from typing import Any
 
 from keras.src.backend.common.variables import standardize_dtype
 
-from gingham import dtypes
+from gingham.core import dtypes
 from gingham.errors import ShapeError
-from gingham.tensor import Tensor, arithmetic, arrays
-from gingham.tensor.arithmetic import normalize_axes, normalize_axis
+from gingham.numerics import arithmetic, arrays
+from gingham.numerics.arithmetic import normalize_axes, normalize_axis
+from gingham.tensor import Tensor
 from gingham.tensor.widths import in_operands_width
 from keras_gingham.src.ops.core import convert_to_tensor
 from keras_gingham.src.ops.numpy.algebra import maximum, minimum

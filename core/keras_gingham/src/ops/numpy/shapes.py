@@ -7,8 +7,9 @@ from typing import Any
 from keras.src.backend.common.variables import standardize_dtype
 
 from gingham.errors import ShapeError
-from gingham.tensor import Tensor, arithmetic, arrays
-from gingham.tensor.arrays import merged_last as merged_last
+from gingham.numerics import arithmetic, arrays
+from gingham.numerics.arrays import merged_last as merged_last
+from gingham.tensor import Tensor
 from keras_gingham.src.ops.core import convert_to_tensor
 from keras_gingham.src.ops.numpy.operands import (
     as_shape,

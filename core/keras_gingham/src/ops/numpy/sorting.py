@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from gingham import dtypes, ops
+from gingham.core import dtypes, ops
 from gingham.errors import ShapeError
-from gingham.tensor import Tensor, apply, arrays, scalar
-from gingham.tensor.arithmetic import where
+from gingham.numerics import arrays
+from gingham.numerics.arithmetic import where
+from gingham.tensor import Tensor, apply, scalar
 from gingham.tensor.widths import in_operands_width
 from keras_gingham.src.ops.core import convert_to_tensor
 from keras_gingham.src.ops.numpy import algebra, reductions

@@ -6,10 +6,11 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from gingham import ops
+from gingham.core import ops
 from gingham.errors import ShapeError
-from gingham.tensor import Tensor, apply, arrays, statistics
-from gingham.tensor.arithmetic import where
+from gingham.numerics import arrays, statistics
+from gingham.numerics.arithmetic import where
+from gingham.tensor import Tensor, apply
 from gingham.tensor.widths import in_operands_width
 from keras_gingham.src.ops.core import convert_to_tensor
 from keras_gingham.src.ops.numpy import reductions

@@ -9,7 +9,7 @@ from typing import Any
 
 from keras.src.losses import loss
 
-from gingham import dtypes
+from gingham.core import dtypes
 from gingham.tensor import Tensor
 from keras_gingham.src import patches
 from keras_gingham.src.ops.core import convert_to_tensor

@@ -10,11 +10,12 @@ from keras.src.backend.common import global_state
 from keras.src.callbacks import CallbackList
 from keras.src.distribution import distribution_lib
 
-from gingham.devices import current_device
+from gingham.core.devices import current_device
 from gingham.tensor import as_tensor
+from keras_gingham.src.internals import inside
 from keras_gingham.src.trainer import loops
-from keras_gingham.src.trainer.examples import Examples
-from keras_gingham.src.trainer.gaps import variables_of
+from keras_gingham.src.trainer.data.examples import Examples
+from keras_gingham.src.trainer.data.gaps import variables_of
 from keras_gingham.src.trainer.parallel.shares import cut_share, cut_whole, world
 from keras_gingham.src.trainer.parallel.steps import SharedStep
 from keras_gingham.src.trainer.phases import Logs, Phase
@@ -54,7 +55,9 @@ class SharedPhase(QuietPhase):
     def begin_training(self, callbacks: CallbackList) -> None:
         super().begin_training(callbacks)  # In which rank 0 may restore a backup.
         model = self._model
-        model._initial_epoch = world.broadcast("the start of fit", model._initial_epoch)
+        inside(model).initial_epoch = world.broadcast(
+            "the start of fit", inside(model).initial_epoch
+        )
         _copy_from_leader(model)
 
     def is_stopped(self) -> bool:

@@ -4,12 +4,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gingham import dtypes
+from gingham.core import dtypes
+from gingham.core.dtypes import DType
 from gingham.distributed import World, current_world
 from gingham.distributed.sums import Sums
-from gingham.dtypes import DType
-from gingham.tensor import State, Tensor, arithmetic, as_tensor
-from keras_gingham.src.trainer.examples import Examples
+from gingham.numerics import arithmetic
+from gingham.tensor import State, Tensor, as_tensor
+from keras_gingham.src.trainer.data.examples import Examples
 
 
 def _joined_world() -> World:

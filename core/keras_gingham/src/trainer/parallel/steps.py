@@ -8,14 +8,14 @@ from typing import Any
 
 from keras.src import tree
 
-from gingham import dtypes
+from gingham.core import dtypes
 from gingham.tensor import State, Tensor
 from gingham.tensor.context import context, entered
 from gingham.tensor.state import state_of
 from keras_gingham.src.random.keys import separate_stream
-from keras_gingham.src.trainer.examples import Examples
+from keras_gingham.src.trainer.compiling.programs import Program, Step
+from keras_gingham.src.trainer.data.examples import Examples
 from keras_gingham.src.trainer.parallel.shares import Share, sums, weight, world
-from keras_gingham.src.trainer.programs import Program, Step
 from keras_gingham.src.trainer.steps import is_overridden
 
 

@@ -1,0 +1,1 @@
+"""What `check`, `explain`, `bench` and `tune` work on: models, files and networks."""

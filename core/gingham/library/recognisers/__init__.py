@@ -1,0 +1,1 @@
+"""Find attention and quantized products where a front end spells them out in primitives."""

@@ -1,0 +1,1 @@
+"""What any program needs: files, caches, locks, signals and the size of the machine."""

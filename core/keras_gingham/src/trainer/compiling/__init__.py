@@ -1,0 +1,1 @@
+"""A model's steps and direct calls, traced and compiled."""

@@ -1,0 +1,1 @@
+"""The caller's data: checked, cut into batches, and its predictions gathered."""
