@@ -10,6 +10,7 @@ from gingham.plugin import find_device
 from gingham.plugin.support import build_in_parallel
 from gingham_llvm_cpu import codegen, runtime, system
 from gingham_llvm_cpu.gemm.microkernels import long_tile_source
+from gingham_llvm_cpu.units import unit_for
 
 
 def test_builds_overlap_and_return_in_order():
@@ -36,7 +37,7 @@ def test_an_error_reaches_the_caller_and_leaves_no_thread():
 
 def test_llvm_emits_the_same_code_on_many_threads():
     machine = system.host_machine()
-    tiles = [long_tile_source(machine.instructions, dtype) for dtype in ("float32", "float64")]
+    tiles = [long_tile_source(unit_for(machine.instructions, x)) for x in ("float32", "float64")]
     sources = [*tiles, runtime.runtime_source(machine)]
     alone = [codegen.build_object(machine, source) for source in sources]
     together = build_in_parallel(lambda text: codegen.build_object(machine, text), sources * 8, 4)

@@ -24,6 +24,5 @@ def test_a_plugins_examples():
 def test_a_contributor_sees_each_stage(capsys):
     run_examples("CONTRIBUTING.md")
     shown = capsys.readouterr().out
-    assert not [
-        sign for sign in ("silu", "Anchored(", "define ", "kernel void") if sign not in shown
-    ]
+    signs = ("silu", "Anchored(", "define ", "reqd_work_group_size")
+    assert not [sign for sign in signs if sign not in shown]

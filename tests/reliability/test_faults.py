@@ -161,7 +161,7 @@ def test_positions_past_two_to_the_31_do_not_wrap():
 def test_ctrl_c_ends_a_compiled_loop_that_never_would():
     program = """
 import os, signal, threading, numpy as np, gingham
-from gingham.tensor import while_loop
+from gingham.transforms import while_loop
 signal.signal(signal.SIGINT, signal.default_int_handler)
 gingham.use("llvm_cpu")
 spin = gingham.jit(lambda x: while_loop(lambda v: v > 0, lambda v: v + 1, x))

@@ -11,6 +11,7 @@ from keras import layers, ops
 import gingham
 from feeds.containers import CONTAINERS
 from gingham.core.feeds import FeedWarning
+from keras_gingham.src.trainer.data import gap_search
 from trainer.models import (
     KERNEL,
     LABELS,
@@ -224,3 +225,13 @@ def test_terminate_on_nan_ends_training_with_the_weights_whole():
     assert "row 9, column 1: found NaN" in str(caught[0].message)
     assert np.isnan(history["loss"]).tolist() == [True]
     assert model.optimizer.iterations.numpy() == 2 and np.isfinite(model.get_weights()[0]).all()
+
+
+@pytest.mark.parametrize("device", ["llvm_cpu", "opencl"])
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_data_is_searched_in_parts_ahead_of_the_steps(device, shuffle, monkeypatch):
+    monkeypatch.setattr(gap_search, "_PART_ELEMENTS", 6)
+    with keras.device(device), pytest.raises(gingham.FeedError, match="In y, row 9, column 1"):
+        fit(model := linear(), X, spoiled(Y, np.nan, "float32"), shuffle=shuffle)
+    assert np.isfinite(model.get_weights()[0]).all()
+    assert shuffle or model.optimizer.iterations.numpy() == 2

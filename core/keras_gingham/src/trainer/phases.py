@@ -18,7 +18,8 @@ from keras_gingham.src.trainer.compiling.programs import Step
 from keras_gingham.src.trainer.data.batches import Cut, Feed, Rows
 from keras_gingham.src.trainer.data.class_weights import ClassWeights
 from keras_gingham.src.trainer.data.examples import Examples
-from keras_gingham.src.trainer.data.gaps import gaps_in, run_beside
+from keras_gingham.src.trainer.data.gap_search import GapSearch
+from keras_gingham.src.trainer.data.gaps import run_beside
 from keras_gingham.src.trainer.data.streams import Stream, is_stream
 from keras_gingham.src.trainer.hooks import BatchHooks
 from keras_gingham.src.trainer.steps import is_overridden
@@ -80,9 +81,9 @@ class Phase:
         shuffle: bool | str = False,
     ) -> "Phase":
         """Take some rows of arrays, and do all the checking before a step runs."""
-        self._start(Rows(examples, rows, batch_size, steps, shuffle), steps)
-        self.feed.prepare()
-        self.feed.gaps = self._gaps_in(examples, rows.stop)
+        self._start(feed := Rows(examples, rows, batch_size, steps, shuffle), steps)
+        feed.prepare()
+        feed.search = self._search(examples, rows.stop)
         return self
 
     def split(self, data: Data, fraction: float) -> tuple[Examples, range, range]:
@@ -164,10 +165,10 @@ class Phase:
         self._step.admit(examples, batch)
         if self._name != "predict":
             self._model.reset_metrics()
-        return run_beside(self._gaps_in(examples), self._function(), [batch])
+        return run_beside(self._search(examples).gaps(), self._function(), [batch])
 
-    def _gaps_in(self, examples: Examples, rows: int | None = None) -> list[str]:
-        return gaps_in(examples.leaves, rows) if self._name == "train" else []
+    def _search(self, examples: Examples, rows: int | None = None) -> GapSearch:
+        return GapSearch(examples.leaves if self._name == "train" else (), rows)
 
     def _start(self, feed: Feed, steps: int | None) -> None:
         feed.start(self._step.admit, self.cut, steps, self._model.steps_per_execution)

@@ -9,6 +9,7 @@ from keras.src.trainers.data_adapters.data_adapter import DataAdapter
 from keras.src.trainers.epoch_iterator import EpochIterator
 
 from keras_gingham.src.trainer.data.examples import Examples
+from keras_gingham.src.trainer.data.gap_search import GapSearch
 
 Group = tuple[int, int, list[Any]]
 """The first and last step of one execution, and its batches."""
@@ -46,6 +47,8 @@ class Feed(DataAdapter):
 class Rows(Feed):
     """Batches cut from a range of the rows of arrays."""
 
+    search: GapSearch
+
     def __init__(
         self,
         examples: Examples,
@@ -70,6 +73,7 @@ class Rows(Feed):
         order = np.random.permutation(len(self.rows)) + first if self.shuffle else None
         for start in range(first, first + self.num_batches * size, size):
             end = min(start + size, stop)
+            self.gaps = self.search.gaps(before=stop if self.shuffle else end)
             if self.shuffle == "batch":
                 yield self._cut(self.examples, np.random.permutation(end - start) + start)
             elif order is not None:

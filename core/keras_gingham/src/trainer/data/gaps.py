@@ -14,18 +14,12 @@ from typing import Any
 import numpy as np
 from keras.src.optimizers import Optimizer
 
-from gingham.compiler.parallel import build_in_parallel
 from gingham.core import dtypes
 from gingham.core.feeds import Checked, FeedError, FeedWarning, tables
-from gingham.core.feeds.faults import Index
 from gingham.errors import warn
-from gingham.support.processors import processor_count
 from gingham.tensor import Tensor
 from gingham.tensor.checks import require
 from keras_gingham.src.internals import inside
-
-_ELEMENTS_PER_THREAD = 2**21  # About 0.3 ms of searching, against a tenth to start the thread.
-_MOST_THREADS = 8  # More find no more bandwidth.
 
 is_guarding = ContextVar("gingham_is_guarding", default=False)
 
@@ -48,26 +42,6 @@ def refuse_what_is_empty(x: list[Checked], y: Sequence[Checked] = ()) -> None:
         raise FeedError(message)
     if sum(len(leaf.source.columns) for leaf in x) > 1:
         warn(message, FeedWarning)
-
-
-def gaps_in(leaves: Sequence[Checked], rows: int | None = None) -> list[str]:
-    """Say where the first NaN or infinity of each array is, in all its rows or the first `rows`."""
-    found = [(leaf, _first_gap(leaf, rows)) for leaf in leaves]
-    return [
-        f"In {leaf.source.locate(index)}: found "
-        + ("NaN (a missing value)" if np.isnan(leaf.array[index]) else "infinity")
-        for leaf, index in found
-        if index is not None
-    ]
-
-
-def _first_gap(leaf: Checked, rows: int | None) -> Index | None:
-    count = rows or (len(leaf.array) if leaf.array.ndim else 1)
-    if (threads := leaf.array.size // _ELEMENTS_PER_THREAD) < 2:
-        return leaf.first_gap(range(count))
-    threads = min(threads, _MOST_THREADS, processor_count())
-    parts = [range(count * n // threads, count * (n + 1) // threads) for n in range(threads)]
-    return next(filter(None, build_in_parallel(leaf.first_gap, parts, threads)), None)
 
 
 class _Spoiled(Exception):

@@ -18,7 +18,7 @@ from keras_gingham.src.internals import inside
 from keras_gingham.src.trainer.data.batches import Feed, Group
 from keras_gingham.src.trainer.data.class_weights import ClassWeights
 from keras_gingham.src.trainer.data.examples import Examples, Reader
-from keras_gingham.src.trainer.data.gaps import gaps_in
+from keras_gingham.src.trainer.data.gap_search import GapSearch
 
 _READ_AHEAD = 2  # Enough to hide an uneven loader, and few enough to hold little memory.
 _PATIENCE = 1.0  # Seconds to wait for a stream that is in the middle of a batch when we stop.
@@ -136,7 +136,7 @@ class Stream(Feed):
             if isinstance(self._stream, Iterator | PyDataset):
                 examples = examples.detached()
             if self._is_training:
-                examples.gaps = gaps_in(examples.leaves)
+                examples.gaps = GapSearch(examples.leaves).gaps()
             rows += examples.rows
             yield examples
 
