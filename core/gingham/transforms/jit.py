@@ -402,6 +402,8 @@ def _spec(array: Any) -> Spec:
 def _signature(leaf: Any) -> Hashable:
     if isinstance(leaf, _ARRAYS):
         return _spec(leaf)
+    if type(leaf) is bool:
+        return leaf
     if (state := state_of(leaf)) is not None:
         return state
     if not isinstance(leaf, Hashable):

@@ -83,7 +83,8 @@ class Phase:
         """Take some rows of arrays, and do all the checking before a step runs."""
         self._start(feed := Rows(examples, rows, batch_size, steps, shuffle), steps)
         feed.prepare()
-        feed.search = self._search(examples, rows.stop)
+        if self._name == "train":
+            feed.search = GapSearch(examples.leaves, rows.stop)
         return self
 
     def split(self, data: Data, fraction: float) -> tuple[Examples, range, range]:
@@ -165,10 +166,8 @@ class Phase:
         self._step.admit(examples, batch)
         if self._name != "predict":
             self._model.reset_metrics()
-        return run_beside(self._search(examples).gaps(), self._function(), [batch])
-
-    def _search(self, examples: Examples, rows: int | None = None) -> GapSearch:
-        return GapSearch(examples.leaves if self._name == "train" else (), rows)
+        gaps = GapSearch(examples.leaves).gaps() if self._name == "train" else ()
+        return run_beside(gaps, self._function(), [batch])
 
     def _start(self, feed: Feed, steps: int | None) -> None:
         feed.start(self._step.admit, self.cut, steps, self._model.steps_per_execution)

@@ -47,7 +47,7 @@ class Feed(DataAdapter):
 class Rows(Feed):
     """Batches cut from a range of the rows of arrays."""
 
-    search: GapSearch
+    search: GapSearch | None = None
 
     def __init__(
         self,
@@ -73,7 +73,8 @@ class Rows(Feed):
         order = np.random.permutation(len(self.rows)) + first if self.shuffle else None
         for start in range(first, first + self.num_batches * size, size):
             end = min(start + size, stop)
-            self.gaps = self.search.gaps(before=stop if self.shuffle else end)
+            if self.search is not None:
+                self.gaps = self.search.gaps(before=stop if self.shuffle else end)
             if self.shuffle == "batch":
                 yield self._cut(self.examples, np.random.permutation(end - start) + start)
             elif order is not None:

@@ -14,7 +14,7 @@ from gingham.core.feeds.faults import Index
 from gingham.support.processors import processor_count
 
 _PART_ELEMENTS = 2**21  # About 0.3 ms of searching, against a tenth to start a thread.
-_MOST_THREADS = 8  # More find no more bandwidth.
+_MOST_THREADS = min(8, processor_count())  # More find no more bandwidth.
 
 _Part = tuple[Checked, range, Future[Index | None]]
 
@@ -30,7 +30,7 @@ class GapSearch:
         parts = [part for leaf in leaves for part in _parts_of(leaf, rows)]
         self._unread = deque(sorted(parts, key=lambda part: part[1].start))
         self._waiting = self._unread.copy()
-        threads = min(len(parts) - len(leaves), _MOST_THREADS, processor_count())
+        threads = min(len(parts) - len(leaves), _MOST_THREADS)
         for _ in range(threads):
             threading.Thread(target=_search, args=[self._waiting], name="gingham-search").start()
         if threads < 1 or current_device().shares_host_memory:  # Its steps need these cores.
