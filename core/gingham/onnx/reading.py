@@ -23,9 +23,11 @@ from gingham.onnx.phases import with_true_phases
 from gingham.onnx.preparing import prepared
 from gingham.onnx.structure import Body, Call, Declared, needed_for
 from gingham.onnx.wire import without_weights
+from gingham.tensor import Tensor
 
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
 _STANDARD_DOMAINS = ("", "ai.onnx")
+_MOST_SHARED = 8  # Elements.
 
 
 def read_file(path: Path) -> tuple[onnx.ModelProto, dict[str, np.ndarray]]:
@@ -65,6 +67,8 @@ class Reader:
         self, opsets: Mapping[str, int], path: Path | None, data: dict[str, np.ndarray]
     ) -> None:
         self._opsets, self._path, self._data = opsets, path, data
+        self._names: dict[str, str] = {}
+        self._tensors: dict[bytes, Tensor] = {}
         self.unsupported_types: list[tuple[str, str]] = []
         """Pairs of a type's name and the place that has it."""
 
@@ -123,9 +127,10 @@ class Reader:
         domain = "" if node.domain in _STANDARD_DOMAINS else node.domain
         op = _op_name(domain, node.op_type, node.overload)
         name = node.name or next(filter(None, node.output), op)
-        call = Call(op, name, self._opsets.get(domain, 0), (*node.input,), (*node.output,), {})
+        inputs, outputs = (*map(self._name, node.input),), (*map(self._name, node.output),)
+        call = Call(self._name(op), name, self._opsets.get(domain, 0), inputs, outputs, {})
         for attribute in node.attribute:
-            call.attributes[attribute.name] = self.attribute(attribute, str(call))
+            call.attributes[self._name(attribute.name)] = self.attribute(attribute, str(call))
         return call
 
     def attribute(self, attribute: AttributeProto, place: str) -> Any:
@@ -136,9 +141,7 @@ class Reader:
             case AttributeProto.GRAPH:
                 return self.body(value)
             case AttributeProto.TENSOR | AttributeProto.SPARSE_TENSOR:
-                tensor = constant(self._array(value, place))
-                vars(tensor)["narrow"] = _narrow(attribute.t.data_type)
-                return tensor
+                return self._tensor(attribute, place)
             case AttributeProto.STRING:
                 return value.decode(errors="replace")
             case AttributeProto.STRINGS:
@@ -148,6 +151,20 @@ class Reader:
             case AttributeProto.INT if attribute.name in _TYPE_ATTRIBUTES and value:
                 self._dtype(value, place)
         return value
+
+    def _name(self, name: str) -> str:
+        return self._names.setdefault(name, name)
+
+    def _tensor(self, attribute: AttributeProto, place: str) -> Tensor:
+        """Exporters write the same few axes and shapes thousands of times. Each is read once."""
+        is_shared = attribute.t.data_type in DTYPES and math.prod(attribute.t.dims) <= _MOST_SHARED
+        key = attribute.SerializeToString() if is_shared else b""
+        if (tensor := self._tensors.get(key)) is None:
+            tensor = constant(self._array(helper.get_attribute_value(attribute), place))
+            vars(tensor)["narrow"] = _narrow(attribute.t.data_type)
+            if is_shared:
+                self._tensors[key] = tensor
+        return tensor
 
     def _dtype(self, number: int, place: str) -> DType | None:
         if number and number not in DTYPES:
