@@ -96,6 +96,12 @@ def test_same_padding_with_a_stride_past_the_window(tmp_path, make):
     assert_exact(make(), tmp_path, range(1, 24))
 
 
+@pytest.mark.parametrize("pool", [layers.AveragePooling1D, layers.MaxPooling1D])
+@pytest.mark.parametrize("window", [(2, 2), (5, 3)])
+def test_a_strided_pool_of_less_than_one_window_is_empty(tmp_path, pool, window):
+    assert_exact(pool(*window), tmp_path, range(1, 12))
+
+
 @pytest.mark.parametrize("seed", range(6))
 def test_random_slices(tmp_path, seed):
     draw = random.Random(seed)

@@ -34,6 +34,10 @@ def is_open(*groups: Iterable[Any]) -> bool:
     return any(type(each) is Extent for group in groups for each in group)
 
 
+def may_be_zero(extent: Any) -> bool:
+    return least(formula_of(extent)) < 1
+
+
 def _is_number(x: Any) -> bool:
     return isinstance(x, int | float | np.integer | np.floating)
 

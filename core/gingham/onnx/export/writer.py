@@ -16,7 +16,7 @@ from gingham.core.ops.graph import run_reference
 from gingham.core.ops.node import Result, parameter
 from gingham.errors import OnnxError
 from gingham.onnx.export.builder import Builder, Fixed, Symbol, element_type, integers, stored_dtype
-from gingham.onnx.export.extents import Size, formula_of, is_open
+from gingham.onnx.export.extents import Size, formula_of, is_open, may_be_zero
 from gingham.onnx.export.formulas import Formula, least
 from gingham.onnx.export.lowering import ELEMENTWISE, lower, refusal
 from gingham.onnx.export.native import Native, Pointwise, Spatial
@@ -227,7 +227,17 @@ class _Writer:
         if op.type == "TopK":  # Its count is an input, and its second output has the positions.
             operands = [*operands, self.sizes.vector(node.shape[-1:])]
             return self.builder.add_several("TopK", operands, 2, **attributes)[1]
-        return self.builder.add(op.type, *operands, **attributes)
+        made = self.builder.add(op.type, *operands, **attributes)
+        is_pool = op.type in ("AveragePool", "MaxPool")
+        return self._whole_windows(made, node.shape, attributes["strides"]) if is_pool else made
+
+    def _whole_windows(self, pooled: Symbol, shape: ops.Shape, strides: Sequence[int]) -> Symbol:
+        """ONNX Runtime gives a strided pool one window even if the input is shorter than that."""
+        axes = [n for n, step in enumerate(strides, 2) if step > 1 and may_be_zero(shape[n])]
+        bounds = [0] * len(axes), [shape[axis] for axis in axes], axes
+        return (
+            self.builder.add("Slice", pooled, *map(self.sizes.vector, bounds)) if axes else pooled
+        )
 
     def _branch(
         self, write: Callable[[_Writer], Sequence[Symbol]], *outputs: Sequence[Node]
