@@ -66,11 +66,11 @@ def difference(ours: np.ndarray, theirs: np.ndarray) -> float:
     return np.abs(ours - theirs).max(initial=0) / np.abs(theirs).max(initial=1e-30)
 
 
-def first_answer(runtime: str, path: Path, feed: Path) -> str:
+def first_answer(runtime: str, path: Path, feed: Path) -> tuple[float, float]:
     """A whole new process, with a warm cache. It reads its peak memory as Linux reports it."""
     start = time.perf_counter()
     peak = subprocess.check_output([sys.executable, "-c", FIRST_ANSWER, runtime, path, feed])
-    return f"{time.perf_counter() - start:.2f} s, {json.loads(peak):.0f} MB"
+    return time.perf_counter() - start, json.loads(peak)
 
 
 def compare(path: Path, given: argparse.Namespace, folder: Path) -> float:
@@ -93,8 +93,10 @@ def compare(path: Path, given: argparse.Namespace, folder: Path) -> float:
         f"{error:.0e}",
     ]
     if given.start:
-        np.savez(folder / "feed.npz", **feed)
-        row += [first_answer(each, path, folder / "feed.npz") for each in ("gingham", "runtime")]
+        np.savez(saved := folder / "feed.npz", **feed)
+        runtimes = ["gingham", "runtime"]
+        starts = [[first_answer(each, path, saved) for each in runtimes] for _ in range(ROUNDS)]
+        row += [f"{seconds:.2f} s, {peak:.0f} MB" for seconds, peak in np.median(starts, 0)]
     print(f"| {' | '.join(row)} |", flush=True)
     return theirs / ours
 
