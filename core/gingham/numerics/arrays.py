@@ -31,7 +31,8 @@ from gingham.tensor.widths import in_operands_width
 
 def squeeze(x: Tensor, axis: Any = None) -> Tensor:
     if axis is None:
-        return x.reshape([extent for extent in x.shape if extent != 1])
+        # Not `!=`: ONNX export takes that for a shortcut, and would not branch on an open axis.
+        return x.reshape([extent for extent in x.shape if extent > 1 or extent < 1])
     axes = ordered_axes(axis, x.ndim)
     if any(x.shape[each] != 1 for each in axes):
         raise ShapeError(f"Cannot squeeze axis={axis} of {x.shape}: its extent is not 1.")
