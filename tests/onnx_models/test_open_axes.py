@@ -75,6 +75,7 @@ EXACT = {
     "reflect": lambda x: ops.pad(x, [(0, 0), (3, 2), (0, 0)], "reflect"),
     "symmetric": lambda x: ops.pad(x, [(0, 0), (3, 2), (1, 0)], "symmetric"),
     "caught": caught,
+    "squeezed": lambda x: ops.sum(ops.squeeze(x), 0) + ops.zeros((1, 2)),
 }
 
 
@@ -150,6 +151,7 @@ def test_formulas_have_the_values_and_bounds_of_plain_arithmetic():
             "plain number",
         ),
         (lambda x: x[0] if x.shape[1] > 40 else x, "different ranks"),
+        (lambda x: ops.squeeze(x), "different ranks"),
         pytest.param(
             lambda x: x * sum(x.shape[1] > n for n in range(99)), "32 ways", marks=pytest.mark.full
         ),
