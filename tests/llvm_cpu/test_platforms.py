@@ -1,5 +1,6 @@
 """Code for the platforms that cannot be run here is at least compiled, and needs nothing more."""
 
+import uuid
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -38,6 +39,20 @@ MACHINES = WITH_UNITS | {
     "windows-sse": Machine("x86_64-pc-windows-msvc-elf", "x86-64-v2", "", system.SSE),
 }
 ALWAYS_THERE = {*system.library_functions(), "__chkstk", "_fltused"}
+
+
+def test_a_kept_source_is_written_again_for_other_settings_or_other_code(monkeypatch):
+    written, fresh = [], uuid.uuid4()
+
+    def write(_, number):
+        written.append(number)
+        return f"text {number}"
+
+    texts = [native.kept_source(write, fresh, number) for number in (1, 1, 2)]
+    assert (texts, written) == (["text 1", "text 1", "text 2"], [1, 2])
+    monkeypatch.setattr(native, "_own_code", lambda: "edited")
+    native.kept_source(write, fresh, 1)
+    assert written == [1, 2, 1]
 
 
 @pytest.mark.parametrize(

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import functools
+import hashlib
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from pathlib import Path
 
 import llvmlite
 import llvmlite.binding as llvm
@@ -59,6 +62,19 @@ def load(libraries: Iterable[Library], threads: int = 1) -> None:
             library.engine, library.source = _linked(library.machine, code), ""
 
 
+def kept_source(write: Callable[..., str], *settings: object) -> str:
+    """Return `write(*settings)` from the disk cache. The settings' `repr` must say all of them."""
+    key = (_own_code(), write.__module__, write.__name__, repr(settings))
+    return cached(key, lambda: write(*settings).encode()).decode() if key[0] else write(*settings)
+
+
+@functools.cache
+def _own_code() -> str:
+    """Return a digest of this plugin's Python, or nothing if it is installed without its source."""
+    texts = [path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py"))]
+    return hashlib.sha256(b"\0".join(texts)).hexdigest() if texts else ""
+
+
 def _object_code(library: Library) -> bytes:
     machine, source = library.machine, library.source
     key = (llvmlite.__version__, machine.triple, machine.cpu, machine.features, source)
@@ -66,7 +82,9 @@ def _object_code(library: Library) -> bytes:
 
 
 def _linked(machine: Machine, code: bytes) -> llvm.ExecutionEngine:
-    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), codegen.target_machine(machine))
+    with llvm.parse_assembly("") as empty:  # An engine must start with one, and would compile it.
+        engine = llvm.create_mcjit_compiler(empty, codegen.target_machine(machine))
+        engine.remove_module(empty)
     # LLVM ends the process if it meets a symbol that it cannot find.
     if missing := [s for s in system.undefined_symbols(code) if not llvm.address_of_symbol(s)]:
         raise DeviceError(f"A kernel needs {', '.join(missing)}, which this system lacks.")

@@ -14,6 +14,7 @@ from gingham.core.dtypes import DType
 from gingham.core.ops import Graph, Node, Op, Spec
 from gingham.core.ops.composites.base import decomposed
 from gingham.errors import DeviceError, UnsupportedOpError
+from gingham.support.collector import collector_paused
 
 Buffer = Any
 """A device's own handle for one dense, row-major array."""
@@ -184,6 +185,7 @@ def handwritten(device: Device, node: Node) -> HandwrittenKernel | None:
     return None if isinstance(kernel, SelectiveKernel) and not kernel.accepts(node) else kernel
 
 
+@collector_paused()
 def compile_on(device: Device, graph: Graph, roles: Roles) -> Executable:
     """Compile a graph in the form that the device understands."""
     if not device.takes_composites:

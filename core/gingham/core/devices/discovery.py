@@ -13,6 +13,7 @@ from gingham.core.devices import hooks, interpreter
 from gingham.core.devices.device import Device, HandwrittenKernel, SelectiveKernel
 from gingham.core.devices.hooks import DeviceRegistrar, Unavailable
 from gingham.core.ops import REGISTRY, Node, Op, register_op
+from gingham.support.collector import collector_paused
 from gingham.support.forking import lock_that_fork_awaits
 
 REFERENCE = "numpy"
@@ -114,6 +115,7 @@ class Plugins:
                 self._found[name] = self._ask(name)
             return self._found[name].devices
 
+    @collector_paused()
     def _ask(self, name: str) -> DeviceRegistrar:
         offered, accepted = DeviceRegistrar(), DeviceRegistrar()
         try:

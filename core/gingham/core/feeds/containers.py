@@ -100,7 +100,7 @@ def cells_in(value: Any, source: Source) -> np.ndarray:
 
 
 def _unwrap(value: Any, source: Source) -> np.ndarray:
-    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
+    if _is_a(value, "numpy.ma", "MaskedArray") and np.ma.is_masked(value):
         index = first_index(np.ma.getmaskarray(value))
         fix = "Say what masked entries stand for, as with x.filled(0)."
         raise source.fault(index, "a masked entry", "a number", fix)

@@ -14,11 +14,17 @@ from gingham_llvm_cpu.gemm.packing import write_pack_left, write_pack_right
 from gingham_llvm_cpu.gemm.prefetching import Prefetcher
 from gingham_llvm_cpu.gemm.tiles import Operand, Panels, Routines, Sums, Tiles
 from gingham_llvm_cpu.ir import POINTER, Module, Value
+from gingham_llvm_cpu.native import kept_source
 from gingham_llvm_cpu.system import CACHE_LINE
 from gingham_llvm_cpu.units import Unit
 
 
 def gemm_source(unit: Unit) -> str:
+    """Writing it takes longer than writing all the rest of a model's kernels."""
+    return kept_source(_written, unit)
+
+
+def _written(unit: Unit) -> str:
     module = Module()
     tiles = Tiles(module, unit)
     writers = write_multiply, write_pack_right, write_pack_left
