@@ -26,7 +26,7 @@ class _OnMac(DeviceConformance):
 
 
 class TestQuickly(_OnMac):
-    quick, seeds = True, range(5)
+    quick, seeds = True, (*range(5), 61077)  # The last stores a team's fold over what it read.
 
 
 @pytest.mark.full

@@ -51,6 +51,15 @@ def _has_few_rows(nest: Nest, traits: GpuTraits) -> bool:
     return is_plain and nest.kept_size <= traits.costs.most_gemv_rows
 
 
+def _may_store_over_a_load(nest: Nest) -> bool:
+    """Whether a result may take the place of a value that each thread of a team reads."""
+    loads, stores = (
+        {(nest.code[i].at, nest.code[i].dtype) for i in nest.indices_of(kind) if not nest.varies[i]}
+        for kind in ("load", "store")
+    )
+    return bool(loads & stores)
+
+
 @dataclass(frozen=True)
 class _Layout:
     width: int
@@ -150,6 +159,8 @@ class _NestWriter:
             else:
                 for phase in nest.phases:
                     self._walk(outside, phase, is_active, start, stop)
+            if self._team > 1 and _may_store_over_a_load(nest):
+                code.barrier(orders_global=True)  # A team that meets by shuffles has passed none.
             with code.when(is_active & self._member.equals(0)):
                 outside.run([i for i in nest.indices_of("store") if not nest.varies[i]], offset)
         kind = "row" if len(nest.phases) > 1 else "reduce" if nest.phases else "map"
