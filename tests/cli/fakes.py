@@ -30,9 +30,11 @@ class Sound(plugin.Interpreter):
 
 
 class Slow(Sound):
+    """Sets the clock on by an hour, so that it loses however busy the machine is."""
+
     def compute(self, node, arrays):
         if node.op.name == "conv" and node.size > 10_000:
-            time.sleep(1)
+            time.perf_counter = lambda earlier=time.perf_counter: earlier() + 3600
         return super().compute(node, arrays)
 
 
