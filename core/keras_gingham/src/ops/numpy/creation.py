@@ -141,8 +141,8 @@ def logspace(
 
 
 def _ends(start: Any, stop: Any, dtype: Any) -> Sequence[Tensor]:
-    """Return the ends of a range, in float64 if its values are to be."""
-    if dtype is not None and _named(dtype) == "float64":
+    """Return the ends of a range, in float64 if its values are to have 64 bits."""
+    if dtype is not None and dtypes.itemsize(_named(dtype)) == 8:
         return [convert_to_tensor(each, "float64") for each in (start, stop)]
     return floats(start, stop)
 
