@@ -56,16 +56,22 @@ def lint() -> None:
     run("lint-imports")
 
 
+def run_tests(marks: str, options: tuple[str, ...]) -> None:
+    """Vulkan's tests have processes of their own, since lavapipe's LLVM and PoCL's clash."""
+    for chosen in [options] if options else [(), ("tests/vulkan",)]:
+        run(*PYTEST, *IN_PARALLEL, "-m", marks, *chosen)
+
+
 def test(*options: str) -> None:
     lint()
-    run(*PYTEST, *IN_PARALLEL, "-m", "not full", *options)
+    run_tests("not full", options)
 
 
 def test_full(*options: str) -> None:
     """The slow tests. They also need Oclgrind, and R with reticulate: see .ci/run."""
     install("test,dev", PLUGINS)
     install("peers", [])
-    run(*PYTEST, *IN_PARALLEL, "-m", "full", *options)
+    run_tests("full", options)
 
 
 def test_platforms(*options: str) -> None:

@@ -23,13 +23,6 @@ _REQUIRED = os.environ.get("GINGHAM_TEST_DRIVERS", "").split()  # .ci/run names 
 _NO_DRIVER = re.compile(r"asks for the device '(opencl|vulkan)[:'].*\n\1 was left out: (.*)")
 
 
-def pytest_sessionstart():
-    """Load lavapipe before PoCL, whose LLVM would otherwise stand in for parts of lavapipe's."""
-    from gingham.core.devices.discovery import plugins
-
-    plugins().named("vulkan")
-
-
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item, call):
     """Skip a test that asks for a GPU with no driver. A required driver is not excused."""

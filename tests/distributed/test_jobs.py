@@ -135,7 +135,7 @@ def failed(folder, fault):
 def test_bad_data_on_one_rank_ends_the_job_with_its_message(tmp_path):
     output = failed(tmp_path, "label")
     assert "Rank 1 of 2" in output
-    assert "FeedError" in output
+    assert "IdError" in output
     assert "The model has 3 outputs" in output
 
 

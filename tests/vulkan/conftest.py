@@ -3,6 +3,12 @@
 import pytest
 
 from gingham.core.devices import find_device
+from gingham.core.devices.discovery import plugins
+
+
+def pytest_sessionstart():
+    """Load lavapipe before any PoCL: of two LLVMs in a process, only the first works."""
+    plugins().named("vulkan")
 
 
 @pytest.fixture
