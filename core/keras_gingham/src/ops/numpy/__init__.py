@@ -48,6 +48,7 @@ from keras_gingham.src.ops.numpy.creation import (
     eye,
     full,
     full_like,
+    geomspace,
     identity,
     kaiser,
     linspace,

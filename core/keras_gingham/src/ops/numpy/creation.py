@@ -18,7 +18,7 @@ from gingham.numerics.arithmetic import where
 from gingham.tensor import Tensor, apply, scalar
 from keras_gingham.src.ops.core import convert_to_tensor
 from keras_gingham.src.ops.numpy import elementary, shapes
-from keras_gingham.src.ops.numpy.algebra import floor, sqrt
+from keras_gingham.src.ops.numpy.algebra import floor, sign, sqrt
 from keras_gingham.src.ops.numpy.operands import (
     as_shape,
     floats,
@@ -85,6 +85,8 @@ def arange(start: Any, stop: Any = None, step: Any = None, dtype: Any = None) ->
     )
     if not step:
         raise ValueError("The step of arange must not be 0.")
+    if dtypes.is_integer(dtype) and start % 1 == step % 1 == 0:  # Such as 1e9.
+        start, stop, step = int(start), (math.ceil if step > 0 else math.floor)(stop), int(step)
     is_whole = all(isinstance(each, int) for each in (start, stop, step))
     count = len(range(start, stop, step)) if is_whole else math.ceil((stop - start) / step)
     if dtype in dtypes.FLOATS:
@@ -137,7 +139,23 @@ def logspace(
 ) -> Tensor:
     start, stop = _ends(start, stop, dtype)
     exponents = linspace(widened(start), widened(stop), num, endpoint, axis=axis)
-    return (operand(base) ** exponents).astype(start.dtype if dtype is None else _named(dtype))
+    powers = convert_to_tensor(base, exponents.dtype) ** exponents
+    return powers.astype(start.dtype if dtype is None else _named(dtype))
+
+
+def geomspace(
+    start: Any, stop: Any, num: int = 50, endpoint: bool = True, dtype: Any = None, axis: int = 0
+) -> Tensor:
+    """The ends are as they were given, not what their logarithms lead back to."""
+    start, stop = _ends(start, stop, dtype)
+    dtype = start.dtype if dtype is None else dtypes.promote(_named(dtype), float)
+    start, stop = widened(start), widened(stop)
+    direction = sign(start)
+    exponents = [elementary.log2(end / direction) for end in (start, stop)]
+    values = direction * logspace(exponents[0], exponents[1], num, endpoint, base=2)
+    index = positions(num, values.ndim - 1)
+    values = where(index == num - 1, stop, values) if endpoint else values
+    return shapes.moveaxis(where(index == 0, start, values), 0, axis).astype(dtype)
 
 
 def _ends(start: Any, stop: Any, dtype: Any) -> Sequence[Tensor]:
