@@ -167,6 +167,16 @@ QUANTIZE = Patch(
     "The process would keep the memory of the float weights.",
     ("keras.src.models.model:Model.quantize",),
 )
+EXTRACT_PATCHES = Patch(
+    "It convolves with an identity matrix, whose zeros spread a NaN or an infinity over a patch.",
+    ("keras.src.ops.image:_extract_patches_2d",),
+)
+EXTRACT_VOLUMES = Patch(
+    "The same, in three dimensions.", ("keras.src.ops.image:_extract_patches_3d",)
+)
+RECONSTRUCT_PATCHES = Patch(
+    "The same, on the way back.", ("keras.src.ops.image:_reconstruct_overlapping_patches",)
+)
 
 # Once KerasHub is imported. Their wrappers are in `hub`.
 SAVE_LAYER = Patch(
