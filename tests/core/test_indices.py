@@ -224,3 +224,54 @@ def test_an_interval_holds_every_value(steps):
     with using(find_device("numpy", "the test")):
         values = gingham.jit(computed)(np.arange(-8, 12)).numpy()
     assert found[0][0] <= values.min() and values.max() <= found[0][1]
+
+
+def embedding(mode=None):
+    layer = layers.Embedding(4, 2)
+    layer.build()
+    if mode:
+        layer.quantize(mode)
+    return layer
+
+
+FLOAT_USES = {
+    "embedding": embedding,
+    "int8": lambda: embedding("int8"),
+    "int4": lambda: embedding("int4"),
+    "label": lambda: lambda y: ops.sparse_categorical_crossentropy(y, LOGITS[[0] * 3], True),
+}
+
+
+@pytest.mark.parametrize("way", ["eager", "argument", "computed", "vmap", "eager scan"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("name", FLOAT_USES)
+def test_nan_is_no_id(name, dtype, way):
+    use = FLOAT_USES[name]()
+    run = WAYS[way](use)
+    np.testing.assert_allclose(run(as_tensor([0, 3.5, 1], dtype)), use(np.array([0, 3, 1])), 1e-5)
+    for value in (np.nan, 4):
+        with pytest.raises(IndexError, match=f" {value} is out of range"):
+            run(as_tensor([0, value, 1], dtype))
+
+
+@pytest.mark.parametrize("way", ["eager", "argument"])
+@pytest.mark.parametrize(
+    ("name", "dtype", "value"),
+    [
+        ("embedding", "uint32", 2**32 - 1),
+        ("embedding", "uint64", 2**32 + 1),
+        ("label", "int64", 2**32 + 1),
+    ],
+)
+def test_a_wide_id_does_not_wrap_into_range(name, dtype, value, way):
+    with pytest.raises(IndexError, match=f" {value} is out of range"):
+        WAYS[way](FLOAT_USES[name]())(as_tensor([0, value, 1], dtype))
+
+
+def test_float_ids_that_are_an_argument_are_checked_on_the_host():
+    assert not gingham.jit(embedding()).compiled_for(np.ones(3, "float32")).traced.alarm
+
+
+def test_nan_and_wide_ids_match_nothing_in_multi_hot():
+    for ids in as_tensor([np.nan, 2.0]), as_tensor([2**32 + 1, 2], "int64"):
+        assert ops.multi_hot(ids, 3).tolist() == [0, 0, 1]

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -29,7 +30,7 @@ from gingham.tensor.intervals import interval
 from gingham.tensor.state import State
 from gingham.tensor.tensor import Tensor, adopt, scalar
 
-Fault = Callable[[int], Exception]
+Fault = Callable[[Any], Exception]
 """Makes the error, given the value that was at fault."""
 
 _VIEWS = (ops.Reshape, ops.Transpose, ops.Broadcast, ops.Slice, ops.StopGradient)
@@ -44,8 +45,9 @@ class Range:
     complaint: str  # With a `{}` for any other index.
     place: str = field(default_factory=ORIGIN.get, compare=False)
 
-    def __call__(self, value: int) -> Exception:
-        text = f"{self.complaint.format(value)}, so it must be from 0 to {self.count - 1}."
+    def __call__(self, value: float) -> Exception:
+        shown = int(value) if math.isfinite(value) else value
+        text = f"{self.complaint.format(shown)}, so it must be from 0 to {self.count - 1}."
         return OutOfRangeError(f"In {self.place!r}: {text}" if self.place else text.capitalize())
 
     def holds(self, least: int, greatest: int) -> bool:
@@ -59,6 +61,8 @@ class Range:
             low = max(first, dtypes.lowest(index.dtype))
             return clamp(index, low, max(last, low)).differs(index)
 
+        if dtypes.is_float(index.dtype):  # It is about to be truncated, which makes 0 of NaN.
+            return self.outside(cast(index, "int32")) | index.differs(index)
         if not self.extent or index.dtype in dtypes.UNSIGNED:
             return is_before_or_past(0)
         return is_before_or_past(0) & is_before_or_past(-self.extent)
@@ -101,15 +105,21 @@ def _require_within(index: Tensor, allowed: Range) -> None:
     is_traced = context.trace is not None
     if not index.size or (is_traced and context.alarm is None):
         return
-    if (is_traced or index.storage is None) and allowed.holds(*interval(index.node)):
+    may_be_bounded = (is_traced or index.storage is None) and dtypes.is_integer(index.dtype)
+    if may_be_bounded and allowed.holds(*interval(index.node)):
         return
     if is_traced:
         context.alarm.watch(index.node, allowed)
         return
-    values = np.asarray(index)
-    for value in (int(values.max()), int(values.min())):
-        if not allowed.holds(value, value):
+    for value in reversed(_ends(np.asarray(index))):
+        if not (math.isfinite(value) and allowed.holds(int(value), int(value))):
             raise allowed(value)
+
+
+def _ends(values: np.ndarray) -> tuple[float, float]:
+    """Return the least and the greatest value, which are NaN if any is."""
+    with np.errstate(invalid="ignore"):  # NaN in bfloat16 would warn.
+        return values.min().item(), values.max().item()
 
 
 def _largest(values: Node) -> Node:
@@ -131,10 +141,11 @@ class ArgumentCheck:
 
     def __call__(self, argument: Any) -> None:
         values = np.asarray(argument)
-        if not (values.min() >= 0 and values.max() < self.allowed.count):
+        least, greatest = _ends(values)
+        if not (least >= 0 and greatest < self.allowed.count):
             is_bad, value = self.verdict.evaluate([values])
             if is_bad:
-                raise self.allowed(int(value))
+                raise self.allowed(value.item())
 
 
 @dataclass(frozen=True)

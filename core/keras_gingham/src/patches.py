@@ -177,6 +177,17 @@ EXTRACT_VOLUMES = Patch(
 RECONSTRUCT_PATCHES = Patch(
     "The same, on the way back.", ("keras.src.ops.image:_reconstruct_overlapping_patches",)
 )
+EMBED = Patch(
+    "It casts ids to int32, which makes 0 of NaN and wraps large unsigned ones into range.",
+    ("keras.src.layers.core.embedding:Embedding.call",),
+)
+EMBED_QUANTIZED = Patch(
+    "The same, for a quantized table.",
+    (
+        "keras.src.quantizers.modes.int8:Int8Strategy._call_lookup",
+        "keras.src.quantizers.modes.int4.lookup:Int4LookupHandlers._call_lookup",
+    ),
+)
 
 # Once KerasHub is imported. Their wrappers are in `hub`.
 SAVE_LAYER = Patch(

@@ -7,7 +7,7 @@ from typing import Any
 from keras.src.backend import config
 from keras.src.backend.common import standardize_dtype
 
-from gingham.core import ops
+from gingham.core import dtypes, ops
 from gingham.core.ops.views import replaced
 from gingham.errors import ShapeError
 from gingham.numerics import arithmetic
@@ -34,7 +34,9 @@ def one_hot(
 def multi_hot(
     x: Any, num_classes: int, axis: int = -1, dtype: Any = None, sparse: bool = False
 ) -> Tensor:
-    x = convert_to_tensor(x, "int32")
+    x = convert_to_tensor(x)
+    if dtypes.is_float(x.dtype):
+        x = arithmetic.where(numpy.isnan(x), -1, x).astype("int32")
     flags = one_hot(x, num_classes, axis, "bool", sparse)
     return flags.any(1 if x.ndim > 1 else 0).astype(standardize_dtype(dtype))
 
@@ -74,7 +76,8 @@ def sparse_categorical_crossentropy(
     target: Any, output: Any, from_logits: bool = False, axis: int = -1
 ) -> Tensor:
     """The label is picked by comparing, so that the gradient needs no scatter."""
-    labels, output = convert_to_tensor(target, "int32"), floating(output)
+    given, output = convert_to_tensor(target), floating(output)
+    labels = given.astype("int32")
     if not output.ndim:
         raise ShapeError("Argument `output` must be at least rank 1, but is a scalar.")
     axis = arithmetic.normalize_axis(axis, output.ndim)
@@ -84,7 +87,7 @@ def sparse_categorical_crossentropy(
             "Arguments `target` and `output` must have the same shape up until the last "
             f"dimension, but the labels have {labels.shape} and the predictions {output.shape}."
         )
-    require_class(labels, classes)
+    require_class(given, classes)  # The cast would hide NaN, and what 32 bits cannot hold.
     if from_logits:
         logits = numpy.moveaxis(output, axis, -1)
         return apply(ops.CrossEntropy(), logits, labels.reshape(shape))[0].astype(output.dtype)
