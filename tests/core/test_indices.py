@@ -275,3 +275,60 @@ def test_float_ids_that_are_an_argument_are_checked_on_the_host():
 def test_nan_and_wide_ids_match_nothing_in_multi_hot():
     for ids in as_tensor([np.nan, 2.0]), as_tensor([2**32 + 1, 2], "int64"):
         assert ops.multi_hot(ids, 3).tolist() == [0, 0, 1]
+
+
+def looking_up(index_of):
+    """The identity, whose backward function reads its slope from a table."""
+
+    @ops.custom_gradient
+    def identity(x):
+        return x, lambda upstream: upstream * ops.take(TABLE[:, 1], index_of(x, upstream))
+
+    return lambda x: identity(x) * ops.stop_gradient(x)  # So that upstream is x too.
+
+
+BACKWARD = {
+    "saved": looking_up(lambda x, upstream: x.astype("int32")),
+    "upstream": looking_up(lambda x, upstream: upstream.astype("int32")),
+}
+AROUND = {
+    "nothing": lambda f: f,
+    "scan": in_scan,
+    "vmap": in_rows,
+    "remat": keras.remat,
+    "branch": lambda f: lambda x: ops.cond(x > 0, lambda: f(x), lambda: f(x + 9)),
+}
+DERIVATIVES = {
+    "grad": gingham.grad,
+    "vjp": lambda f: lambda x: gingham.vjp(f, x)[1](1.0)[0],
+    "jacobian": gingham.jacobian,
+}
+
+
+@pytest.mark.parametrize("way", ["eager", "argument", "scan", "eager vmap"])
+@pytest.mark.parametrize(
+    ("derivative", "around"),
+    [*[("grad", each) for each in AROUND], ("vjp", "scan"), ("jacobian", "nothing")],
+)
+@pytest.mark.parametrize("index", BACKWARD)
+def test_an_index_in_a_backward_function(index, derivative, around, way):
+    slope = DERIVATIVES[derivative](AROUND[around](BACKWARD[index]))
+    run = WAYS[way](lambda i: slope(ops.maximum(i, 1).astype("float32")))
+    assert run(as_tensor(3)) == 3 * TABLE[3, 1]
+    with pytest.raises(IndexError, match="index 6 is out of range: the axis has 4 entries"):
+        run(as_tensor(6))
+
+
+@pytest.mark.parametrize("index", BACKWARD)
+def test_a_backward_function_that_fails_twice_changes_no_variable(index):
+    weight = keras.Variable(1.0)
+
+    @gingham.jit
+    def step(x):
+        weight.assign_add(gingham.grad(lambda x: ops.map(BACKWARD[index], x))(x).sum())
+
+    with pytest.raises(IndexError, match="out of range"):
+        step(np.array([5, 1, 7], "float32"))
+    assert weight.numpy() == 1
+    step(np.array([0, 1, 2], "float32"))
+    assert weight.numpy() == 1 + 1 * 3 + 2 * 5

@@ -220,3 +220,19 @@ def test_remat_saves_memory():
             return step.compiled_for(normal(4096, 64)).executable.memory_bytes
 
     assert planned_bytes(keras.remat(block)) < planned_bytes(block) / 2
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, gingham.jit], ids=["eager", "compiled"])
+def test_a_backward_function_draws_new_numbers_at_each_step(wrap):
+    seeds, same = keras.random.SeedGenerator(1), keras.random.SeedGenerator(1)
+    noisy = ops.custom_gradient(lambda x: (x, lambda dy: dy * keras.random.normal([3], seed=seeds)))
+    step = wrap(gingham.grad(noisy))
+    for _ in range(3):
+        np.testing.assert_allclose(step(ops.ones(3)), keras.random.normal([3], seed=same), 1e-5)
+
+
+def test_a_backward_function_cannot_keep_its_upstream_in_a_variable():
+    kept = keras.Variable(0.0)
+    keeping = ops.custom_gradient(lambda x: (x, lambda dy: kept.assign(dy)))
+    with pytest.raises(gingham.errors.GradientError, match="depends on its upstream"):
+        gingham.grad(keeping)(ops.ones(()))

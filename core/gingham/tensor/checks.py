@@ -191,6 +191,11 @@ class Alarm:
         for state, new in ((number, constant(len(self._faults), "int32")), (evidence, value)):
             state.write(Tensor(select(is_first, new, state.read().node), context.trace))
 
+    @property
+    def faults(self) -> list[Fault]:
+        """In the order of their numbers, from 1."""
+        return [fault for fault, _ in self._faults]
+
     def number(self) -> Node:
         if not self.states:
             self._add_state("int32")

@@ -36,7 +36,10 @@ class Tracer(Protocol):
 class Tape:
     """Marks the tensors whose history an eager gradient still needs."""
 
-    active = True
+    def __init__(self, late_checks: Any) -> None:
+        self.active = True
+        self.late_checks = late_checks
+        """See `gingham.transforms.late_checks`."""
 
 
 class Context(threading.local):

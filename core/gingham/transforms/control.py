@@ -20,7 +20,7 @@ from gingham.numerics import arithmetic
 from gingham.numerics.arrays import clip
 from gingham.tensor import trees
 from gingham.tensor.callbacks import refused
-from gingham.tensor.checks import armed
+from gingham.tensor.checks import Alarm, armed
 from gingham.tensor.context import context
 from gingham.tensor.nans import debugging_nans
 from gingham.tensor.state import State
@@ -296,7 +296,8 @@ def _common_dtype(nodes: Sequence[Node]) -> dtypes.DType:
 def custom_gradient(function: Callable[..., tuple[Any, Callable[..., Any]]]) -> Callable[..., Any]:
     """`function(*args)` returns its result and `backward(upstream)`, which replaces its gradient.
 
-    `backward` returns a gradient, or None, for each positional argument.
+    `backward` returns a gradient, or None, for each positional argument. Its checks and its
+    assignments, such as a seed's, are made in the forward pass, unless they need `upstream`.
     """
 
     def with_gradient(*args: Any, **kwargs: Any) -> Any:
@@ -326,17 +327,36 @@ def custom_gradient(function: Callable[..., tuple[Any, Callable[..., Any]]]) -> 
             receivers.extend(argument for argument, _ in pairs)
             return [_shaped_like(as_tensor(argument), gradient) for argument, gradient in pairs]
 
-        with refused("a custom gradient's backward function"):
+        with refused("a custom gradient's backward function"), armed() as alarm:
             body = _Body.trace(gradients, [node.spec for node in results])
-        graph = Graph.between(
-            [*body.parameters, *body.reads.values(), *body.captured], body.outputs
-        )
-        arguments = [as_tensor(receiver).node for receiver in receivers]
-        op = ops.CustomGradient(graph, len(results))
-        node = op(*results, *arguments, *_values(body.reads), *body.captured)
-        return trees.unflatten(structure, _finish(node.results(), (), 0))
+            arguments = [as_tensor(receiver).node for receiver in receivers]
+            return trees.unflatten(structure, _with_backward(results, arguments, body, alarm))
 
     return with_gradient
+
+
+def _with_backward(
+    results: list[Node], arguments: list[Node], body: _Body, alarm: Alarm
+) -> list[Tensor]:
+    """Give `results` the gradient that `body` computes, and make the body's assignments."""
+    assert context.tape is not None
+    outputs, writes, upstream = body.outputs, body.writes, set(body.parameters)
+    is_outside = set(body.captured).__contains__
+    late = {x for x, node in writes.items() if upstream.intersection(ancestors([node], is_outside))}
+    if late.difference(alarm.states):
+        raise GradientError(
+            "A custom gradient's backward function cannot assign a value that depends on its "
+            "upstream gradient to a variable. Return it as the gradient of a further argument."
+        )
+    if late:
+        checks = context.tape.late_checks
+        report = checks.report(alarm.faults, [writes[x] for x in alarm.states if x in writes])
+        outputs, arguments = [*outputs, report], [*arguments, checks.probe]
+        writes = {state: node for state, node in writes.items() if state not in alarm.states}
+    inputs, saved = [*body.reads.values(), *body.captured], _values(body.reads) + body.captured
+    op = ops.CustomGradient(Graph.between(body.parameters + inputs, outputs), len(results))
+    assigned = Graph.between(inputs, list(writes.values())).inline(*saved)
+    return _finish([*op(*results, *arguments, *saved).results(), *assigned], writes, len(results))
 
 
 def _shaped_like(argument: Tensor, gradient: Any) -> Tensor:

@@ -14,6 +14,7 @@ from gingham.tensor import trees
 from gingham.tensor.context import Tape, context, entered
 from gingham.tensor.state import State, state_of
 from gingham.tensor.tensor import Tensor, adopt, as_tensor, flush
+from gingham.transforms.late_checks import LateChecks
 
 
 class _Watch:
@@ -62,6 +63,14 @@ class Recording:
     outputs: list[Node]
     value: Any  # The outputs as tensors, nested as they were returned.
     aux: Any
+    late_checks: LateChecks
+
+    def pull_back(self, seeds: Sequence[Node]) -> list[Node]:
+        """Return each source's gradient, given each output's."""
+        return self.late_checks.gradients(
+            lambda sources: or_zeros(backpropagate(self.outputs, seeds, sources), sources),
+            self.sources,
+        )
 
 
 def record(function: Callable[..., Any], arguments: Sequence[Any], has_aux: bool) -> Recording:
@@ -70,7 +79,7 @@ def record(function: Callable[..., Any], arguments: Sequence[Any], has_aux: bool
     is_outermost = outer_tape is None and context.trace is None
     if is_outermost:
         flush()  # Each turn of an eager training loop then records the same graph.
-    tape = context.tape = outer_tape or Tape()
+    tape = context.tape = outer_tape or Tape(LateChecks())
     try:
         watch = _Watch(tape)
         leaves, structure = trees.flatten(arguments)
@@ -91,7 +100,8 @@ def record(function: Callable[..., Any], arguments: Sequence[Any], has_aux: bool
             if isinstance(leaf, Tensor) and leaf.storage is None:
                 context.pending[id(leaf)] = leaf
     sources, outputs = ([each.node for each in group] for group in (watch.sources, tensors))
-    return Recording(sources, structure, outputs, trees.unflatten(nesting, tensors), aux)
+    value = trees.unflatten(nesting, tensors)
+    return Recording(sources, structure, outputs, value, aux, tape.late_checks)
 
 
 def arguments_at(args: Sequence[Any], positions: Sequence[int]) -> tuple[Any, ...]:
@@ -141,8 +151,7 @@ def value_and_grad(
         chosen = arguments_at(args, positions) if by_position else positions
         call = record(of_chosen, chosen, has_aux)
         value = _only_value(call)
-        found = backpropagate(call.outputs, [views.full(value.shape, 1, value.dtype)], call.sources)
-        nodes = or_zeros(found, call.sources)
+        nodes = call.pull_back([views.full(value.shape, 1, value.dtype)])
         gradients = trees.unflatten(call.arguments, adopt(nodes, value.traced_by, context.tape))
         result = (value, call.aux) if has_aux else value
         return result, gradients[0] if isinstance(wrt, int) else gradients

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from gingham.core import dtypes
@@ -32,8 +33,7 @@ def vjp(function: Callable[..., Any], *primals: Any, has_aux: bool = False) -> t
     def pullback(cotangent: Any) -> tuple[Any, ...]:
         nodes = [output.node for output in outputs]
         seeds = _matched(cotangent, nesting, nodes, "The cotangents")
-        gradients = or_zeros(backpropagate(nodes, seeds, call.sources), call.sources)
-        return _nested(call.arguments, gradients)
+        return _nested(call.arguments, call.pull_back(seeds))
 
     return (call.value, pullback, call.aux) if has_aux else (call.value, pullback)
 
@@ -69,7 +69,10 @@ def jacobian(
             return function(*with_arguments(args, positions, values), **kwargs)
 
         call = record(of_chosen, arguments_at(args, positions), has_aux)
-        rows = [_nested(call.arguments, _blocks(output, call.sources)) for output in call.outputs]
+        blocks = [
+            call.late_checks.gradients(partial(_blocks, y), call.sources) for y in call.outputs
+        ]
+        rows = [_nested(call.arguments, row) for row in blocks]
         chosen = [row[0] for row in rows] if isinstance(argnums, int) else rows
         found = trees.unflatten(trees.flatten(call.value)[1], chosen)
         return (found, call.aux) if has_aux else found
