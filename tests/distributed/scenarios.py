@@ -127,6 +127,14 @@ def unreduced_loss_and_counting_metrics(folder):
     return fitted(model, x, y[:, None] > 0, batch_size=16)
 
 
+@same_as_alone
+def r2_of_targets_with_an_offset(folder):
+    x = np.sort(np.random.default_rng(0).normal(size=(33, 1)), 0) + 1e5
+    model = keras.Sequential([keras.Input((1,)), layers.Identity()])
+    model.compile(loss="mse", metrics=[keras.metrics.R2Score(num_regressors=2)])
+    return {"logs": model.evaluate(x + 0.5, x, batch_size=16, verbose=0, return_dict=True)}
+
+
 class OwnLoss(keras.Model):
     def compute_loss(self, x=None, y=None, y_pred=None, sample_weight=None, training=True):
         errors = ops.square(y_pred - ops.one_hot(y, 3))

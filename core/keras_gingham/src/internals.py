@@ -35,6 +35,7 @@ PRIVATE = {
     ),
     "keras.src.losses.loss:Loss": "dtype initial_dtype",
     "keras.src.metrics.metric:Metric": "dtype",
+    "keras.src.metrics.regression_metrics:R2Score": "build built",
     "keras.src.models.functional:Functional": "standardize_inputs",
     "keras.src.models.sequential:Sequential": "functional",
     "keras.src.ops.function:Function": "inputs_struct nodes_by_depth outputs_struct",

@@ -188,6 +188,22 @@ EMBED_QUANTIZED = Patch(
         "keras.src.quantizers.modes.int4.lookup:Int4LookupHandlers._call_lookup",
     ),
 )
+R2_UPDATE = Patch(
+    "It sums the targets' squares, which cancel if the targets have a large offset.",
+    ("keras.src.metrics.regression_metrics:R2Score.update_state",),
+)
+R2_RESULT = Patch(
+    "The adjusted score reads a variable in an `if`, which a compiled step cannot do.",
+    ("keras.src.metrics.regression_metrics:R2Score.result",),
+)
+MAKE_IOU = Patch(
+    "It counts in int32, which truncates sample weights and overflows on 8,192 images of 512x512.",
+    ("keras.src.metrics.iou_metrics:_IoUBase.__init__",),
+)
+CONFUSION_MATRIX = Patch(
+    "In float32, its one running sum for each cell would drift on a large batch.",
+    ("keras.src.metrics.iou_metrics:confusion_matrix",),
+)
 
 # Once KerasHub is imported. Their wrappers are in `hub`.
 SAVE_LAYER = Patch(

@@ -3,10 +3,12 @@
 from typing import TYPE_CHECKING
 
 from gingham.distributed import current_world
-from keras_gingham.src import corrections, preprocessing, saving, widths
+from keras_gingham.src import corrections, metrics, preprocessing, saving, widths
 
 if TYPE_CHECKING or current_world() is None:
     from keras_gingham.src.trainer.loops import Trainer
+
+    metrics.install()  # In a job, `parallel` does this before it wraps them.
 else:
     from keras_gingham.src.trainer.parallel import Trainer
 

@@ -11,7 +11,7 @@ from keras.src.losses import loss
 
 from gingham.core import dtypes
 from gingham.tensor import Tensor
-from keras_gingham.src import patches
+from keras_gingham.src import metrics, patches
 from keras_gingham.src.ops.core import convert_to_tensor
 from keras_gingham.src.ops.numpy import divide_no_nan
 from keras_gingham.src.trainer.parallel.shares import sums, weight, world
@@ -25,6 +25,8 @@ def install() -> None:
     patches.SCALE_LOSS.wrap(_scale_loss)
     patches.REDUCE_LOSS.wrap(_reduce_loss)
     patches.UPDATE_MEAN.wrap(_update_mean)
+    metrics.install()
+    patches.R2_UPDATE.wrap(_update_r2)
     if not world.leads:
         patches.SAVE.wrap(_save)
         patches.INTERACTIVE_LOGGING.wrap(lambda original: False)
@@ -83,6 +85,18 @@ def _update_mean(original: Function, mean: Any, values: Any, sample_weight: Any 
     if running.get() is not None and sample_weight is None and not convert_to_tensor(values).ndim:
         sample_weight = weight.fraction(mean.dtype)
     return original(mean, values, sample_weight)
+
+
+def _update_r2(original: Function, metric: Any, *args: Any, **kwargs: Any) -> None:
+    """Every rank must measure its targets from the same origin."""
+
+    def over_ranks(terms: list[Tensor]) -> list[Tensor]:
+        return sums.of("summing for an R2 score", list(map(weight.counted, terms)))
+
+    if (step := running.get()) is None:
+        return original(metric, *args, **kwargs)
+    with step.in_agreement():
+        return original(metric, *args, **kwargs, over_ranks=over_ranks)
 
 
 def _save(original: Function, model: Any, filepath: Any, *args: Any, **kwargs: Any) -> None:
