@@ -321,3 +321,10 @@ def test_work_that_is_put_off_keeps_few_inputs_alive(add, monkeypatch):
         inputs.append(weakref.ref(x.storage.host))
         total = add(total, x)
         assert sum(each() is not None for each in inputs) <= 9
+
+
+def test_unit_normalization_of_long_and_blank_rows_in_float16(device):
+    layer = gingham.jit(layers.UnitNormalization(dtype="mixed_float16"))
+    found = layer(np.array([[300, 400], [3 / 2**16, 4 / 2**16], [0, 0]], "float32"))
+    expected = np.array([[0.6, 0.8], [0.6, 0.8], [0, 0]], "float16")
+    np.testing.assert_array_equal(found.numpy(), expected, strict=True)

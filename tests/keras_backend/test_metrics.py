@@ -92,3 +92,18 @@ def test_iou_counts_past_the_largest_int32():
     for _ in range(5):
         metric.update_state(y, predicted, weights)
     assert float(metric.result()) == pytest.approx(iou(y, predicted, weights), 1e-6)
+
+
+def test_scores_of_nan_are_never_among_the_top():
+    scores = np.array([[np.nan, np.nan, np.nan], [np.nan, 1, 0], [np.nan, 1, 0]])
+    found = metrics.sparse_top_k_categorical_accuracy(np.array([0, 0, 1]), scores, k=2)
+    assert found.tolist() == [0, 0, 1]
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "int16", "uint16"])
+def test_errors_of_pixels_and_samples_do_not_wrap_around(dtype):
+    limits = np.iinfo(dtype)
+    y = np.array([[limits.min, limits.max]], dtype)
+    gap = limits.max - limits.min
+    assert keras.losses.mean_absolute_error(y, y[:, ::-1]) == gap
+    assert float(metrics.MeanSquaredError()(y, y[:, ::-1])) == pytest.approx(gap**2, 1e-6)

@@ -4,12 +4,17 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from gingham.core import dtypes
+from gingham.numerics.arguments import widened
+from gingham.tensor import Tensor
 from gingham.tensor.checks import require_index
 from keras_gingham.src import patches
 from keras_gingham.src.ops.core import convert_to_tensor
 from keras_gingham.src.ops.image.patches import extract, reconstruct
 
 Function = Callable[..., Any]
+
+_SHORT_INTEGERS = ("int8", "uint8", "int16", "uint16")  # float32 holds all their values.
 
 
 def install() -> None:
@@ -18,6 +23,8 @@ def install() -> None:
     patches.RECONSTRUCT_PATCHES.replace(lambda _: reconstruct)
     patches.EMBED.wrap(_embed)
     patches.EMBED_QUANTIZED.wrap(_embed_quantized)
+    patches.NORMALIZE.wrap(_normalize)
+    patches.MATCH_RANKS.wrap(_match_ranks)
 
 
 def _require_ids(layer: Any, inputs: Any) -> None:
@@ -37,3 +44,17 @@ def _embed_quantized(
     if not reverse:
         _require_ids(layer, inputs)
     return original(strategy, layer, inputs, reverse)
+
+
+def _normalize(original: Function, x: Any, *args: Any, **kwargs: Any) -> Any:
+    if not dtypes.is_float((x := convert_to_tensor(x)).dtype):
+        return original(x, *args, **kwargs)
+    return original(widened(x), *args, **kwargs).astype(x.dtype)
+
+
+def _match_ranks(original: Function, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+    """The losses' functions call this just before their arithmetic."""
+    return tuple(
+        x.astype("float32") if type(x) is Tensor and x.dtype in _SHORT_INTEGERS else x
+        for x in original(*args, **kwargs)
+    )

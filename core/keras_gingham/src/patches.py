@@ -204,6 +204,14 @@ CONFUSION_MATRIX = Patch(
     "In float32, its one running sum for each cell would drift on a large batch.",
     ("keras.src.metrics.iou_metrics:confusion_matrix",),
 )
+NORMALIZE = Patch(
+    "In float16 its squares overflow at a length of 256, and its epsilon's square is 0.",
+    ("keras.src.ops.nn:_normalize",),
+)
+MATCH_RANKS = Patch(
+    "Losses' functions subtract and square integers, such as pixels, which wrap around.",
+    ("keras.src.losses.losses:squeeze_or_expand_to_same_rank",),
+)
 
 # Once KerasHub is imported. Their wrappers are in `hub`.
 SAVE_LAYER = Patch(

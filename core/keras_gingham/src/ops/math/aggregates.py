@@ -82,9 +82,8 @@ def top_k(x: Any, k: int, sorted: bool = True, is_stable: bool = True) -> tuple[
 
 
 def in_top_k(targets: Any, predictions: Any, k: Any) -> Tensor:
-    """A target that is no class, such as one that the loss ignores, is a miss."""
+    """A target that is no class, such as one that the loss ignores, is a miss. So is a NaN."""
     predictions, targets = convert_to_tensor(predictions), as_indices(targets)
     nearest = targets.clip(0, predictions.shape[-1] - 1)
     own = take_along_axis(predictions, nearest[..., None], -1)
-    ahead = (predictions > own) | (isnan(own) & ~isnan(predictions))
-    return (ahead.sum(-1) < k) & (nearest == targets)
+    return ((predictions > own).sum(-1) < k) & (nearest == targets) & ~isnan(own[..., 0])
