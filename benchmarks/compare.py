@@ -25,6 +25,8 @@ GROUPS = {
         f"{model}_train"
         for model in ("gpt2", "bert", "vit", "resnet50", "efficientnet", "convnext")
     ],
+    "generative_training": ["llama_train", "unet_train"],
+    "tiny_generative_training": ["tiny_llama_train", "tiny_unet_train"],
     "large_inference": ["bert", "vit", "convnext"],
     "embedding_training": ["recommender"],
 }

@@ -15,6 +15,7 @@ from gingham.profiling.stopwatch import median_seconds
 
 STEPS_PER_FIT = 8
 CLASSES = 10
+DIFFUSION_STEPS = 1000
 
 
 def peak_megabytes() -> float:
@@ -41,11 +42,25 @@ def examples(model: keras.Model, count: int, vocabulary: int = 0) -> tuple[np.nd
     return x, rng.integers(0, CLASSES, (count, *model.output_shape[1:-1]), "int32")
 
 
-def compile_for_training(model: keras.Model) -> None:
-    model.compile(keras.optimizers.Adam(1e-5), keras.losses.SparseCategoricalCrossentropy(True))
+def noisy_examples(model: keras.Model, count: int) -> tuple[tuple[np.ndarray, ...], np.ndarray]:
+    """Return images with more noise at later times, those times, and the noise."""
+    rng = np.random.default_rng(1)
+    images, noise = rng.standard_normal((2, count, *model.output_shape[1:]), "float32")
+    times = rng.integers(0, DIFFUSION_STEPS, count).astype("float32")
+    share = times[:, None, None, None] / DIFFUSION_STEPS
+    return (np.sqrt(1 - share) * images + np.sqrt(share) * noise, times), noise
 
 
-def arithmetic(model: keras.Model, *batch: np.ndarray) -> int:
+def first_rows(data: Any, count: int) -> Any:
+    return keras.tree.map_structure(lambda array: array[:count], data)
+
+
+def compile_for_training(model: keras.Model, denoises: bool = False) -> None:
+    loss = "mse" if denoises else keras.losses.SparseCategoricalCrossentropy(True)
+    model.compile(keras.optimizers.Adam(1e-5), loss)
+
+
+def arithmetic(model: keras.Model, *batch: Any) -> int:
     """Return the operations of a step's products, with convolutions counted as direct ones."""
     import gingham
     from gingham.cli.subjects.arithmetic import flops
@@ -65,23 +80,24 @@ def measure(name: str, gpu_sizes: bool, budget: float) -> dict[str, Any]:
     # Short steps get a longer epoch, or the fixed cost of calling fit would be all that is timed.
     epoch = work.steps or STEPS_PER_FIT * (8 if name == "mlp" or gpu_sizes else 1)
     steps = epoch if work.train else 1
-    x, y = examples(model, steps * batch, work.vocabulary)
+    rows = steps * batch
+    x, y = noisy_examples(model, rows) if work.denoises else examples(model, rows, work.vocabulary)
 
     def run(count: int) -> list[float]:
         if not work.train:
             return model.predict_on_batch(x)[0, :64].astype("float32").tolist()
-        rows = slice(count * batch)
-        return model.fit(x[rows], y[rows], batch, shuffle=False, verbose=0).history["loss"]
+        data = first_rows((x, y), count * batch)
+        return model.fit(*data, batch, shuffle=False, verbose=0).history["loss"]
 
     if work.train:
-        compile_for_training(model)
+        compile_for_training(model, work.denoises)
     start = time.perf_counter()
     values = run(1)
     figures = {"start_s": build + time.perf_counter() - start, "values": values + run(1) + run(1)}
     figures["step_ms"] = 1e3 * median_seconds(lambda: run(steps), budget) / steps
     figures["peak_mb"] = peak_megabytes()
     if keras.backend.backend() == "gingham":
-        feed = (x[:batch], y[:batch]) if work.train else (x,)
+        feed = first_rows((x, y), batch) if work.train else (x,)
         figures["flops"] = arithmetic(model, *feed)
     return figures
 
