@@ -5,11 +5,11 @@ import warnings
 import keras
 import numpy as np
 import pytest
+from gingham.compiler.reuse.symbols import Recording
 from keras import layers
 
 import gingham
 from gingham.compiler import planning
-from gingham.compiler.reuse.symbols import Recording
 from gingham.core.devices import Notes, Roles, find_device
 from gingham.transforms import signatures
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
+from gingham.core.extents import divided, divides, example_of
 from gingham.core.ops.views import row_major
 
 Extents = tuple[int, ...]
@@ -62,7 +63,7 @@ def compose(extents: Extents, at: Affine, shape: Sequence[int], view: Affine) ->
     """
     sizes, axes = coalesce(shape, [view.strides])
     steps, units = [view.strides[axis] for axis in axes], row_major(sizes)
-    lowest = [at.offset // unit % size for unit, size in zip(units, sizes, strict=True)]
+    lowest = [divided(divided(at.offset, u)[0], n)[1] for u, n in zip(units, sizes, strict=True)]
     highest = list(lowest)
     offset = view.offset + sum(start * step for start, step in zip(lowest, steps, strict=True))
     strides = []
@@ -71,7 +72,7 @@ def compose(extents: Extents, at: Affine, shape: Sequence[int], view: Affine) ->
             strides.append(0)
             continue
         along = next(index for index, unit in enumerate(units) if unit <= abs(stride))
-        move, leftover = divmod(stride, units[along])
+        move, leftover = divided(stride, units[along])
         if leftover:
             return None
         if abs(move) * (extent - 1) >= sizes[along]:
@@ -91,8 +92,8 @@ def common_refinement(left: Extents, right: Extents) -> Extents | None:
     if left == right:
         return left
     size = row_major((1, *left))[0]
-    cuts = sorted({1, size, *row_major(left), *row_major(right)}, reverse=True)
-    if any(outer % inner for outer, inner in pairwise(cuts)):
+    cuts = sorted({1, size, *row_major(left), *row_major(right)}, key=example_of, reverse=True)
+    if not all(divides(inner, outer) for outer, inner in pairwise(cuts)):
         return None
     return tuple([outer // inner for outer, inner in pairwise(cuts)])
 

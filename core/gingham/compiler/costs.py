@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
 from gingham.compiler.kernels import Nest
+from gingham.core.extents import is_open
+from gingham.core.ops.filling import Filler
+
+Subject = TypeVar("Subject")
 
 OP_COSTS: Mapping[str, int] = {
     **dict.fromkeys(("divide", "sqrt"), 4),  # The hardware has them, at a quarter of the rate.
@@ -47,3 +52,11 @@ class CostModel:
     def of_element(self, nest: Nest) -> int:
         """Return the cost of a nest's code at one index."""
         return sum(self.of_op(each.function) for each in nest.code)
+
+
+def decided(choose: Callable[[Subject], Any], subject: Subject, size: Any) -> Any:
+    """Return a cost model's choice. For open extents it is their example's, and leaves no guard.
+
+    So it must be right, if not fastest, at any size. `size` is open if the subject's extents are.
+    """
+    return choose(Filler(subject).example() if is_open([size]) else subject)

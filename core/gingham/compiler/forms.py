@@ -16,6 +16,7 @@ from typing import NamedTuple
 from gingham.compiler.affine import Affine
 from gingham.compiler.kernels import Instruction, Nest
 from gingham.core import dtypes
+from gingham.core.extents import deferred, divides, is_open
 
 UNIFORM, CONTIGUOUS, STRIDED = range(3)
 """How an access moves along the last axis."""
@@ -50,10 +51,17 @@ def literal_arguments(nest: Nest) -> set[int]:
     literals = set(nest.indices_of("literal")) - known
     # Some drivers fold a product or a quotient with a zero, which loses NaN.
     scaling = {i for each in nest.code if each.function in _SCALING for i in each.arguments}
-    values = {index: nest.code[index].detail.value for index in literals}
-    return {
+    opened = {
+        index for index in nest.indices_of("literal") if is_open([nest.code[index].detail.bits])
+    }
+    values = {index: nest.code[index].detail.value for index in literals - opened}
+    return opened | {
         i for i, value in values.items() if value not in _FOLDING or (i in scaling and not value)
     }
+
+
+def _as_word(bits: bytes) -> int:
+    return int.from_bytes(bits, "little", signed=True)
 
 
 def separate(nest: Nest, lanes: int) -> tuple[Form, Binding]:
@@ -64,7 +72,7 @@ def separate(nest: Nest, lanes: int) -> tuple[Form, Binding]:
     code, variable = [], literal_arguments(nest)
     for index, (function, dtype, arguments, at, detail) in enumerate(nest.code):
         if index in variable:
-            scalars.append(int.from_bytes(detail.bits, "little", signed=True))
+            scalars.append(deferred(_as_word, detail.bits))
             function, detail = "number", len(scalars) - 1
         elif at is not None:
             if function == "position":
@@ -79,4 +87,6 @@ def separate(nest: Nest, lanes: int) -> tuple[Form, Binding]:
         code.append(Instruction(function, dtype, arguments, at, detail))
     bare = Nest((0,) * len(nest.extents), nest.reduced, tuple(code))
     numbers = [*nest.extents, *[stride for strides in patterns for stride in strides], *scalars]
-    return Form(bare, len(patterns), nest.extents[-1] % lanes > 0), Binding(list(pointers), numbers)
+    return Form(bare, len(patterns), not divides(lanes, nest.extents[-1])), Binding(
+        list(pointers), numbers
+    )

@@ -3,28 +3,24 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from functools import partial
 
 from gingham.compiler.passes.hoisting import hoist
 from gingham.compiler.passes.lowering import lower
 from gingham.compiler.passes.memory import allocate
 from gingham.compiler.passes.scheduling import schedule
 from gingham.compiler.program import Place, Plan, Program
-from gingham.compiler.reuse import reusing
 from gingham.compiler.target import Target
 from gingham.core.devices import Roles
 from gingham.core.ops import Graph
 from gingham.support.collector import collector_paused
 
 
-@collector_paused()
 def plan(graph: Graph, roles: Roles, target: Target) -> Plan:
-    passes = partial(_scheduled, roles=roles, target=target)
-    programs = reusing(roles.notes, (target.device, roles.fixed, roles.updated), graph, passes)
-    return Plan(*[_allocated(program, target) for program in programs])
+    return Plan(*[allocated(program, target) for program in scheduled(graph, roles, target)])
 
 
-def _scheduled(graph: Graph, roles: Roles, target: Target) -> tuple[Program, Program]:
+@collector_paused()
+def scheduled(graph: Graph, roles: Roles, target: Target) -> tuple[Program, Program]:
     """Return the two programs of a plan, whose temporaries have no addresses yet."""
     arguments, fixed, updated = roles.split(graph.inputs)
     lowered = lower(graph, target, fixed)
@@ -41,7 +37,8 @@ def _program(graph: Graph, updated: int, target: Target) -> Program:
     return Program(specs[0], specs[1], (), schedule(graph, target, inputs, outputs))
 
 
-def _allocated(program: Program, target: Target) -> Program:
+@collector_paused()
+def allocated(program: Program, target: Target) -> Program:
     first_arena = len(program.inputs) + len(program.outputs)
     steps = target.arrange(program.steps)
     steps, arenas = allocate(steps, first_arena, target.alignment, target.allocation_bytes)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from gingham.compiler.kernels import Kernel
 from gingham.core.ops import Node, Spec
+from gingham.core.ops.filling import KEPT
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,7 +34,7 @@ class Place(NamedTuple):
 class Launch:
     kernel: Kernel
     places: tuple[Place, ...]  # One for each operand.
-    nodes: tuple[Node, ...]  # What it computes, for reports.
+    nodes: tuple[Node, ...] = field(metadata=KEPT)  # What it computes, for reports.
     refusal: str = field(default="", kw_only=True)
     """Why it is not part of the kernel that makes its last operand."""
 

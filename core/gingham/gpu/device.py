@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import dataclass, replace
 
-from gingham.compiler import plan
-from gingham.core.devices import Executable, Notes, Roles, precision
+from gingham.compiler.planning import scheduled
+from gingham.core.devices import Executable, Roles, precision
 from gingham.core.ops import Graph
 from gingham.errors import DeviceError
 from gingham.gpu.passes.looping import is_recurrent
@@ -28,7 +28,7 @@ class _Builds(Counter[Driver]):
 
 @dataclass(eq=False)
 class GpuDevice(Driver):
-    takes_composites = True
+    takes_composites = takes_open_extents = True
 
     is_tunable = True
 
@@ -47,16 +47,15 @@ class GpuDevice(Driver):
         traits = self.effective_traits()
         builds = roles.notes.of(_Builds)
         builds[self] += 1
-        if builds[self] > _MOST_OWN_BUILDS:
+        if roles.is_open or builds[self] > _MOST_OWN_BUILDS:
             traits = replace(traits, shapes_vary=True)
         while True:
             try:
                 target = GpuTarget(self, traits, is_recurrent(graph))
-                return GpuExecutable(self, traits, plan(graph, roles, target), roles.updated)
-            except GroupTooLarge as refusal:  # Smaller groups claim less, so no plan is reused.
+                return GpuExecutable(self, traits, target, scheduled(graph, roles, target), roles)
+            except GroupTooLarge as refusal:
                 if not 0 < refusal.limit < traits.group_size:
                     raise DeviceError(
                         f"{self.name} allows a kernel {refusal.limit} threads, fewer than it needs."
                     ) from None
                 traits = replace(traits, group_size=power_below(refusal.limit))
-                roles = replace(roles, notes=Notes())

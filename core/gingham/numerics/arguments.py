@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
 from gingham.core import ops
+from gingham.core.extents import as_index
 from gingham.core.ops.reductions import accumulator
 from gingham.errors import ShapeError, TracingError
 from gingham.numerics import arithmetic
@@ -36,7 +36,7 @@ def known(value: Any, what: str) -> np.ndarray:
 def integers(value: Any) -> tuple[int, ...]:
     """Return an int, or a sequence or a tensor of them, as a tuple."""
     is_several = isinstance(value, Iterable) and getattr(value, "ndim", None) != 0
-    return tuple(map(operator.index, value if is_several else [value]))
+    return tuple(map(as_index, value if is_several else [value]))
 
 
 def ordered_axes(axis: Any, rank: int) -> list[int]:

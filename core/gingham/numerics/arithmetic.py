@@ -9,6 +9,7 @@ from typing import Any
 
 from gingham.core import dtypes, ops
 from gingham.core.dtypes import DType, Kind
+from gingham.core.extents import as_index, same
 from gingham.core.ops import operators
 from gingham.errors import DTypeError, ShapeError
 from gingham.tensor.tensor import Tensor, apply, as_tensor, scalar
@@ -18,11 +19,11 @@ _PYTHON_SCALARS = (bool, int, float)
 
 
 def _operand(value: Any) -> Any:
-    return value if type(value) in _PYTHON_SCALARS else as_tensor(value)
+    return value if value.__class__ in _PYTHON_SCALARS else as_tensor(value)
 
 
 def _kind(operand: Any) -> Kind:
-    return operand.dtype if isinstance(operand, Tensor) else type(operand)
+    return operand.dtype if isinstance(operand, Tensor) else operand.__class__
 
 
 def unify(*values: Any, floating: bool = False) -> list[Tensor]:
@@ -43,7 +44,7 @@ def _as_dtype(operand: Any, dtype: DType) -> Tensor:
 
 def _whole_part(integers: Any, number: Any) -> int | None:
     """Return the whole part of a Python float that meets int64s, which floats would blur."""
-    meet = type(number) is float and is_wide(integers) and integers.dtype == "int64"
+    meet = number.__class__ is float and is_wide(integers) and integers.dtype == "int64"
     return int(number) if meet and abs(number) < 2**62 else None
 
 
@@ -73,7 +74,7 @@ def _comparison(op: ops.Op, exact: Callable[[float, float], bool]) -> Callable[[
         operands = list(map(_operand, _from_common_origin(left, right)))
         kinds = list(map(_kind, operands))
         dtype = dtypes.promote(*kinds)
-        numbers = [operand if type(operand) is int else 0 for operand in operands]
+        numbers = [operand if operand.__class__ is int else 0 for operand in operands]
         if dtypes.is_integer(dtype) and not all(
             dtypes.lowest(dtype) <= number <= dtypes.highest(dtype) for number in numbers
         ):  # A number beyond the dtype compares with all of its values as it does with zero.
@@ -141,7 +142,7 @@ def matmul(left: Any, right: Any) -> Tensor:
 
 
 def normalize_axis(axis: Any, rank: int) -> int:
-    axis = operator.index(axis)
+    axis = as_index(axis)
     if not -rank <= axis < rank:
         raise ShapeError(f"axis {axis} is out of bounds for a tensor of {rank} dimension(s).")
     return axis % rank
@@ -156,13 +157,13 @@ def normalize_axes(axis: Any, rank: int) -> tuple[int, ...]:
 
 
 def reshape(x: Tensor, shape: Any) -> Tensor:
-    extents = [operator.index(n) for n in (shape if hasattr(shape, "__iter__") else [shape])]
+    extents = [as_index(n) for n in (shape if hasattr(shape, "__iter__") else [shape])]
     if extents.count(-1) == 1:
         known = -math.prod(extents)
         if known <= 0 or x.size % known:
             raise ShapeError(f"A tensor of shape {x.shape} cannot be reshaped to {tuple(extents)}.")
         extents[extents.index(-1)] = x.size // known
-    return x if x.shape == tuple(extents) else apply(ops.Reshape(tuple(extents)), x)
+    return x if same(x.shape, extents) else apply(ops.Reshape(tuple(extents)), x)
 
 
 def transpose(x: Tensor, axes: Sequence[int] | None = None) -> Tensor:
@@ -171,8 +172,8 @@ def transpose(x: Tensor, axes: Sequence[int] | None = None) -> Tensor:
 
 
 def broadcast_to(x: Tensor, shape: Sequence[int]) -> Tensor:
-    shape = tuple(map(operator.index, shape))
-    return x if x.shape == shape else apply(ops.Broadcast(shape), x)
+    shape = tuple(map(as_index, shape))
+    return x if same(x.shape, shape) else apply(ops.Broadcast(shape), x)
 
 
 @in_operands_width

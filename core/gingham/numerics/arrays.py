@@ -243,7 +243,7 @@ def cumprod(x: Tensor, axis: int | None = None, dtype: Any = None) -> Tensor:
 def clip(x: Tensor, low: Any = None, high: Any = None) -> Tensor:
     (x,) = arithmetic.unify(_counted(x))
     for limit, bound in ((arithmetic.maximum, low), (arithmetic.minimum, high)):
-        if type(bound) is int and dtypes.is_integer(x.dtype):
+        if bound.__class__ is int and dtypes.is_integer(x.dtype):
             bound = min(max(bound, dtypes.lowest(x.dtype)), dtypes.highest(x.dtype))
         x = x if bound is None else limit(x, bound)
     return x

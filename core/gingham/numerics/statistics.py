@@ -23,7 +23,7 @@ def _detached(x: Tensor) -> Tensor:
 
 def _sample(x: Tensor, axes: Axes) -> Tensor:
     outer = [axis for axis in axes if axis < x.ndim - 1]
-    if context.is_exporting or x.size < _FEWEST_SAMPLED or not outer:
+    if context.has_open_extents or x.size < _FEWEST_SAMPLED or not outer:
         return x
     longest = max(outer, key=x.shape.__getitem__)
     return x[(*[slice(None)] * longest, slice(None, None, _SAMPLE_STEP))]

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-import operator
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from gingham.core import dtypes, ops
+from gingham.core.extents import Span, as_index, same
 from gingham.core.ops.indexing import clamp_index
 from gingham.errors import DTypeError
 from gingham.numerics import arithmetic
@@ -114,9 +114,9 @@ def _reach(part: Any, extent: int) -> tuple[Any, int] | None:
     if isinstance(part, Tensor):
         return None if part.ndim else (checked_index(part, extent), 1)
     if not isinstance(part, slice):
-        return (int(part) % extent, 1) if -extent <= part < extent else None
-    taken = range(extent)[part]
-    return (taken.start, len(taken)) if taken and taken.step == 1 else None
+        return (as_index(part) % extent, 1) if -extent <= part < extent else None
+    taken = Span.of_slice(part, extent)
+    return taken[:2] if taken.length and taken.step == 1 else None
 
 
 def _windowed(x: Tensor, parts: list[Any]) -> tuple[Tensor, list[Any]]:
@@ -155,30 +155,29 @@ def subscript(x: Tensor, key: Any) -> Tensor:
     x, parts = _windowed(*_unmasked(x, parts))
     advanced = any(isinstance(part, Tensor) for part in parts)
 
-    ranges: list[range] = []
+    spans: list[Span] = []
     shape: list[int] = []
     picks: dict[int, Tensor] = {}
     for part in parts:
         if part is None:
             shape.append(1)
             continue
-        whole = range(x.shape[len(ranges)])
+        extent = x.shape[len(spans)]
         if isinstance(part, slice):
-            ranges.append(whole[part])
+            spans.append(Span.of_slice(part, extent))
         elif isinstance(part, Tensor):
-            ranges.append(whole)
+            spans.append(Span(0, extent))
             picks[len(shape)] = part
-        elif -len(whole) <= (position := operator.index(part)) < len(whole):
-            ranges.append(whole[position:][:1])
+        elif -extent <= (position := as_index(part)) < extent:
+            spans.append(Span(position + extent if position < 0 else position, 1))
             if not advanced:
                 continue
             picks[len(shape)] = as_tensor(0)
         else:
-            raise IndexError(f"Index {part} is outside axis {len(ranges)} of shape {x.shape}.")
-        shape.append(len(ranges[-1]))
-    if ranges != [range(extent) for extent in x.shape]:
-        starts = tuple([each.start if each else 0 for each in ranges])
-        x = apply(ops.Slice(starts, tuple(map(len, ranges)), tuple([r.step for r in ranges])), x)
+            raise IndexError(f"Index {part} is outside axis {len(spans)} of shape {x.shape}.")
+        shape.append(spans[-1].length)
+    if not all(same(s, Span(0, n)) for s, n in zip(spans, x.shape, strict=True)):
+        x = apply(ops.Slice(*zip(*spans, strict=True)), x)
     x = arithmetic.reshape(x, shape)
     return _gather(x, picks, min(picks) if together else 0) if picks else x
 

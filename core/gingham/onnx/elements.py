@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from typing import Any
+
 import numpy as np
 from onnx import TensorProto, helper
 
 from gingham.core import dtypes
 from gingham.core.dtypes import DType
-from gingham.tensor import Tensor
+from gingham.core.extents import is_open
+from gingham.core.ops import Spec
+from gingham.tensor import Tensor, as_tensor
 from gingham.tensor.storage import Storage
 
 ELEMENT_TYPES: dict[DType, int] = {
@@ -26,3 +31,10 @@ DTYPES: dict[int, DType] = {number: name for name, number in ELEMENT_TYPES.items
 def constant(array: np.ndarray) -> Tensor:
     """Return a tensor that takes the array over, in its own dtype."""
     return Tensor(Storage.of_array(np.asarray(array)))
+
+
+def of_numbers(numbers: Sequence[Any], spec: Spec) -> Tensor:
+    """Return a tensor of some numbers, among which may be open extents."""
+    if is_open(numbers):
+        return as_tensor(np.array(numbers, object).reshape(spec.shape), spec.dtype)
+    return constant(np.array(numbers, dtypes.numpy_dtype(spec.dtype)).reshape(spec.shape))

@@ -7,19 +7,20 @@ from collections.abc import Hashable, MutableMapping, Sequence
 from dataclasses import dataclass
 from typing import TypeGuard
 
+from gingham.core.extents import is_open
 from gingham.core.ops.node import ORIGIN
 from gingham.errors import DeviceError, OnnxError, OutOfRangeError, ShapeError, TracingError
 from gingham.numerics.arguments import widened
 from gingham.onnx import functions
+from gingham.onnx.elements import of_numbers
 from gingham.onnx.limits import Effort
 from gingham.onnx.operators import operator_for
 from gingham.onnx.operators.integers import Quantized
 from gingham.onnx.structure import Body, Call, Value
 from gingham.tensor import Tensor
+from gingham.tensor.sizes import MOST_NUMBERS
+from gingham.tensor.tensor import open_numbers
 
-# Shapes, axes and short ranges. Larger constants stay in the graph, where a mask or a fill costs no
-# memory, and where work on weights is done once by the device.
-_MOST_FOLDED = 64
 # From one of these ops to the next, float16 values stay in float32, as on ONNX Runtime's CPU.
 # Exporters write softmax and norms out in them, where a rounded sum loses a small result.
 _FORMULA_OPS = frozenset(
@@ -53,7 +54,7 @@ class Scope:
             raise OnnxError(f"gingham gives only {len(results)} of the outputs of {call}.")
         is_constant = all(x.storage is not None for x in operands if isinstance(x, Tensor))
         for name, result in zip(call.outputs, results, strict=False):
-            self.values[name] = _folded(result) if is_constant else result
+            self.values[name] = _folded(result) if is_constant else _sizes_folded(result)
 
     def _is_half_formula(self, call: Call, operands: list[Value]) -> bool:
         goes_on = call.op == "Softmax" and call.inputs[0] in self._unrounded
@@ -89,11 +90,19 @@ def _is_half(value: Value) -> TypeGuard[Tensor]:
 
 
 def _folded(value: Value) -> Value:
+    """Larger constants stay in the graph, where a mask costs no memory and weights are hoisted."""
     if not isinstance(value, Tensor) or value.traced_by or value.is_taped:
         return value
-    if value.size > _MOST_FOLDED or Quantized.behind(value):
+    if is_open(value.shape) or value.size > MOST_NUMBERS or Quantized.behind(value):
         return value
     return Tensor(value.computed())
+
+
+def _sizes_folded(value: Value) -> Value:
+    numbers = open_numbers(value) if isinstance(value, Tensor) else None
+    if numbers is None or not isinstance(value, Tensor):
+        return value
+    return of_numbers(numbers.ravel().tolist(), value.spec)
 
 
 @dataclass(frozen=True)

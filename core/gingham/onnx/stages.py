@@ -1,59 +1,61 @@
-"""Compile a graph for each shape of its inputs, in as few stages as its data allows.
+"""Compile a graph in as few stages as its data allows.
 
 Most models are one stage. Another begins where a shape depends on data: what decides the shape is
-read back, and the rest is compiled for that value. Ops that run on the host come between stages.
+read back, and goes into the next stage as numbers that may be open. Ops that run on the host come
+between stages.
 """
 
 from __future__ import annotations
 
-from collections import ChainMap
-from collections.abc import Callable
-from dataclasses import dataclass, field
+import functools
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from gingham.core import dtypes
+from gingham.core.extents import is_open
 from gingham.core.feeds import IdRange
 from gingham.core.feeds.gathers import id_ranges
 from gingham.core.ops import Node
 from gingham.core.ops.graph import ancestors
 from gingham.errors import OutOfRangeError, TracingError
-from gingham.onnx.elements import constant
+from gingham.onnx.elements import constant, of_numbers
 from gingham.onnx.operators import ValueNeeded, operator_for
+from gingham.onnx.operators.registry import integers
 from gingham.onnx.scope import Scope
 from gingham.onnx.structure import Body, Call, Value
 from gingham.tensor import Tensor, trees
 from gingham.tensor.context import context
-from gingham.transforms import jit
-from gingham.transforms.jit import Traced
+from gingham.tensor.sizes import MOST_NUMBERS
+from gingham.tensor.tensor import open_numbers
+from gingham.transforms.jit import Counts, Jitted, Traced
 
 Values = dict[str, Value]
+Carried = dict[str, Value | Counts]
+"""What one stage hands to the next: tensors, and values that it is to know as it is traced."""
 
 
-@dataclass(eq=False)
-class Stage:
-    """Where one compiled run of calls stopped, and what it leaves to the next."""
+@dataclass(frozen=True)
+class _Stop:
+    """Where a stage ended."""
 
-    stop: int
-    known: Values
-    """What is the same in every run that gets here."""
-    wanted: list[str] = field(default_factory=list)
-    """What the call at `stop` must know the value of."""
-    on_host: Call | None = None
-    """The last call, if it is not compiled."""
-    passed_on: list[str] = field(default_factory=list)
-    limits: list[tuple[str, IdRange]] = field(default_factory=list)
+    position: int = 0
+    wanted: tuple[str, ...] = ()  # What the call there must know the value of.
+    is_on_host: bool = False  # Whether the call before is still to be run, outside compiled code.
+    passed_on: tuple[str, ...] = ()
+    limits: tuple[tuple[str, IdRange], ...] = ()
 
 
 class _Contents:
-    """Values as an argument of `jit` that is not traced, so that each new one compiles anew."""
+    """A value in a signature, so that each new one compiles anew."""
 
-    def __init__(self, values: Values) -> None:
-        leaves, structure = trees.flatten(values)
+    def __init__(self, value: Value) -> None:
+        leaves, structure = trees.flatten(value)
         arrays = [leaf.numpy() for leaf in leaves]
-        self.values: Values = trees.unflatten(structure, map(constant, arrays))
+        self.value: Value = trees.unflatten(structure, map(constant, arrays))
         self._key = (structure, *[(x.dtype, x.shape, x.tobytes()) for x in arrays])
 
     def __hash__(self) -> int:
@@ -63,13 +65,25 @@ class _Contents:
         return isinstance(other, _Contents) and self._key == other._key
 
 
+def _known(value: Value) -> Counts:
+    """A few whole numbers may be open."""
+    if isinstance(value, Tensor) and value.size <= MOST_NUMBERS:
+        given = value.numpy().ravel().tolist()
+        if all(0 < x < 2**31 and x % 1 == 0 for x in given) or not dtypes.is_float(value.dtype):
+            return Counts(value.spec, tuple(map(int, given)))
+    return Counts(_Contents(value))
+
+
+def _value(carried: Value | Counts) -> Value:
+    if not isinstance(carried, Counts):
+        return carried
+    label: Any = carried.label
+    return label.value if isinstance(label, _Contents) else of_numbers(carried.values, label)
+
+
 class Stages:
     def __init__(self, body: Body) -> None:
-        self._body = body
-        self._start = Stage(0, dict(body.constants))
-        trace = partial(_trace, body)
-        trace.__qualname__ = "An ONNX model"  # type: ignore[attr-defined]  # For the warnings of jit.
-        self._compiled = jit(trace)
+        self._routes = functools.cache(partial(_Route, body))
 
     def run(
         self,
@@ -78,69 +92,124 @@ class Stages:
         traces: list[tuple[Traced, list[np.ndarray]]] | None = None,
     ) -> list[Value]:
         """Each stage's graph and arguments are added to `traces`, if that is given."""
-        stage, values = self._start, dict(values)
-        while stage is self._start or stage.stop < len(self._body.calls):
-            fixed = _Contents({name: values.pop(name) for name in stage.wanted})
+        return self._routes(frozenset(values)).run(values, check_ids, traces)
+
+    def obstacles(self, names: Iterable[str]) -> list[str]:
+        """Say what has kept the shapes of some inputs from sharing a compile."""
+        return [
+            x for stage in self._routes(frozenset(names)).stages.values() for x in stage.obstacles
+        ]
+
+
+class _Route:
+    """The stages for runs that are fed the same inputs."""
+
+    def __init__(self, body: Body, fed: frozenset[str]) -> None:
+        self._body, self._varying = body, set(fed)
+        for call in body.calls:
+            if _is_random(call) or not self._varying.isdisjoint(call.reads):
+                self._varying.update(call.outputs)
+        self._fixed: Values = dict(body.constants)
+        """What follows from the constants alone, as far as it has been needed."""
+        self.stages: dict[int, Jitted] = {}
+
+    def _stage(self, start: int) -> Jitted:
+        trace = partial(_trace, self._body, self._varying, self._fixed, start)
+        trace.__qualname__ = "An ONNX model"  # type: ignore[attr-defined]  # For the warnings of jit.
+        return Jitted(trace, is_own=True)
+
+    def run(
+        self,
+        given: Values,
+        check_ids: Callable[[str, IdRange], None],
+        traces: list[tuple[Traced, list[np.ndarray]]] | None,
+    ) -> list[Value]:
+        values: dict[str, Any] = dict(given)
+        start, calls = 0, self._body.calls
+        while True:
             if traces is not None:  # Traced apart, since `jit` keeps only its first graph.
-                traced = jit(partial(_trace, self._body)).compiled_for(stage, fixed, values).traced
-                traces.append((traced, [leaf.numpy() for leaf in trees.flatten(values)[0]]))
+                arrays = [x.numpy() for x in trees.flatten(values)[0] if isinstance(x, Tensor)]
+                traces.append((self._stage(start).compiled_for(values).traced, arrays))
+            stage = self.stages.get(start) or self.stages.setdefault(start, self._stage(start))
             try:
-                stage, made = self._compiled(stage, fixed, values)
+                stop, made = stage(values)
             except OutOfRangeError:  # If an input holds it, say in which row.
-                traced = jit(partial(_trace, self._body)).compiled_for(stage, fixed, values).traced
-                for name, ids in traced.results[0].limits:
+                for name, ids in stage.compiled_for(values).results[0].limits:
                     check_ids(name, ids)
                 raise
-            values = {name: values[name] for name in stage.passed_on} | made
-            if stage.on_host is not None:
+            values = {name: values[name] for name in stop.passed_on} | made
+            values |= {name: _known(values[name]) for name in stop.wanted}
+            if stop.is_on_host:
+                call = calls[stop.position - 1]
+                scope = Scope({name: self._read(name, values) for name in call.reads})
                 with dtypes.keeping_64_bits():
-                    Scope(ChainMap(values, stage.known)).apply(stage.on_host)
-        found = ChainMap(values, stage.known)
-        return [found[each.name] for each in self._body.outputs]
+                    scope.apply(call)
+                values |= {name: scope.values[name] for name in call.outputs if name}
+            if (start := stop.position) == len(calls):
+                return [self._read(each.name, values) for each in self._body.outputs]
+
+    def _read(self, name: str, values: Carried) -> Value:
+        return _value(values[name]) if name in values else self._fixed[name]
 
 
-def _trace(body: Body, before: Stage, fixed: _Contents, arguments: Values) -> tuple[Stage, Values]:
-    stage, made = Stage(len(body.calls), {}), Values()
-    scope = Scope(before.known | fixed.values | arguments)
+def _trace(
+    body: Body, varying: set[str], fixed: Values, start: int, arguments: Carried
+) -> tuple[_Stop, Carried]:
+    scope, made, passed_on = Scope(dict(fixed)), Carried(), []
     with dtypes.keeping_64_bits():
-        _advance(body, stage, scope, before.stop)
-    for name in body.needed_from(stage.stop - (stage.on_host is not None)):
+        scope.values.update({name: _value(each) for name, each in arguments.items()})
+        stop = _advance(body, scope, start)
+    for name in body.needed_from(stop.position - stop.is_on_host):
         if name in arguments:
-            stage.passed_on.append(name)
+            passed_on.append(name)
+        elif name in varying and name in scope.values:
+            made[name] = _carried(scope.values[name])
         elif name in scope.values:
-            value = scope.values[name]
-            (made if _is_traced(value) else stage.known)[name] = value
+            fixed.setdefault(name, scope.values[name])
     tensors = {name: x.node for name, x in arguments.items() if isinstance(x, Tensor)}
     found = id_ranges([*tensors.values()], _nodes(made))
-    stage.limits = [([*tensors][position], ids) for position, ids in found]
-    return stage, made
+    limits = tuple([([*tensors][position], ids) for position, ids in found])
+    return replace(stop, passed_on=tuple(passed_on), limits=limits), made
 
 
-def _advance(body: Body, stage: Stage, scope: Scope, start: int) -> None:
-    """Apply the calls up to the first that cannot be traced, and end the stage there."""
+def _carried(value: Value) -> Value | Counts:
+    """Shapes and the like go on as numbers."""
+    if not isinstance(value, Tensor) or dtypes.is_float(value.dtype):
+        return value
+    is_known = value.storage is not None and value.size <= MOST_NUMBERS
+    if is_known or open_numbers(value) is not None:
+        return Counts(value.spec, tuple(integers(value)))
+    return value
+
+
+def _is_random(call: Call) -> bool:
+    return bool((operator := operator_for(call.op)) and operator.is_random)
+
+
+def _advance(body: Body, scope: Scope, start: int) -> _Stop:
+    """Apply the calls up to the first that cannot be traced."""
     for position, call in enumerate(body.calls[start:], start):
         operands = {name: scope.values[name] for name in call.reads}
-        operator = operator_for(call.op)
-        if operator and (operator.is_random or (operator.on_host and _is_traced(operands))):
-            stage.stop, stage.on_host = position + 1, call
-            return
+        is_for_host = (operator := operator_for(call.op)) and operator.on_host
+        varies = is_for_host and any(x.traced_by or is_open(x.shape) for x in _tensors(operands))
+        if varies or _is_random(call):
+            return _Stop(position + 1, is_on_host=True)
         try:
             scope.apply(call)
         except ValueNeeded as needed:
             traced = {name: x for name, x in operands.items() if _is_traced(x)}
             sources = set(ancestors([needed.node], set(_nodes(traced)).__contains__))
-            stage.stop = position
-            stage.wanted = [name for name, x in traced.items() if sources & {*_nodes(x)}]
-            if not stage.wanted:
-                raise
-            return
+            if wanted := [name for name, x in traced.items() if sources & {*_nodes(x)}]:
+                return _Stop(position, tuple(wanted))
+            raise
+    return _Stop(len(body.calls))
 
 
 def inlined(body: Body, values: Values) -> list[Value]:
     """Apply a graph as part of the caller's own trace or gradient."""
     scope = Scope(body.constants | values)
     for call in body.calls:
-        if context.trace and (operator := operator_for(call.op)) and operator.is_random:
+        if context.trace and _is_random(call):
             raise TracingError(f"Inside a compiled function, {call} would draw its numbers once.")
         try:
             with dtypes.keeping_64_bits():
@@ -154,9 +223,13 @@ def inlined(body: Body, values: Values) -> list[Value]:
     return [scope.values[each.name] for each in body.outputs]
 
 
+def _tensors(nest: Any) -> list[Tensor]:
+    return [leaf for leaf in trees.flatten(nest)[0] if isinstance(leaf, Tensor)]
+
+
 def _nodes(nest: Any) -> list[Node]:
-    return [leaf.node for leaf in trees.flatten(nest)[0]]
+    return [leaf.node for leaf in _tensors(nest)]
 
 
 def _is_traced(nest: Any) -> bool:
-    return any(leaf.traced_by is not None for leaf in trees.flatten(nest)[0])
+    return any(leaf.traced_by is not None for leaf in _tensors(nest))

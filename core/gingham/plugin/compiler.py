@@ -2,7 +2,7 @@
 
 from gingham.compiler import Target, plan
 from gingham.compiler.affine import Affine
-from gingham.compiler.costs import CostModel
+from gingham.compiler.costs import CostModel, decided
 from gingham.compiler.forms import CONTIGUOUS, STRIDED, UNIFORM, Form, separate
 from gingham.compiler.kernels import (
     COMBINERS,
@@ -29,7 +29,6 @@ from gingham.compiler.lowered import (
 )
 from gingham.compiler.program import Branch, Call, Launch, Loop, Place, Plan, Program, Step, walk
 from gingham.compiler.report import profiles
-from gingham.compiler.reuse import decided
 
 __all__ = [
     "COMBINERS",

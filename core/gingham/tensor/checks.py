@@ -42,12 +42,15 @@ class Range:
 
     count: int
     extent: int  # 0 where there is no counting from the end.
-    complaint: str  # With a `{}` for any other index.
+    complaint: str  # With a `{}` for any other index, and one for each of `numbers`.
+    numbers: tuple[int, ...]
     place: str = field(default_factory=ORIGIN.get, compare=False)
 
     def __call__(self, value: float) -> Exception:
-        shown = int(value) if math.isfinite(value) else value
-        text = f"{self.complaint.format(shown)}, so it must be from 0 to {self.count - 1}."
+        complaint = self.complaint.format(
+            int(value) if math.isfinite(value) else value, *self.numbers
+        )
+        text = f"{complaint}, so it must be from 0 to {self.count - 1}."
         return OutOfRangeError(f"In {self.place!r}: {text}" if self.place else text.capitalize())
 
     def holds(self, least: int, greatest: int) -> bool:
@@ -79,26 +82,26 @@ def require(holds: Tensor, fault: Callable[[], Exception]) -> None:
 
 def require_index(index: Tensor, extent: int) -> None:
     """Refuse an index that picks nothing from an axis. A negative one counts from the end."""
-    complaint = f"the index {{}} is out of range: the axis has {extent} entries"
-    _require_within(index, Range(extent, extent, complaint))
+    complaint = "the index {} is out of range: the axis has {} entries"
+    _require_within(index, Range(extent, extent, complaint, (extent,)))
 
 
 def require_start(start: Tensor, length: int, extent: int) -> None:
     """Refuse a window that sticks out of an axis. A negative start counts from the end."""
-    complaint = f"the start {{}} is out of range: a window of {length} must fit in {extent} entries"
-    _require_within(start, Range(max(extent - length, 0) + 1, extent, complaint))
+    complaint = "the start {} is out of range: a window of {} must fit in {} entries"
+    _require_within(start, Range(max(extent - length, 0) + 1, extent, complaint, (length, extent)))
 
 
 def require_length(lengths: Tensor, extent: int) -> None:
-    complaint = f"the length {{}} is out of range: the axis has {extent} entries"
-    _require_within(lengths, Range(extent + 1, 0, complaint))
+    complaint = "the length {} is out of range: the axis has {} entries"
+    _require_within(lengths, Range(extent + 1, 0, complaint, (extent,)))
 
 
 def require_class(labels: Tensor, classes: int) -> None:
     if labels.traced_by is not None:
         note_lookup(labels.node, classes, is_class=True)
-    complaint = f"the label {{}} is out of range: there are {classes} classes"
-    _require_within(labels, Range(classes, 0, complaint))
+    complaint = "the label {} is out of range: there are {} classes"
+    _require_within(labels, Range(classes, 0, complaint, (classes,)))
 
 
 def _require_within(index: Tensor, allowed: Range) -> None:

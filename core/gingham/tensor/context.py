@@ -53,8 +53,9 @@ class Context(threading.local):
         self.pending_inputs: MutableMapping[int, object] = weakref.WeakValueDictionary()
         self.pending_ops = 0
         self.pending_bytes = 0
+        self.has_open_extents = False
+        """Whether the trace stands for other sizes too, so that no size should choose its form."""
         self.is_exporting = False
-        """Whether the trace stands for other sizes too, so that no size may choose its form."""
 
 
 context = Context()
@@ -72,6 +73,16 @@ def entered(scope: Scope | None, trace: Tracer | None) -> Iterator[None]:
         yield
     finally:
         context.scope, context.trace = before
+
+
+@contextlib.contextmanager
+def opening() -> Iterator[None]:
+    """Mark the traces in a block as standing for many sizes."""
+    before, context.has_open_extents = context.has_open_extents, True
+    try:
+        yield
+    finally:
+        context.has_open_extents = before
 
 
 @contextlib.contextmanager

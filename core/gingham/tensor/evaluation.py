@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from gingham.core.devices import Device, Executable, Roles, compile_on, current_device
 from gingham.core.ops import Graph, Node
+from gingham.core.ops.filling import Filler
 from gingham.core.ops.graph import ancestors
 from gingham.core.ops.node import Parameter
 from gingham.core.ops.pruning import prune
@@ -43,7 +44,8 @@ def _compile(device: Device, graph: Graph) -> Executable:
 
 def evaluate(nodes: Sequence[Node]) -> list[Storage]:
     graph, stored = close_over([], nodes)
-    if context.is_exporting or (graph.work <= SMALL_GRAPH and not compile_all()):
+    is_open = context.has_open_extents and Filler(graph).is_open  # Its references pin the extents.
+    if is_open or context.is_exporting or (graph.work <= SMALL_GRAPH and not compile_all()):
         arrays = prune(graph).evaluate([storage.array() for storage in stored])
         return [Storage.of_array(array) for array in arrays]
     device = current_device()

@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 from gingham.core import dtypes, ops
 from gingham.core.ops import Node
+from gingham.core.ops.node import Size
 from gingham.core.ops.operators import Modulo
 from gingham.tensor.storage import Stored
 
@@ -40,6 +41,8 @@ def _by_rule(node: Node, of: Callable[[Node], Interval]) -> Interval | None:
     op, inputs = node.op, node.inputs
     if isinstance(op, ops.Constant):
         return int(op.value), int(op.value)
+    if isinstance(op, Size) and isinstance(op.value, int):
+        return op.value, op.value
     if isinstance(op, Stored) and op.storage.host is not None and node.size:
         return int(op.storage.host.min()), int(op.storage.host.max())
     if isinstance(op, ops.Iota):

@@ -11,14 +11,17 @@ import numpy as np
 from gingham.core import dtypes, ops
 from gingham.core.devices import current_device
 from gingham.core.dtypes import DType
+from gingham.core.extents import Extent, is_open
 from gingham.core.feeds import to_array
 from gingham.core.ops import Node, Op, Shape, Spec
 from gingham.core.ops.graph import run_reference
+from gingham.core.ops.node import constant
 from gingham.errors import TracingError
 from gingham.library.recognisers.recognition import recognized
 from gingham.tensor import evaluation
 from gingham.tensor.context import Tape, Tracer, context
 from gingham.tensor.foreign import Foreign
+from gingham.tensor.sizes import numbers_of
 from gingham.tensor.storage import Storage, Stored
 
 # Put-off work is run at these sizes, so that a Python loop cannot pile it up without bound.
@@ -174,6 +177,12 @@ class Tensor(Foreign):
             raise TypeError(f"Only an integer scalar can be an index, but this is {self.spec}.")
         return operator.index(self.item())
 
+    def __extent__(self) -> int:
+        """As `__index__`, but a number that follows from open extents stays open."""
+        is_index = not self.shape and dtypes.is_integer(self.dtype)
+        numbers = open_numbers(self) if is_index else None
+        return operator.index(self) if numbers is None else numbers.item()
+
     def __format__(self, specification: str) -> str:
         return format(self.item(), specification) if specification else str(self)
 
@@ -242,15 +251,15 @@ def as_tensor(value: Any, dtype: DType | None = None) -> Tensor:
     if hasattr(value, "__gingham_tensor__"):
         tensor = value.__gingham_tensor__()
         return tensor if dtype is None or dtype == tensor.dtype else tensor.astype(dtype)
-    if context.is_exporting and (sizes := _of_open_sizes(value, dtype)) is not None:
+    if context.has_open_extents and (sizes := _of_open_sizes(value, dtype)) is not None:
         return sizes
     return Tensor(Storage.of_array(np.array(to_array(value, dtype), order="C")))
 
 
 def _of_open_sizes(value: Any, dtype: DType | None) -> Tensor | None:
-    """Return numbers as a tensor if some are an export's open sizes, which have no one value."""
+    """Return numbers as a tensor if some are open extents, which have no one value."""
     cells = np.array(value if getattr(value, "dtype", np.dtype(object)) == "O" else (), object)
-    if not any(hasattr(cell, "as_node") for cell in cells.flat):
+    if not is_open(cells.flat):
         return None
     dtype = dtype or dtypes.promote(*[cell.__class__ for cell in cells.flat])
     if not cells.ndim:
@@ -259,10 +268,18 @@ def _of_open_sizes(value: Any, dtype: DType | None) -> Tensor | None:
     return apply(ops.Concatenate(0), *parts).reshape(cells.shape)
 
 
+def open_numbers(x: Tensor) -> np.ndarray | None:
+    """Return a small tensor's values, as objects, if they follow from open extents alone."""
+    may_be_open = context.has_open_extents and not (x.storage or x.traced_by)
+    return numbers_of(x.node) if may_be_open else None
+
+
 def scalar(value: float, dtype: DType) -> Tensor:
     """Return a number as a tensor, cast as `astype` would cast it."""
-    if hasattr(value, "as_node"):  # An export's open size.
-        return Tensor(value.as_node(dtype))
+    if type(value) is Extent:
+        if is_open([value]):
+            return Tensor(constant(value, dtype))
+        value = value.example
     return Tensor(Storage(Spec((), dtype), dtypes.convert(np.asarray(value), dtype)))
 
 

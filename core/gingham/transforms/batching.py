@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import functools
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
+from gingham.core.extents import as_index
 from gingham.core.ops import Node, Spec
 from gingham.core.ops.batching import Batcher
 from gingham.core.ops.views import broadcast, move_axis
@@ -82,7 +82,7 @@ def _for_all_rows(
 def _axis_of_each(axes: Any, tree: Any, name: str) -> list[int | None]:
     """Return an axis for each leaf of `tree`, from axes that are nested as its top levels are."""
     if not isinstance(axes, list | tuple | dict):
-        return [None if axes is None else operator.index(axes)] * len(trees.flatten(tree)[0])
+        return [None if axes is None else as_index(axes)] * len(trees.flatten(tree)[0])
     if isinstance(axes, dict) and isinstance(tree, dict) and set(axes) == set(tree):
         pairs = [(axes[key], value) for key, value in tree.items()]
     elif not isinstance(axes, dict) and isinstance(tree, list | tuple) and len(axes) == len(tree):
@@ -109,7 +109,7 @@ def _rows_first(value: Any, axis: int) -> Tensor:
 def _count(stacks: Sequence[Tensor], axis_size: int | None) -> int:
     counts = [len(stack) for stack in stacks]
     if axis_size is not None:
-        counts.append(operator.index(axis_size))
+        counts.append(as_index(axis_size))
     if not counts:
         raise ShapeError("vmap needs an argument to map over, or an axis_size.")
     if len(set(counts)) > 1:

@@ -5,13 +5,13 @@ What a body closes over becomes an operand, and what it assigns becomes a result
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from gingham.core import dtypes, ops
+from gingham.core.extents import as_index
 from gingham.core.ops import Graph, Node, Spec, control
 from gingham.core.ops.graph import ancestors
 from gingham.core.ops.node import Parameter, next_serial, parameter
@@ -92,7 +92,7 @@ def _finish(nodes: Sequence[Node], written: Any, start: int) -> list[Tensor]:
 
 def _as_carried(value: Any, first: Tensor, dtype: dtypes.DType) -> Tensor:
     """Give a loop's first value the dtype of the later ones, if that is what promotion does."""
-    if type(value) in _PYTHON_SCALARS:
+    if value.__class__ in _PYTHON_SCALARS:
         return as_tensor(value, dtype)
     widths = {(first.dtype, dtype), (dtype, first.dtype)} & dtypes.NARROWER.items()
     return first.astype(dtypes.promote(first.dtype, dtype)) if widths else first
@@ -107,7 +107,7 @@ def _trace_loop(
     def typed_step(*tensors: Tensor) -> list[Any]:
         values = step(*tensors)
         for index, (value, carry) in enumerate(zip(values, carries, strict=False)):
-            if type(value) in _PYTHON_SCALARS:
+            if value.__class__ in _PYTHON_SCALARS:
                 values[index] = as_tensor(value, carry.dtype)
         return values
 
@@ -135,7 +135,7 @@ def scan(
     stepped = [as_tensor(leaf) for leaf in leaves]
     if any(not each.ndim for each in stepped) or (length is None and not stepped):
         raise ShapeError("scan needs a length, or sequences that have a first axis.")
-    steps = len(stepped[0]) if length is None else operator.index(length)
+    steps = stepped[0].shape[0] if length is None else as_index(length)
     stack_structure = None
 
     def step(*tensors: Tensor) -> list[Any]:

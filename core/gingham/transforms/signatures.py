@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import random
 import weakref
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Hashable, Sequence
 from typing import Protocol, TypeVar
 
 import numpy as np
@@ -15,6 +16,7 @@ from gingham.support.lru import LruCache
 from gingham.tensor.storage import Storage
 
 MOST_BYTES = 2**30
+MOST_SIZES = 128  # Of shapes that share a compile. One that is dropped is soon filled in again.
 _FEWEST = 8  # Kept whatever they hold: a full and a short batch must never take turns compiling.
 _LEAST_SHARED_BYTES = 2**16  # Smaller buffers weigh less than a signature's schedule does.
 _SAMPLES = 64  # Bytes that tell buffers apart, before they are compared whole.
@@ -40,9 +42,16 @@ class Signatures(LruCache[Value]):
         self._name = name
         self._chooser = random.Random(0)
         self._has_warned = False
+        self._weightless: deque[Hashable] = deque()
 
     def _trim(self) -> None:
-        older = list(self._values)[:-1]
+        newest = next(reversed(self._values))
+        if not self._values[newest].held_bytes:
+            self._weightless.append(newest)
+            if len(self._weightless) > MOST_SIZES:
+                self._values.pop(self._weightless.popleft(), None)
+            return
+        older = [key for key, value in self._values.items() if value.held_bytes][:-1]
         excess = sum(value.held_bytes for value in self.values()) - MOST_BYTES
         while excess > 0 and len(older) >= self._capacity:
             excess -= self._values.pop(older.pop(self._chooser.randrange(len(older)))).held_bytes

@@ -135,7 +135,7 @@ def _over_time(layer: Any, inputs: Tensor, training: Any = None, mask: Any = Non
 
 
 def _distributing(stock: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
-    return (_over_time if context.is_exporting else stock)(*args, **kwargs)
+    return (_over_time if context.has_open_extents else stock)(*args, **kwargs)
 
 
 patches.EXPORT.replace(_with_onnx)  # Keras imports this module after its models.

@@ -5,6 +5,7 @@ from typing import Any
 
 from keras.src.backend.common import global_state
 
+from gingham.core.extents import is_open
 from gingham.errors import TracingError
 from gingham.tensor import is_tracing
 from gingham.tensor.foreign import ForeignCallError
@@ -16,6 +17,9 @@ _NAMED = "In layer "
 _OWN_PATHS = (__file__, os.path.join(os.path.dirname(__file__), "trainer"))
 
 patches.HIDDEN_FRAMES.replace(lambda paths: (*paths, *_OWN_PATHS))
+patches.INPUT_SHAPE.wrap(
+    lambda stock, shape: shape if type(shape) is tuple and is_open(shape) else stock(shape)
+)
 
 
 def in_layer_call() -> bool:

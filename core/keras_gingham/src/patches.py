@@ -139,6 +139,10 @@ IS_TRACING = Patch(
     "AugMix asks before it reads a value, and Keras knows only JAX's tracers.",
     ("keras.src.utils.jax_utils:is_in_jax_tracing_scope",),
 )
+INPUT_SHAPE = Patch(
+    "Checking a layer's input takes each extent as an int. Only JAX's and torch's may stay open.",
+    ("keras.src.layers.input_spec:standardize_shape",),
+)
 HIDDEN_FRAMES = Patch(
     "Keras leaves its own layers and loops out of tracebacks, so that the user's lines stand out.",
     ("keras.src.utils.traceback_utils:_EXCLUDED_PATHS",),

@@ -50,7 +50,7 @@ def rnn(
     if mask is not None:
         mask = swap_time(tree.flatten(mask)[0]).astype("bool")
         mask = mask.any(tuple(range(2, mask.ndim)))
-    if not len(tree.flatten(sequences)[0]):
+    if not tree.flatten(sequences)[0].shape[0]:
         raise ShapeError("A recurrent layer needs at least one time step, but its input has none.")
     output_nest, state_of_output = None, []
 

@@ -38,7 +38,7 @@ _LOWERINGS: dict[type, Callable[[Node, Costs], Node | list[Node] | None]] = {
 
 
 class CpuDevice(Processor):
-    takes_composites = True
+    takes_composites = takes_open_extents = True
 
     def __init__(self, machine: Machine, threads: int) -> None:
         instructions = machine.instructions
@@ -67,7 +67,8 @@ class CpuDevice(Processor):
         has_room = bool(size) and size <= self.costs.packed_share * free_memory()
         # A decoding loop reads the weights as they are stored, and a copy would serve one prompt.
         loops = any(isinstance(node.op, ops.While) for node in graph.nodes)
-        return CpuExecutable(self, plan(graph, roles, CpuTarget(self, not loops, has_room)))
+        planned = plan(graph, roles, CpuTarget(self, not loops, has_room))
+        return CpuExecutable(self, planned, roles.is_open)
 
     def by_library(self, product: Node) -> Node | None:
         """Return a contraction as a call to the system's BLAS, if that is known to be faster."""

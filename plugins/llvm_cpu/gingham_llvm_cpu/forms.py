@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from gingham.plugin import compiler, dtypes
 from gingham.plugin.compiler import Instruction, Nest
+from gingham.plugin.extents import divides, example_of, is_open
 from gingham_llvm_cpu.system import CACHE_LINE
 
 LONGEST_CHAIN = 32
@@ -76,7 +77,7 @@ def _vectors(nest: Nest, lanes: int) -> int:
     """
     streams = sum(each.at.strides[-1] == 1 for each in nest.code if each.at)
     is_map = not any(nest.reduced) and not nest.indices_of("product")
-    is_even = nest.extents[-1] % (2 * lanes) == 0 and 4 * lanes < CACHE_LINE
+    is_even = divides(2 * lanes, nest.extents[-1]) and 4 * lanes < CACHE_LINE
     return 2 if is_map and is_even and streams > _MOST_STREAMS else 1
 
 
@@ -85,7 +86,8 @@ def _interleaved(nest: Nest) -> tuple[tuple[int, ...], ...]:
     for index, each in enumerate(nest.code):
         is_store = each.function == "store"
         is_plain = each.function != "position" and len(each.arguments) == is_store
-        if each.at and is_plain and 1 < each.at.strides[-1] <= _MOST_INTERLEAVED:
+        is_known = each.at and not is_open([each.at.offset, each.at.strides[-1]])
+        if each.at and is_plain and is_known and 1 < each.at.strides[-1] <= _MOST_INTERLEAVED:
             walk = is_store and (nest.varies[index], nest.folds_before[index])
             alike[each.at.strides[-1], each.at.strides, each.detail, walk][each.at.offset] = index
     groups = []
@@ -98,20 +100,23 @@ def _interleaved(nest: Nest) -> tuple[tuple[int, ...], ...]:
 
 
 def _has_windows(nest: Nest) -> bool:
-    if nest.reduced[-1] or not 1 < nest.size // nest.kept_size <= _LARGEST_WINDOW:
+    terms = nest.size // nest.kept_size
+    if nest.reduced[-1] or is_open([terms]) or not 1 < terms <= _LARGEST_WINDOW:
         return False
     loads = [each.at for each in nest.code if each.function == "load" and each.at]
     spans = [
         sum(
-            abs(stride) * (extent - 1)
+            abs(example_of(stride)) * (example_of(extent) - 1)
             for stride, extent in zip(at.strides, nest.extents, strict=True)
         )
         for at in loads
     ]
-    return 2 * max(spans, default=0) < nest.size
+    return 2 * max(spans, default=0) < example_of(nest.size)
 
 
 def _has_long_sums(nest: Nest, lanes: int) -> bool:
+    if is_open([nest.size // nest.kept_size]):
+        return any(map(is_float32_sum, nest.code))
     side_by_side = min(lanes, nest.extents[-1]) if nest.reduced[-1] else 1
     chain = nest.size // (nest.kept_size * nest.parts * side_by_side)
     return chain > LONGEST_CHAIN and any(map(is_float32_sum, nest.code))

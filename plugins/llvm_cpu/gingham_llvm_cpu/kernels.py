@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import SupportsIndex
+from typing import Any, NamedTuple, SupportsIndex
 
 import numpy as np
 
@@ -26,7 +26,7 @@ from gingham_llvm_cpu.attention.lowering import FlashAttention, FlashDecoding, F
 from gingham_llvm_cpu.body import lanes_of
 from gingham_llvm_cpu.costs import Costs
 from gingham_llvm_cpu.depthwise import Depthwise, depthwise_job
-from gingham_llvm_cpu.forms import Binding, separate
+from gingham_llvm_cpu.forms import Stream, separate
 from gingham_llvm_cpu.fourier.kernel import fourier_job
 from gingham_llvm_cpu.fourier.lowering import Stockham
 from gingham_llvm_cpu.gemm.blocking import Gemm, Prologue, gemm_numbers, has_long_rows
@@ -47,7 +47,7 @@ from gingham_llvm_cpu.weights.lowering import WeightProduct
 from gingham_llvm_cpu.weights.prologue import prologue_source
 from gingham_llvm_cpu.winograd.blocking import winograd_numbers
 from gingham_llvm_cpu.winograd.kernels import winograd_source
-from gingham_llvm_cpu.winograd.lowering import Winograd, WinogradConv, WinogradGradient
+from gingham_llvm_cpu.winograd.lowering import WinogradConv, WinogradGradient
 
 COMPOSITES: dict[type, Callable[[CompositeKernel, Costs], Job]] = {
     FlashAttention: attention_job,
@@ -66,7 +66,6 @@ class Invocation:
     kernel: Symbol
     rounds: Sequence[Sequence[SupportsIndex]]  # The numbers of each launch.
     tasks: int
-    pointers: list[tuple[int, int]]  # An operand's index, and an offset in bytes.
 
     @cached_property
     def libraries(self) -> list[native.Library]:
@@ -75,6 +74,14 @@ class Invocation:
     @cached_property
     def array(self) -> np.ndarray:
         return np.array(self.rounds, "int64")
+
+
+class Recipe(NamedTuple):
+    """A kernel's pointers, and how to invoke it. `invoke` itself holds no open extent."""
+
+    pointers: list[tuple[int, int]]  # An operand's index, and an offset in bytes.
+    invoke: Callable[..., Invocation]
+    arguments: tuple[Any, ...]
 
 
 class _Table:
@@ -98,7 +105,7 @@ class KernelMaker:
         self._lanes = lanes_of(machine.instructions)
         self._libraries: LruCache[native.Library] = LruCache(1024)
         # Repeated blocks have equal kernels, and so has the optimizer's update for every shape.
-        self._invocations: LruCache[Invocation] = LruCache(1024)
+        self._invocations = LruCache[tuple[list[tuple[int, int]], Invocation]](1024)
 
     def _symbol(
         self, write: Callable[..., str], *settings: Hashable, name: str = "kernel"
@@ -108,74 +115,92 @@ class KernelMaker:
         )
         return Symbol(library, name)
 
-    def invocation(self, kernel: Kernel) -> Invocation:
-        return self._invocations.get(kernel, lambda: self._make(kernel))
+    def invocation(self, kernel: Kernel) -> tuple[list[tuple[int, int]], Invocation]:
+        """Return the pointers too. The kernel has no open extents."""
+
+        def make() -> tuple[list[tuple[int, int]], Invocation]:
+            pointers, invoke, arguments = self.recipe(kernel)
+            return pointers, invoke(*arguments)
+
+        return self._invocations.get(kernel, make)
 
     def load(self, invocations: Iterable[Invocation]) -> None:
         """Compile what they lack all at once, which is quicker than as each comes to need it."""
         native.load([code for each in invocations for code in each.libraries], self.costs.threads)
 
-    def _make(self, kernel: Kernel) -> Invocation:
+    def recipe(self, kernel: Kernel) -> Recipe:
         if isinstance(kernel, Nest):
             return self._nest(kernel)
         if isinstance(kernel, Anchored):
             return self._anchored(kernel)
+        job: Callable[[Any, Costs], Job]
         if isinstance(kernel, Scattering):
-            return self._invoke(scatter_job(kernel, self.costs), [(n, 0) for n in range(3)])
-        return self._composite(kernel)
+            pointers, job = [(n, 0) for n in range(3)], scatter_job
+        else:
+            offsets = [view.offset * dtypes.itemsize(view.dtype) for view in kernel.inputs]
+            pointers = [*enumerate(offsets + [0] * len(kernel.results))]
+            job = COMPOSITES[type(kernel.op)]
+        return Recipe(pointers, lambda given: self._invoke(job(given, self.costs)), (kernel,))
 
-    def _invoke(self, job: Job, pointers: list[tuple[int, int]]) -> Invocation:
+    def _invoke(self, job: Job) -> Invocation:
         routines = self._routines(job.unit) if job.unit else ()
         rounds = [[*routines, *numbers] for numbers in (job.numbers, *job.later_rounds)]
-        return Invocation(self._symbol(job.write, *job.settings), rounds, job.tasks, pointers)
+        return Invocation(self._symbol(job.write, *job.settings), rounds, job.tasks)
 
     def _routines(self, unit: Unit) -> Routines:
         return Routines(*[self._symbol(gemm_source, unit, name=name) for name in Routines._fields])
 
-    def _composite(self, kernel: CompositeKernel) -> Invocation:
-        offsets = [view.offset * dtypes.itemsize(view.dtype) for view in kernel.inputs]
-        pointers = [*enumerate(offsets + [0] * len(kernel.results))]
-        return self._invoke(COMPOSITES[type(kernel.op)](kernel, self.costs), pointers)
-
-    def _nest(self, given: Nest) -> Invocation:
-        nest = with_long_vectors(given, self.costs)
+    def _nest(self, given: Nest) -> Recipe:
+        nest, costs = with_long_vectors(given, self.costs), self.costs
         form, binding = separate(nest, self._lanes)
-        tasks = nests.divide(nest, self.costs)._replace(part_stride=given.kept_size)
-        job = Job(
-            nests.nest_source, (form, self._instructions), [*tasks, *binding.numbers], tasks.total
-        )
-        return self._invoke(job, binding.pointers)
+        code = self._symbol(nests.nest_source, form, self._instructions)
 
-    def _anchored(self, kernel: Anchored) -> Invocation:
-        op, dtype, instructions = kernel.op, kernel.input_dtypes[0], self._instructions
+        def invoke(work: nests.Work, numbers: list[int]) -> Invocation:
+            tasks = nests.divide(work, costs)
+            return Invocation(code, [[*tasks, *numbers]], tasks.total)
+
+        work = nests.Work.of(nest, costs, part_stride=given.kept_size)
+        return Recipe(binding.pointers, invoke, (work, binding.numbers))
+
+    def _anchored(self, kernel: Anchored) -> Recipe:
+        op, itemsize = kernel.op, dtypes.itemsize(kernel.input_dtypes[0])
         form, binding = separate(kernel.epilogue, self._lanes)
-        epilogue = self._symbol(nests.epilogue_source, form, instructions), _Table(binding.numbers)
+        code = self._symbol(nests.epilogue_source, form, self._instructions)
         if isinstance(op, WeightProduct):
-            job = self._weight_product(op, epilogue, binding)
             offsets = [op.offset if index == 1 else 0 for index in range(op.format.operands)]
         elif isinstance(op, Contract):
-            job = self._product(op, epilogue, binding)
-            offsets = [n * dtypes.itemsize(dtype) for n in (op.left_offset, op.right_offset)]
-        elif isinstance(op, Depthwise):
-            job, offsets = depthwise_job(op, self.costs, epilogue), [0, 0]
+            offsets = [op.left_offset * itemsize, op.right_offset * itemsize]
         else:
-            assert isinstance(op, Winograd)
-            routines = self._routines(unit_for(instructions, "float32"))[:2]
-            numbers = winograd_numbers(op, self.costs, (*epilogue, *routines))
-            job = Job(winograd_source, (instructions, isinstance(op, WinogradGradient)), *numbers)
             offset = op.layout.offset if isinstance(op, WinogradConv) and op.layout else 0
-            offsets = [0, offset * dtypes.itemsize(dtype), 0][: len(kernel.input_dtypes)]
-        return self._invoke(job, [*enumerate(offsets), *binding.pointers])
+            offsets = [0, offset * itemsize, 0][: len(kernel.input_dtypes)]
 
-    def _product(self, op: Contract, epilogue: _Callback, binding: Binding) -> Job:
+        def invoke(op: Any, numbers: list[int], streams: list[Stream]) -> Invocation:
+            return self._invoke(self._anchor(op, (code, _Table(numbers)), streams))
+
+        pointers = [*enumerate(offsets), *binding.pointers]
+        return Recipe(pointers, invoke, (op, binding.numbers, binding.streams))
+
+    def _anchor(self, op: Any, epilogue: _Callback, streams: list[Stream]) -> Job:
+        if isinstance(op, WeightProduct):
+            return self._weight_product(op, epilogue, streams)
+        if isinstance(op, Contract):
+            return self._product(op, epilogue, streams)
+        if isinstance(op, Depthwise):
+            return depthwise_job(op, self.costs, epilogue)
+        routines = self._routines(unit_for(self._instructions, "float32"))[:2]
+        numbers = winograd_numbers(op, self.costs, (*epilogue, *routines))
+        settings = self._instructions, isinstance(op, WinogradGradient)
+        return Job(winograd_source, settings, *numbers)
+
+    def _product(self, op: Contract, epilogue: _Callback, streams: list[Stream]) -> Job:
         if job := blas_job(op, self.costs.threads, epilogue):
             return job
         assert isinstance(op, Gemm)
         tile = self._symbol(long_tile_source, op.unit) if has_long_rows(op, self.costs) else 0
-        numbers = gemm_numbers(op, self.costs, epilogue, binding.streams, long_tile=tile)
+        numbers = gemm_numbers(op, self.costs, epilogue, streams, long_tile=tile)
         return Job(gemm_source, (op.unit,), *numbers)
 
-    def _weight_product(self, op: WeightProduct, epilogue: _Callback, binding: Binding) -> Job:
+    def _weight_product(self, op: WeightProduct, epilogue: _Callback, streams: list[Stream]) -> Job:
         """Return a GEMV, or a GEMM whose prologue decodes its weights."""
         format, matrix, instructions = op.format, op.matrix, self._instructions
         if op.division:
@@ -187,5 +212,5 @@ class KernelMaker:
         depth = Axis(op.row_words, 1, matrix.columns)
         product = Gemm((), (rows,), (columns,), (depth,), unit=op.unit)
         prologue = Prologue(filler, _Table(matrix), format.operands)
-        numbers, tasks = gemm_numbers(product, self.costs, epilogue, binding.streams, prologue)
+        numbers, tasks = gemm_numbers(product, self.costs, epilogue, streams, prologue)
         return Job(gemm_source, (op.unit,), numbers, tasks)

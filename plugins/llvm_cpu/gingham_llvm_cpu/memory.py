@@ -53,7 +53,7 @@ class Workspace:
         self._oversized_runs = self._oversized_runs + 1 if oversized else 0
         if held < size or self._oversized_runs > _OVERSIZED_RUNS:
             self.arena = Memory(0)
-            self.arena = Memory(size)
+            self.arena = Memory(size + size // 8)  # For a size that creeps up. It costs no pages.
 
     def fill(self, arena_bytes: int, byte: int) -> None:
         self.arena.array[:arena_bytes] = self.scratch.array[:] = byte

@@ -51,20 +51,35 @@ def reduction_parts(nest: Nest, costs: Costs) -> int:
     return max(1, min(wanted, length // costs.shortest_part, costs.most_parts))
 
 
-def divide(nest: Nest, costs: Costs) -> Tasks:
-    cycles = nest.size * costs.of_element(nest) // costs.operations_per_cycle
-    wanted, lanes = ceil_divide(costs.task_count(cycles), nest.parts), costs.lanes
-    columns = nest.extents[-1]
-    rows = nest.kept_size // (1 if nest.reduced[-1] else columns)
-    column_tasks = 1 if nest.reduced[-1] else ceil_divide(wanted, rows)
-    if any(nest.reduced) and not nest.reduced[-1]:
+class Work(NamedTuple):
+    """All that a nest's tasks depend on."""
+
+    operations: int
+    kept_size: int
+    columns: int
+    reduced: tuple[bool, ...]
+    parts: int
+    part_stride: int
+
+    @classmethod
+    def of(cls, nest: Nest, costs: Costs, part_stride: int) -> Work:
+        sizes = nest.size * costs.of_element(nest), nest.kept_size, nest.extents[-1]
+        return cls(*sizes, nest.reduced, nest.parts, part_stride)
+
+
+def divide(work: Work, costs: Costs) -> Tasks:
+    operations, kept_size, columns, reduced, parts, part_stride = work
+    wanted = ceil_divide(costs.task_count(operations // costs.operations_per_cycle), parts)
+    rows = kept_size // (1 if reduced[-1] else columns)
+    column_tasks = 1 if reduced[-1] else ceil_divide(wanted, rows)
+    if any(reduced) and not reduced[-1]:
         # Narrower strips than a few cache lines would defeat the prefetcher.
         column_tasks = max(min(column_tasks, columns // 64), ceil_divide(columns, _MOST_COLUMNS))
-    step = 2 * lanes  # At least a cache line, so that no two tasks write to one.
+    step = 2 * costs.lanes  # At least a cache line, so that no two tasks write to one.
     columns_each = ceil_divide(ceil_divide(columns, column_tasks), step) * step
     column_tasks = ceil_divide(columns, columns_each)
     rows_each = ceil_divide(rows, ceil_divide(wanted, column_tasks))
-    return Tasks(rows, rows_each, columns_each, column_tasks, nest.parts, nest.kept_size)
+    return Tasks(rows, rows_each, columns_each, column_tasks, parts, part_stride)
 
 
 def epilogue_source(form: Form, instructions: InstructionSet) -> str:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from gingham.plugin import DType, Node, Shape, Spec, dtypes, nodes, ops
 from gingham.plugin.compiler import COMBINERS, CompositeKernel, Dense, Scattering, source_and_layout
+from gingham.plugin.extents import example_of
 from gingham.plugin.nodes import accumulator, identity
 from gingham_llvm_cpu.body import load, store
 from gingham_llvm_cpu.costs import Costs
@@ -52,9 +53,8 @@ def lower(node: Node, costs: Costs) -> Node | None:
     if op.kind == "replace" or op.axis or not node.size or node.dtype != accumulator(node.dtype):
         return None
     (rows, *_), count = node.shape, indices.size
-    parts = min(
-        costs.task_count(updates.size), 2 * costs.threads, count // (costs.scatter_ratio * rows)
-    )
+    repeats = example_of(count) // (costs.scatter_ratio * example_of(rows))
+    parts = min(costs.task_count(example_of(updates.size)), 2 * costs.threads, repeats)
     if parts < 2:
         return None
     shapes = (indices, (count,)), (updates, (count, node.size // rows))

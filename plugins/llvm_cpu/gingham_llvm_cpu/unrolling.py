@@ -6,6 +6,7 @@ import functools
 from dataclasses import replace
 
 from gingham.plugin.compiler import COMBINERS, Affine, Instruction, Nest
+from gingham.plugin.extents import example_of, is_open
 from gingham_llvm_cpu.costs import Costs
 from gingham_llvm_cpu.ir import ceil_divide
 
@@ -13,9 +14,12 @@ from gingham_llvm_cpu.ir import ceil_divide
 def with_long_vectors(nest: Nest, costs: Costs) -> Nest:
     """Return the nest with its last axis unrolled, if that is faster. It then has its own code."""
     *outer, columns = nest.extents
-    if not outer or outer[-1] < 2 * costs.lanes or columns > costs.shortest_vector:
+    if not outer or is_open([columns]) or columns > costs.shortest_vector:
         return nest
-    if nest.size < costs.fewest_unrolled or columns * len(nest.code) > 2 * costs.most_instructions:
+    is_small = (
+        example_of(outer[-1]) < 2 * costs.lanes or example_of(nest.size) < costs.fewest_unrolled
+    )
+    if is_small or columns * len(nest.code) > 2 * costs.most_instructions:
         return nest
     unrolled = _unrolled(nest)
     return unrolled if _across_rows(unrolled, costs) < _along_a_row(nest, costs) else nest

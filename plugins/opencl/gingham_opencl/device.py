@@ -62,7 +62,6 @@ class OpenCLDevice(GpuDevice):
             if not plainer:
                 raise
             self.traits, self.renderer = plainer
-            roles.notes.clear()  # They hold plans that were made for the bolder traits.
             try:
                 executable = self.compile(graph, roles)
             except BaseException:

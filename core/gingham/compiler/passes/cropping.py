@@ -8,29 +8,15 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
-from typing import NamedTuple
 
 from gingham.core import ops
+from gingham.core.extents import Span, example_of
 from gingham.core.ops import Fusion, Graph, Node, views
 from gingham.core.ops.composites.attention import Operands
 from gingham.core.ops.node import Result, on_behalf_of
 from gingham.library.activations import LogSoftmax
 
-
-class _Span(NamedTuple):
-    """No `range`, which would pin the compiler's symbols."""
-
-    start: int
-    length: int
-    step: int
-
-    def part(self, inner: _Span | None) -> _Span:
-        if inner is None:
-            return self
-        return _Span(self.start + inner.start * self.step, inner.length, inner.step * self.step)
-
-
-_Part = dict[int, _Span]
+_Part = dict[int, Span]
 """Some of a node's elements. An axis that is not named is whole."""
 
 
@@ -68,9 +54,10 @@ def _plan(node: Node, wanted: _Part) -> tuple[_Part, list[_Part]] | None:
     op = node.op
     if isinstance(op, ops.Slice):
         (x,) = node.inputs
-        spans = enumerate(map(_Span, op.starts, op.shape, op.steps))
+        spans = enumerate(map(Span, op.starts, op.shape, op.steps))
         read = {axis: span.part(wanted.get(axis)) for axis, span in spans}
-        if min(op.steps, default=0) < 1 or not 0 < 2 * math.prod(_shape(x, read)) <= x.size:
+        kept = example_of(math.prod(_shape(x, read)))
+        if min(op.steps, default=0) < 1 or not 0 < 2 * kept <= example_of(x.size):
             return None  # It takes a half or less to repay new kernels.
         return wanted, [{axis: s for axis, s in read.items() if s.length != x.shape[axis]}]
     if isinstance(op, ops.Conv) and node.size and max(op.spread) == 1:
@@ -95,7 +82,7 @@ def _convolution_plan(node: Node, wanted: _Part) -> tuple[_Part, list[_Part]]:
     own = {axis: span for axis, span in wanted.items() if 0 < axis < node.rank - 1}
     if _is_pointwise(node):
         strides = [(axis, n) for axis, n in enumerate(node.op.strides, 1) if n > 1 or axis in own]
-        return own, [{a: _Span(0, node.shape[a], n).part(own.get(a)) for a, n in strides}, {}]
+        return own, [{a: Span(0, node.shape[a], n).part(own.get(a)) for a, n in strides}, {}]
     # Every few positions, all along an axis, are those of a longer stride.
     return {a: s for a, s in own.items() if s == (0, -(-node.shape[a] // s.step), s.step)}, [{}, {}]
 

@@ -17,6 +17,7 @@ from gingham.compiler.kernels import Instruction, Nest
 from gingham.compiler.lowered import Anchor, Assemble, Copy, Overwrite
 from gingham.compiler.passes.statements import Code, Statement
 from gingham.compiler.target import Target
+from gingham.core.extents import example_of
 from gingham.core.ops import Node
 from gingham.support.lru import cached_property
 
@@ -184,7 +185,7 @@ class Fuser:
                 self._take(group, statement, join.space, join.after_fold or any(statement.reduced))
                 break
         else:
-            early = statement.size <= _SMALL and (needs or statement.size == 1 or reads)
+            early = example_of(statement.size) <= _SMALL and (needs or statement.size == 1 or reads)
             position = max((g.order[0] for g in needs), default=-1) if early else len(self.groups)
             group = self._open((position, len(self.groups)), None)
             group.refusal = refusals[0] if needs else ""
@@ -221,9 +222,10 @@ class Fuser:
         found = [max(needs, key=lambda group: group.order)] if needs else []
         if isinstance(statement.target.op, Copy) and statement.is_copy:
             return found  # Left alone, the copy may not be needed at all.
+        size = example_of(statement.size)
         gathered = {load.detail for load in statement.loads if load.arguments}
         for value in reads:
-            if (value in gathered or value.size * 2 > statement.size) and statement.size > 1:
+            if (value in gathered or example_of(value.size) * 2 > size) and size > 1:
                 found += self.readers[value][: -_SIBLINGS_TRIED - 1 : -1]
         if statement.size == 1 and self._scalars:
             found.append(self._scalars)
@@ -266,13 +268,15 @@ class Fuser:
             return "the kernel would be too long"
         splits_last_axis = space.extents[-1:] != group.space.extents[-1:]
         only_shares_a_read = group not in join.needs
-        if only_shares_a_read and splits_last_axis and space.extents[-1] < costs.shortest_vector:
+        is_short = splits_last_axis and example_of(space.extents[-1]) < costs.shortest_vector
+        if only_shares_a_read and is_short:
             return "its vectors would be short"
         if join.walks_again:
             size, rows = math.prod(space.extents), math.prod(space.kept)
-            if size // rows > costs.longest_row:
+            is_one_open_row = not space.kept and is_open([size])  # It would soon be too long.
+            if is_one_open_row or size // rows > costs.longest_row:
                 return "a row would not stay in cache"
-            if rows < costs.fewest_rows and size > costs.longest_row:
+            if example_of(rows) < costs.fewest_rows and example_of(size) > costs.longest_row:
                 return "too few rows to run in parallel"
         return None
 

@@ -6,8 +6,10 @@ from collections.abc import Iterable
 
 from gingham.compiler.lowered import Anchor, Assemble, Copy, Shifted, Strided
 from gingham.core import dtypes, ops
+from gingham.core.extents import example_of, is_open
 from gingham.core.ops import Fusion, Graph, Node
 from gingham.core.ops.callback import Callback
+from gingham.core.ops.filling import Filler
 
 
 class Invariance:
@@ -19,16 +21,18 @@ class Invariance:
         self._constant: set[Node] = set()
 
     def note(self, node: Node) -> None:
+        if not all(map(self.holds_for, node.inputs)) or (not self._in_loop and _is_open(node)):
+            return  # All sizes share what a step is rid of.
         # A loop is rid of host ops too, and of tables made from constants. A step is not: it would
         # hold them for good.
         is_costly = node.op.fusion is Fusion.HOST or isinstance(
             node.op, Anchor | Assemble | ops.Reduce
         )
-        if self._in_loop and is_costly and all(map(self.holds_for, node.inputs)):
+        if self._in_loop and is_costly:
             self._invariant.add(node)
         elif self._constant.issuperset(node.inputs) and not isinstance(node.op, Callback):
             self._constant.add(node)
-        elif _is_worth_keeping(node) and all(map(self.holds_for, node.inputs)):
+        elif _is_worth_keeping(node):
             self._invariant.add(node)
 
     def holds_for(self, node: Node) -> bool:
@@ -38,18 +42,22 @@ class Invariance:
         return node in self._invariant
 
 
+def _is_open(node: Node) -> bool:
+    return is_open([node.size]) or Filler(node.op).is_open
+
+
 def _is_worth_keeping(node: Node) -> bool:
     """Whether to hold the result for good: not if it undoes quantization, or repeats its input."""
     if isinstance(node.op, Copy) or node.op.fusion is Fusion.HOST:
         return False
     if isinstance(node.op, Shifted):
-        return node.size <= node.inputs[0].size
+        return example_of(node.size) <= example_of(node.inputs[0].size)
     if node.op.fusion is Fusion.ELEMENTWISE and any(map(_is_codes, node.inputs)):
         return False
     if isinstance(node.op, ops.Cast):
         return dtypes.itemsize(node.dtype) <= 2 * dtypes.itemsize(node.inputs[0].dtype)
     if node.op.fusion is Fusion.ELEMENTWISE:
-        return node.size <= max(_stored_size(source) for source in node.inputs)
+        return example_of(node.size) <= max(_stored_size(source) for source in node.inputs)
     return True
 
 
@@ -58,7 +66,8 @@ def _is_codes(node: Node) -> bool:
 
 
 def _stored_size(node: Node) -> int:
-    return min(node.size, node.inputs[0].size) if isinstance(node.op, Strided) else node.size
+    sources = node.inputs if isinstance(node.op, Strided) else ()
+    return min(example_of(each.size) for each in (node, *sources))
 
 
 def hoist(graph: Graph, invariant: list[Node], in_loop: bool = False) -> tuple[Graph, list[Node]]:

@@ -8,6 +8,7 @@ and backward.
 from __future__ import annotations
 
 from gingham.core import ops
+from gingham.core.extents import example_of
 from gingham.core.ops import Fusion, Graph, Node
 from gingham.core.ops.control import invariant_nodes
 from gingham.core.ops.graph import ancestors, substitute
@@ -31,7 +32,7 @@ class _AllSteps:
         return node in self._fixed or isinstance(node.op, ops.Constant)
 
     def can_make(self, node: Node, known: dict[Node, Node] | set[Node]) -> bool:
-        is_product = isinstance(node.op, ops.Dot) and node.size <= _LARGEST_BATCHED
+        is_product = isinstance(node.op, ops.Dot) and example_of(node.size) <= _LARGEST_BATCHED
         return (
             (is_product or node.op.fusion is Fusion.ELEMENTWISE)
             and any(source in known for source in node.inputs)

@@ -36,12 +36,13 @@ from gingham.compiler.passes.stacks import joined_view
 from gingham.compiler.target import Target
 from gingham.core import dtypes, ops
 from gingham.core.devices import handwritten
+from gingham.core.extents import deferred, example_of
 from gingham.core.ops import Fusion, Graph, Node, views
 from gingham.core.ops.elementwise import cast, clamp, select
 from gingham.core.ops.graph import ancestors
 from gingham.core.ops.indexing import clamp_index, last_alike, window_offset
 from gingham.core.ops.inlined import Inlined
-from gingham.core.ops.node import Result
+from gingham.core.ops.node import Result, Size
 from gingham.core.ops.pruning import prune
 from gingham.core.ops.reductions import accumulator
 from gingham.core.ops.rewrite import rewrite
@@ -108,6 +109,8 @@ class _Lowering:
             return None
         if isinstance(op, ops.Cast) and (bits := float8.lower_cast(inputs[0], op.dtype)):
             return bits
+        if isinstance(op, Size):
+            return Literal(deferred(_bits, op.value, op.dtype), op.dtype)()
         if isinstance(op, Inlined):
             return op.decompose(*inputs)
         if op.fusion is Fusion.ELEMENTWISE and op.name in self._target.functions:
@@ -186,6 +189,10 @@ class _Lowering:
         return loop(*carries, *rest).results()
 
 
+def _bits(value: float, dtype: dtypes.DType) -> bytes:
+    return Size(value, dtype).reference().tobytes()
+
+
 def _pruned(node: Node, parts: Node | list[Node]) -> Node | list[Node]:
     """Rid the loops in a node's decomposition of what they stack for a gradient."""
     inputs, outputs = [*dict.fromkeys(node.inputs)], parts if isinstance(parts, list) else [parts]
@@ -239,7 +246,8 @@ def _lower_scatter(node: Node) -> Node | None:
     extent, take = node.shape[op.axis], ops.Gather(op.axis)
     if _is_sparse_sum(node):
         return _gathered_sums(node)
-    if wide != node.dtype and indices.size * SPARSE <= extent:  # Widen only the rows that change.
+    if wide != node.dtype and example_of(extent - indices.size * SPARSE) >= 0:
+        # Widen only the rows that change.
         rows = views.reshape(indices, [indices.size])
         groups = select(clamp_index(rows, extent - 1).equals(rows), last_alike(rows, extent), -1)
         old = take(target, rows)
@@ -253,7 +261,8 @@ def _is_sparse_sum(scatter: Node) -> bool:
     target, indices, _ = scatter.inputs
     fill, rows = uniform(target), target.shape[0]
     is_sum = scatter.op == ops.Scatter("sum") and fill is not None and not any(fill.op.bits)
-    return is_sum and 4 * (indices.size + 1) <= rows and target.size >= rows * _SHORTEST_ROW
+    are_few = 4 * (example_of(indices.size) + 1) <= example_of(rows)
+    return is_sum and are_few and example_of(target.size // rows) >= _SHORTEST_ROW
 
 
 def _gathered_sums(scatter: Node) -> Node:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from typing import NamedTuple
 
@@ -18,7 +19,8 @@ from gingham.compiler.lowered import (
 )
 from gingham.compiler.passes.in_place import late_reads
 from gingham.core import ops
-from gingham.core.dtypes import HALVES
+from gingham.core.dtypes import HALVES, itemsize
+from gingham.core.extents import example_of, is_open
 from gingham.core.ops import Fusion, Graph, Node
 from gingham.core.ops.graph import ancestors
 
@@ -44,7 +46,9 @@ class _Expression(NamedTuple):
 def is_unrolled(node: Node) -> bool:
     """Whether a reduction is over a small window, and so can be part of any expression."""
     (x,) = node.inputs
-    terms = x.size // node.size
+    terms = math.prod([x.shape[axis] for axis in node.op.axes])
+    if is_open([terms]):
+        return False
     last = max(axis for axis, extent in enumerate(x.shape) if extent > 1)
     return terms <= (4 if last in node.op.axes else MOST_UNROLLED)
 
@@ -67,12 +71,18 @@ def memory_inputs(node: Node, calls: set[Node]) -> tuple[Node, ...]:
     return node.inputs
 
 
+def _size(node: Node) -> int:
+    return example_of(node.size)
+
+
 def _repeats(node: Node, source: Node) -> bool:
     """Whether `node` uses each element of `source` several times."""
     if isinstance(node.op, Strided):
         axes = zip(node.shape, node.op.layout.strides, strict=True)
-        return node.size > source.size or any(n > 1 and not stride for n, stride in axes)
-    return node.op.fusion is Fusion.ELEMENTWISE and node.size > source.size
+        return _size(node) > _size(source) or any(
+            example_of(n) > 1 and not example_of(stride) for n, stride in axes
+        )
+    return node.op.fusion is Fusion.ELEMENTWISE and _size(node) > _size(source)
 
 
 def choose_materialized(
@@ -90,7 +100,9 @@ def choose_materialized(
         for source in node.inputs:
             through = isinstance(node.op, Strided) and node not in materialized
             if _repeats(node, source) or (through and node in repeats):
-                times = max(node.size // source.size, 1) * (repeats.get(node, 1) if through else 1)
+                times = max(_size(node) // _size(source), 1) * (
+                    repeats.get(node, 1) if through else 1
+                )
                 repeats[source] = max(repeats[source], times)
             if through:
                 users[source] += users[node] - 1
@@ -101,15 +113,16 @@ def choose_materialized(
             continue
         expression = _expression(node, expressions, costs)
         is_free = isinstance(node.op, Strided) or not node.inputs
-        read_bytes = sum(min(each.size, node.size) * _width(each) for each in expression.reads)
+        read_bytes = sum(min(_size(each), _size(node)) * _width(each) for each in expression.reads)
         cheap = expression.cost <= costs.load_cost
-        expands = node.size > max(_CACHED_ELEMENTS, _EXPANSION * expression.widest)
+        cached = 0 if is_open([node.size]) else _CACHED_ELEMENTS
+        expands = _size(node) > max(cached, _EXPANSION * expression.widest)
         too_large = expression.nodes > _MOST_NODES
         if too_large and expands:  # Count what it uses twice only once, though that takes longer.
             parts = ancestors([node], materialized.__contains__)
             too_large = sum(each.op.fusion is Fusion.ELEMENTWISE for each in parts) > _MOST_NODES
         repeated = repeats[node] >= _WORTHWHILE_REPEATS if expands else node in repeats
-        recomputes_well = expands or (cheap and read_bytes < 2 * node.size * _width(node))
+        recomputes_well = expands or (cheap and read_bytes < 2 * _size(node) * _width(node))
         if (
             too_large
             or _narrows_a_product(node)
@@ -146,17 +159,17 @@ def _widens_a_half(node: Node) -> bool:
 
 def _width(node: Node) -> int:
     """Bytes for each element. Narrow values count as 4: their passes over memory cost as much."""
-    return max(4, node.spec.nbytes // node.size)
+    return max(4, itemsize(node.dtype) if node.dtype else 0)
 
 
 def _expression(node: Node, known: dict[Node, _Expression], costs: CostModel) -> _Expression:
     sources = dict.fromkeys(node.inputs)
-    parts = [known.get(x) or _Expression(frozenset([x]), 0, 1, x.size) for x in sources]
+    parts = [known.get(x) or _Expression(frozenset([x]), 0, 1, _size(x)) for x in sources]
     own = costs.of_op(node.op.name) if node.inputs and not isinstance(node.op, Strided) else 0
-    terms = node.inputs[0].size // node.size if isinstance(node.op, ops.Reduce) else 1
+    terms = _size(node.inputs[0]) // _size(node) if isinstance(node.op, ops.Reduce) else 1
     cost = terms * (own + sum(part.cost for part in parts))
     if terms > 1:
         cost += costs.load_cost  # It reads more than it gives.
     nodes = 1 + terms * sum(part.nodes for part in parts) // min(terms, 2)
-    widest = max([part.widest for part in parts], default=node.size)
+    widest = max([part.widest for part in parts], default=_size(node))
     return _Expression(frozenset().union(*[part.reads for part in parts]), cost, nodes, widest)

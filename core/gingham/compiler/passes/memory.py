@@ -5,9 +5,10 @@ from __future__ import annotations
 import bisect
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from gingham.compiler.program import Block, Branch, Loop, Place, Step, relocated
+from gingham.core.extents import always, deferred, example_of, is_open, larger
 
 
 def _uses(steps: Sequence[Step]) -> Iterator[tuple[Place, ...]]:
@@ -78,20 +79,58 @@ def _choose(arenas: list[_Arena], size: int, most_bytes: float) -> int:
     return len(arenas) - 1
 
 
+def _highest(ends: Iterable[int]) -> int:
+    kept: list[int] = []
+    for end in sorted(dict.fromkeys(ends), key=example_of, reverse=True):
+        if not any(always(other, end) for other in kept):
+            kept.append(end)
+    return deferred(max, *kept) if len(kept) > 1 else sum(kept)
+
+
+def _stacked(
+    moments: list[list[Block]],
+    ends: Mapping[int, list[Block]],
+    sizes: dict[Block, int],
+    homes: dict[Block, tuple[int, int]],
+) -> tuple[dict[Block, tuple[int, int]], list[int]]:
+    """For open sizes, keep the example's order: each block starts where those beneath it end."""
+    beneath: dict[Block, list[Block]] = {}
+    in_use: list[Block] = []
+    for moment, blocks in enumerate(moments):
+        for block in dict.fromkeys(each for each in blocks if each not in beneath):
+            at = bisect.bisect(in_use, homes[block], key=homes.__getitem__)
+            beneath[block] = in_use[max(at - 1, 0) : at]
+            for above in in_use[at : at + 1]:
+                beneath[above].append(block)
+            in_use.insert(at, block)
+        in_use = [block for block in in_use if block not in ends[moment]]
+    placed: dict[Block, tuple[int, int]] = {}
+    tops: defaultdict[int, dict[Block, int]] = defaultdict(dict)
+    for block in sorted(homes, key=homes.__getitem__):
+        own = tops[number := homes[block][0]]
+        placed[block] = number, _highest([own[each] for each in beneath[block] if each in own])
+        own[block] = placed[block][1] + sizes[block]
+    return placed, [_highest(own.values()) for own in tops.values()]
+
+
 def allocate(
     steps: Sequence[Step], first_arena: int, alignment: int, most_bytes: float = math.inf
 ) -> tuple[tuple[Step, ...], tuple[int, ...]]:
     """Place each block in a buffer numbered from `first_arena`, and also return their sizes.
 
-    No arena is larger than `most_bytes`, unless one block is.
+    No arena is larger than `most_bytes`, unless one block is, or sizes are open.
     """
     moments = [[p.buffer for p in places if isinstance(p.buffer, Block)] for places in _uses(steps)]
     ends: defaultdict[int, list[Block]] = defaultdict(list)
     for block, moment in {b: i for i, blocks in enumerate(moments) for b in blocks}.items():
         ends[moment].append(block)
 
+    sizes = {
+        b: larger(1, -(-b.size // alignment)) * alignment for each in ends.values() for b in each
+    }
+
     def padded(block: Block) -> int:
-        return max(1, -(-block.size // alignment)) * alignment
+        return example_of(sizes[block])
 
     arenas = [_Arena()]
     homes: dict[Block, tuple[int, int]] = {}
@@ -104,10 +143,14 @@ def allocate(
             number, offset = homes[block]
             arenas[number].give_back(offset, offset + padded(block))
 
+    totals = [arena.size for arena in arenas]
+    if is_open(sizes.values()):
+        homes, totals = _stacked(moments, ends, sizes, homes)
+
     def move(place: Place) -> Place:
         if not isinstance(place.buffer, Block):
             return place
         number, offset = homes[place.buffer]
         return Place(first_arena + number, offset + place.offset, place.steps)
 
-    return relocated(steps, move), tuple([arena.size for arena in arenas])
+    return relocated(steps, move), tuple(totals)

@@ -8,17 +8,19 @@ from dataclasses import replace
 from functools import partial
 
 from gingham.compiler.affine import coalesce
+from gingham.compiler.costs import decided
 from gingham.compiler.lowered import Axis, Contract, source_and_layout, strided
 from gingham.compiler.passes.prologues import with_prologue
-from gingham.compiler.reuse import decided
 from gingham.compiler.target import Target
 from gingham.core import dtypes, ops
+from gingham.core.extents import example_of, is_open
 from gingham.core.ops import Node, views
 from gingham.core.ops.composites.quantized import BYTES
 from gingham.core.ops.elementwise import cast
 from gingham.core.ops.reductions import accumulator
 
 _SMALLEST_TILE = 16  # Fewer results than this in each matrix would leave a register tile idle.
+_THINNEST = 64  # Terms in a part of an open sum. No unit takes more in one step.
 
 
 class _Operand:
@@ -49,14 +51,15 @@ def lower_dot(node: Node, target: Target, is_invariant: Callable[[Node], bool]) 
     out = [label for label in dot.out if extents[label] > 1]
     if rows and out[-1] == rows[-1]:
         left, right, rows, columns = right, left, columns, rows
-    larger = max(left, right, key=lambda operand: operand.source.size)
-    depth.sort(key=lambda label: -abs(larger.stride(label)))
+    larger = max(left, right, key=lambda operand: example_of(operand.source.size))
+    depth.sort(key=lambda label: -abs(example_of(larger.stride(label))))
 
     height, width = (math.prod(map(extents.__getitem__, group)) for group in (rows, columns))
     is_depthwise = bool(batch) and abs(left.stride(batch[-1])) == 1
     fewest = target.costs.shortest_vector // 2 if is_depthwise else target.costs.fewest_columns
-    channelwise = bool(batch) and out[: len(batch)] != batch and width < fewest
-    tiled = min(height, width) > 1 and height * width >= _SMALLEST_TILE and not channelwise
+    channelwise = bool(batch) and out[: len(batch)] != batch and example_of(width) < fewest
+    fills_a_tile = example_of(height * width) >= _SMALLEST_TILE
+    tiled = rows and columns and fills_a_tile and not channelwise
     widens = left.node.dtype != node.dtype
     if not (tiled and depth and (widens or dtypes.is_float(node.dtype))):
         along_depth = not out or (depth and abs(larger.stride(depth[-1])) == 1)
@@ -74,7 +77,9 @@ def lower_dot(node: Node, target: Target, is_invariant: Callable[[Node], bool]) 
     fused = not is_invariant(right.source) and with_prologue(product, right.source, target)
     product, rights = fused or (product, [right.source])
     split_k = partial(target.split_k, dtype=left.node.dtype)
-    product = replace(product, parts=decided(split_k, product, math.prod(product.sizes)))
+    parts = decided(split_k, product, math.prod(product.sizes))
+    is_too_thin = parts > 1 and is_open(product.sizes[3:]) and product.sizes[3] < _THINNEST * parts
+    product = replace(product, parts=1 if is_too_thin else parts)
     result = product(left.source, *rights)
     result = cast(ops.Reduce("sum", (0,))(result) if product.parts > 1 else result, node.dtype)
     order = batch + rows + columns

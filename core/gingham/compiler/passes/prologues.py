@@ -13,6 +13,7 @@ from gingham.compiler.lowered import Contract, unreshaped
 from gingham.compiler.passes.materialization import is_inlinable, memory_inputs
 from gingham.compiler.passes.statements import StatementWriter
 from gingham.compiler.target import Target
+from gingham.core.extents import example_of
 from gingham.core.ops import Node
 from gingham.core.ops.graph import ancestors
 
@@ -23,7 +24,7 @@ def with_prologue(
     product: Contract, right: Node, target: Target
 ) -> tuple[Contract, list[Node]] | None:
     """Return the contraction with a prologue, and its inputs after the left, if that pays."""
-    if not is_inlinable(right) or product.sizes[1] > target.costs.prologue_rows:
+    if not is_inlinable(right) or example_of(product.sizes[1]) > target.costs.prologue_rows:
         return None
     nodes = ancestors([right], lambda node: not is_inlinable(node))
     if len(nodes) > _MOST_NODES:

@@ -8,6 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
+from gingham.compiler.costs import decided
 from gingham.compiler.kernels import Anchored, Kernel, Nest, Scattering, carried_as
 from gingham.compiler.lowered import Anchor, Claimed, Copy, Dense, Overwrite, unreshaped
 from gingham.compiler.passes.fusion import Fuser, Group
@@ -17,12 +18,11 @@ from gingham.compiler.passes.materialization import choose_materialized, memory_
 from gingham.compiler.passes.split_reduction import split_reduction
 from gingham.compiler.passes.statements import Statement, StatementWriter, copy_nest
 from gingham.compiler.program import Block, Branch, Call, Launch, Loop, Place, Step
-from gingham.compiler.reuse import decided
 from gingham.compiler.target import Target
 from gingham.core import ops
 from gingham.core.ops import Graph, Node
 from gingham.core.ops.control import HigherOrder
-from gingham.core.ops.node import Parameter, Result, on_behalf_of
+from gingham.core.ops.node import Parameter, Result, on_behalf_of, parameter
 
 
 def schedule(
@@ -255,7 +255,12 @@ class _Scheduler:
         results = tuple(map(self._place, self._results[node]))
         op, target = node.op, self._target
         if node in self._calls:
-            return [Call(node, inputs + results)]
+            return [
+                Call(
+                    node.with_inputs(tuple([parameter(x.spec) for x in node.inputs])),
+                    inputs + results,
+                )
+            ]
         if isinstance(op, Claimed):
             return [Launch(op.kernel, inputs + results, (node,))]
         if isinstance(op, ops.Scatter):
@@ -293,9 +298,7 @@ class _Scheduler:
             dtypes = tuple([source.dtype for source in group.node.inputs])
             return [Launch(Anchored(group.node.op, dtypes, epilogue), places, nodes)]
         parts = (
-            decided(self._target.reduction_parts, nest, nest.size, may_vary=True)
-            if len(nest.phases) == 1
-            else 1
+            decided(self._target.reduction_parts, nest, nest.size) if len(nest.phases) == 1 else 1
         )
         launches: list[Step] = []
         for stage in split_reduction(nest, parts) if parts > 1 else [nest]:

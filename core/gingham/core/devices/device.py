@@ -11,6 +11,7 @@ import numpy as np
 
 from gingham.core import dtypes
 from gingham.core.dtypes import DType
+from gingham.core.extents import Sizes
 from gingham.core.ops import Graph, Node, Op, Spec
 from gingham.core.ops.composites.base import decomposed
 from gingham.errors import DeviceError, UnsupportedOpError
@@ -62,6 +63,7 @@ class Roles:
     fixed: int = 0
     updated: int = 0
     notes: Notes = field(default_factory=Notes, compare=False, repr=False)
+    is_open: bool = False  # Whether the graph has open extents.
 
     def split(self, inputs: Sequence[Item]) -> tuple[list[Item], list[Item], list[Item]]:
         last = len(inputs) - self.updated
@@ -96,6 +98,16 @@ class Executable(ABC):
         are unchanged. It may return before the work is done, if later calls wait their turn.
         """
 
+    def at(self, sizes: Sizes) -> Executable:
+        """If the graph had open extents, return what runs it at these sizes after `prepare`."""
+        return self
+
+    def binder(
+        self, prepared: Sequence[Buffer], updated: Sequence[Buffer]
+    ) -> Callable[[Executable], Run]:
+        """Return the function that binds what `at` gives. It may do the work for all sizes once."""
+        return lambda sized: sized.bind(prepared, updated)
+
     @property
     def prepared_bytes(self) -> int:
         """The size of the new buffers that `prepare` returns."""
@@ -127,6 +139,9 @@ class Device(ABC):
 
     takes_composites = False
     """Whether `compile` is given composite ops. If not, it gets their decompositions."""
+
+    takes_open_extents = False
+    """Whether `compile` is given graphs that stand for many shapes. If not, it gets each shape."""
 
     is_tunable = False
     """Whether it has a GPU's cost model, which `gingham setup` and `gingham tune` can measure."""

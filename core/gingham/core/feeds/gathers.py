@@ -6,11 +6,10 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 
-import numpy as np
-
 from gingham.core import ops
-from gingham.core.feeds.values import IdRange
+from gingham.core.feeds.values import IdRange, Positions
 from gingham.core.ops import Node
+from gingham.core.ops.filling import Filler
 from gingham.core.ops.graph import ancestors
 
 _VIEWS = (ops.Reshape, ops.Transpose, ops.Broadcast, ops.Slice)
@@ -87,7 +86,8 @@ def id_ranges(
     for lookup in sorted(lookups, key=lambda lookup: not lookup.is_class):
         if (origin := origins.get(lookup.indices)) is None:
             continue
-        used = _positions_used(inputs[origin.input].shape, origin.views)
+        positions = _positions_used(inputs[origin.input].shape, origin.views)
+        used = None if positions is None else Filler(positions).example().flags
         if used is not None and (used != used[:1]).any():
             continue  # It depends on the row's place in its batch.
         lowest = -lookup.count if origin.wraps and not lookup.is_class else 0
@@ -98,7 +98,7 @@ def id_ranges(
                 meaning="a class label" if lookup.is_class else "an id",
                 lowest=None if origin.input in sign_tests.values() else lowest,
                 ignored=tuple(singled_out[origin.input]),
-                positions=None if used is None else used[:1],
+                positions=positions,
                 may_be_bins=not lookup.is_class,
             )
     return [(key[0], ids) for key, ids in ranges.items()]
@@ -156,14 +156,7 @@ def _compared_constant(node: Node) -> float | None:
     return None
 
 
-def _positions_used(shape: tuple[int, ...], views: tuple[ops.Op, ...]) -> np.ndarray | None:
+def _positions_used(shape: tuple[int, ...], views: tuple[ops.Op, ...]) -> Positions | None:
     """Return which elements of an input survive the views, or None if all do."""
     slices = [number for number, view in enumerate(views) if isinstance(view, ops.Slice)]
-    if not slices:
-        return None
-    used = np.zeros(shape, bool)
-    positions = np.arange(used.size).reshape(shape)
-    for view in views[: slices[-1] + 1]:
-        positions = view.reference(positions)
-    used.flat[positions.ravel()] = True
-    return np.atleast_1d(used)
+    return Positions(shape, views[: slices[-1] + 1]) if slices else None

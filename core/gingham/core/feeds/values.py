@@ -20,12 +20,31 @@ from gingham.core.feeds.faults import (
     first_index,
     quote,
 )
+from gingham.core.ops import Op, Shape
+from gingham.support.lru import cached_property
 
 # A block's temporaries stay in the cache, and a memory map is never read into memory whole.
 _BLOCK_ELEMENTS = 2**17
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
+class Positions:
+    """The elements of an input that some views keep."""
+
+    shape: Shape
+    views: tuple[Op, ...]
+
+    @cached_property
+    def flags(self) -> np.ndarray:
+        used = np.zeros(self.shape, bool)
+        positions = np.arange(used.size).reshape(self.shape)
+        for view in self.views:
+            positions = view.reference(positions)
+        used.flat[positions.ravel()] = True
+        return np.atleast_1d(used)
+
+
+@dataclass(frozen=True)
 class IdRange:
     """The whole numbers that pick a row of a table, or a class."""
 
@@ -35,10 +54,15 @@ class IdRange:
     lowest: int | None = 0
     ignored: tuple[float, ...] = ()
     """Further values that are allowed, such as a loss's `ignore_class`."""
-    positions: np.ndarray | None = None
-    """Flags, shaped as a batch of one row, for the elements that are ids. None means all."""
+    positions: Positions | None = None
+    """The elements that are ids, which are the same in each row. None means all."""
     may_be_bins: bool = False
     """Whether a continuous quantity may be given, to be rounded down."""
+
+    @property
+    def flags(self) -> np.ndarray | bool:
+        """`positions`, shaped as a batch of one row."""
+        return True if self.positions is None else self.positions.flags[:1]
 
 
 def find(array: np.ndarray, is_faulty: Callable[[np.ndarray], np.ndarray]) -> Index | None:
@@ -88,7 +112,7 @@ def require_ids(array: np.ndarray, ids: IdRange, source: Source) -> None:
         lowest = -(2**63) if ids.lowest is None else ids.lowest
         flags = _outside(block if exact else np.floor(block), lowest, last, exact=True)
         if ids.positions is not None:
-            flags &= ids.positions
+            flags &= ids.flags
         return flags & ~np.isin(block, ids.ignored) if flags.any() else flags
 
     if (index := find(array, is_faulty)) is not None:
@@ -107,7 +131,7 @@ def require_ids(array: np.ndarray, ids: IdRange, source: Source) -> None:
 
 
 def _fractions(block: np.ndarray, ids: IdRange) -> np.ndarray:
-    return (block != np.trunc(block)) & (True if ids.positions is None else ids.positions)
+    return (block != np.trunc(block)) & ids.flags
 
 
 def _are_measurements(array: np.ndarray, ids: IdRange) -> bool:
@@ -119,7 +143,7 @@ def _are_measurements(array: np.ndarray, ids: IdRange) -> bool:
     if not ids.may_be_bins or array.dtype.kind != "f" or not array.ndim or not array.size:
         return False
     block = array[: max(1, _BLOCK_ELEMENTS * len(array) // array.size)]
-    used = np.broadcast_to(True if ids.positions is None else ids.positions, block.shape)
+    used = np.broadcast_to(ids.flags, block.shape)
     fractions = block[_fractions(block, ids)]
     return fractions.size > max(1, used.sum() / 2) and (fractions >= 2).any()
 

@@ -24,7 +24,7 @@ Gradients = tuple[Node | None, ...]
 def broadcast_shapes(name: str, *shapes: Shape) -> Shape:
     result = shapes[0]
     for shape in shapes[1:]:
-        if shape == result or not shape:
+        if not shape or (len(shape) == len(result) and shape == result):
             continue
         rank = max(len(result), len(shape))
         padded = [(1,) * (rank - len(each)) + each for each in (result, shape)]
@@ -32,7 +32,7 @@ def broadcast_shapes(name: str, *shapes: Shape) -> Shape:
         if any(left != right and 1 not in (left, right) for left, right in pairs):
             listed = " and ".join(map(str, shapes))
             raise ShapeError(f"{name} cannot broadcast the shapes {listed} together.")
-        result = tuple([b if a == 1 else a if b == 1 else max(a, b) for a, b in pairs])
+        result = tuple([b if a == 1 else a for a, b in pairs])
     return result
 
 

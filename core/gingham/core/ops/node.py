@@ -15,6 +15,7 @@ import numpy as np
 
 from gingham.core import dtypes
 from gingham.core.dtypes import DType
+from gingham.core.extents import Extent, example_of, is_open
 from gingham.errors import DTypeError, GradientError, LimitError
 
 Shape = tuple[int, ...]
@@ -117,7 +118,7 @@ class Op:
 
     def work(self, result: Node) -> int:
         """Estimate the cost, in units of one elementwise operation on one element."""
-        return max(node.size for node in (result, *result.inputs))
+        return max(example_of(node.size) for node in (result, *result.inputs))
 
     def __call__(self, *inputs: Node) -> Node:
         return Node(self, inputs, self.infer(*inputs))
@@ -181,7 +182,7 @@ class Node:
         if isinstance(spec, list):
             self.shape: Shape = ()
             self.dtype: DType = ""
-            self.size = max((part.size for part in spec), default=0)
+            self.size = max((part.size for part in spec), key=example_of, default=0)
         else:
             self.shape, self.dtype = spec
             self.size = math.prod(self.shape)
@@ -294,9 +295,25 @@ class Constant(Op):
         return np.frombuffer(self.bits, dtypes.numpy_dtype(self.dtype)).reshape(())
 
 
+@dataclass(frozen=True)
+class Size(Op):
+    """A scalar that follows from the sizes of open axes."""
+
+    value: Any
+    dtype: DType
+
+    def infer(self) -> Spec:
+        return Spec((), self.dtype)
+
+    def reference(self) -> np.ndarray:
+        return dtypes.convert(np.asarray(self.value.__class__(self.value)), self.dtype)
+
+
 def constant(value: Any, dtype: DType) -> Node:
-    if hasattr(value, "as_node"):  # The compiler's symbol for an extent.
-        return value.as_node(dtype)
+    if type(value) is Extent and not is_open([value]):
+        value = value.example
+    if type(value) is Extent:
+        return Size(value, dtype)()
     with np.errstate(over="ignore"):
         return Constant(np.asarray(value, dtypes.numpy_dtype(dtype)).tobytes(), dtype)()
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from gingham.core import dtypes
 from gingham.core.dtypes import HALVES, DType
+from gingham.core.extents import REACH, example_of, is_open, larger
 from gingham.core.ops import views
 from gingham.core.ops.control import scan
 from gingham.core.ops.elementwise import COMBINING_UFUNCS, NUMBERS, ORDERED, Gradients, cast, select
@@ -166,6 +167,8 @@ class CumulativeSum(Op):
     def decompose(self, x: Node) -> Node:
         # Each round adds four shifted windows, so it covers four times the last one's reach.
         total, reach, extent = cast(x, accumulator(x.dtype)), 1, x.shape[self.axis]
+        if is_open([extent]):
+            return cast(self._at_any_length(total), x.dtype)
         while reach < extent:
             taps = -(-min(extent, 4 * reach) // reach)
             lead = (taps - 1) * reach
@@ -176,6 +179,17 @@ class CumulativeSum(Op):
             )
             reach *= taps
         return cast(total, x.dtype)
+
+    def _at_any_length(self, total: Node) -> Node:
+        """The same rounds, and spare ones that add only zeros until the axis is far longer."""
+        reach, extent = 1, total.shape[self.axis]
+        starts = views.replaced([0] * total.rank, self.axis, extent)
+        while reach < REACH * example_of(extent) or reach < extent:
+            padded = views.place(total, starts, views.replaced(total.shape, self.axis, 2 * extent))
+            for tap in (1, 2, 3):
+                total += views.narrow(padded, self.axis, larger(extent - tap * reach, 0), extent)
+            reach *= 4
+        return total
 
     def vectorize(self, batch: Batch, result: Node, x: Node) -> Node:
         return replace(self, axis=self.axis + 1)(batch[x])

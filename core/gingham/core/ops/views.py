@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from gingham.core.dtypes import ALL, DType
+from gingham.core.extents import same
 from gingham.core.ops.elementwise import Gradients, broadcast_shapes, select
 from gingham.core.ops.node import (
     REGISTRY,
@@ -62,7 +63,7 @@ class Reshape(View):
     shape: Shape
 
     def infer(self, x: Node) -> Spec:
-        if math.prod(self.shape) != x.size or min(self.shape, default=0) < 0:
+        if math.prod(self.shape) != x.size or any(n < 0 for n in self.shape):
             raise ShapeError(f"A tensor of shape {x.shape} cannot be reshaped to {self.shape}.")
         return Spec(self.shape, x.dtype)
 
@@ -109,7 +110,7 @@ class Broadcast(View):
     shape: Shape
 
     def infer(self, x: Node) -> Spec:
-        negative = min(self.shape, default=0) < 0
+        negative = any(n < 0 for n in self.shape)
         if negative or broadcast_shapes(self.name, x.shape, self.shape) != self.shape:
             raise ShapeError(f"A tensor of shape {x.shape} cannot be broadcast to {self.shape}.")
         return Spec(self.shape, x.dtype)
@@ -233,7 +234,7 @@ class Pad(Op):
     widths: tuple[tuple[int, int], ...]
 
     def infer(self, x: Node, fill: Node) -> Spec:
-        if len(self.widths) != x.rank or fill.rank or any(min(pair) < 0 for pair in self.widths):
+        if len(self.widths) != x.rank or fill.rank or any(a < 0 or b < 0 for a, b in self.widths):
             raise ShapeError(f"A tensor of shape {x.shape} cannot be padded by {self.widths}.")
         return Spec(self._padded(x.shape), self.require_dtype(ALL, x, fill))
 
@@ -268,7 +269,8 @@ class Concatenate(Op):
 
     def infer(self, *parts: Node) -> Spec:
         require_axes(self, parts[0], [self.axis])
-        if len({(part.rank, replaced(part.shape, self.axis)) for part in parts}) > 1:
+        others = [(part.rank, replaced(part.shape, self.axis)) for part in parts]
+        if any(each != others[0] for each in others):
             shapes = ", ".join(str(part.shape) for part in parts)
             raise ShapeError(f"The shapes {shapes} cannot be joined along axis {self.axis}.")
         extent = sum(part.shape[self.axis] for part in parts)
@@ -307,7 +309,7 @@ class Iota(Op):
 
 
 def reshape(x: Node, shape: Sequence[int]) -> Node:
-    return x if x.shape == tuple(shape) else Reshape(tuple(shape))(x)
+    return x if same(x.shape, shape) else Reshape(tuple(shape))(x)
 
 
 def transpose(x: Node, axes: Sequence[int]) -> Node:
@@ -320,7 +322,7 @@ def move_axis(x: Node, source: int, target: int) -> Node:
 
 
 def broadcast(x: Node, shape: Sequence[int]) -> Node:
-    return x if x.shape == tuple(shape) else Broadcast(tuple(shape))(x)
+    return x if same(x.shape, shape) else Broadcast(tuple(shape))(x)
 
 
 def full(shape: Sequence[int], value: float, dtype: DType) -> Node:
@@ -337,14 +339,14 @@ def positions(shape: Shape, axis: int) -> Node:
 
 
 def box(x: Node, starts: Sequence[int], shape: Sequence[int]) -> Node:
-    if x.shape == tuple(shape) and not any(starts):
+    if same(x.shape, shape) and not any(starts):
         return x
     return Slice(tuple(starts), tuple(shape), (1,) * x.rank)(x)
 
 
 def narrow(x: Node, axis: int, start: int, count: int, step: int = 1) -> Node:
     """Slice one axis."""
-    if (start, count, step) == (0, x.shape[axis], 1):
+    if same((start, count, step), (0, x.shape[axis], 1)):
         return x
     starts, steps = replaced([0] * x.rank, axis, start), replaced([1] * x.rank, axis, step)
     return Slice(starts, replaced(x.shape, axis, count), steps)(x)
@@ -366,10 +368,10 @@ def place(x: Node, starts: Sequence[int], shape: Sequence[int], fill: float = 0)
     lows = [max(start, 0) for start in starts]
     highs = [min(s + n, end) for s, n, end in zip(starts, x.shape, shape, strict=True)]
     counts = [high - low for low, high in zip(lows, highs, strict=True)]
-    if min(counts, default=1) <= 0:
+    if any(count <= 0 for count in counts):
         return full(shape, fill, x.dtype)
     kept = box(x, [low - start for low, start in zip(lows, starts, strict=True)], counts)
-    if kept.shape == tuple(shape):
+    if same(kept.shape, shape):
         return kept
     widths = tuple([(low, end - high) for low, high, end in zip(lows, highs, shape, strict=True)])
     return Pad(widths)(kept, constant(fill, x.dtype))

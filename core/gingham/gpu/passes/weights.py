@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from gingham.compiler.costs import decided
 from gingham.compiler.kernels import View
 from gingham.compiler.lowered import Axis, Contract, MatrixProduct, source_and_layout
-from gingham.compiler.reuse import decided
 from gingham.core import ops
 from gingham.core.dtypes import HALVES, DType
 from gingham.core.ops import Node, views

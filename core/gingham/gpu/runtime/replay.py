@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import time
 from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
@@ -9,11 +10,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from gingham.compiler import Target
+from gingham.compiler.planning import allocated
 from gingham.compiler.program import Branch, Call, Launch, Loop, Place, Plan, Program, Step
 from gingham.compiler.report import profiles
-from gingham.core.devices import Buffer, Executable, Run, handwritten
+from gingham.core.devices import Buffer, Executable, Roles, Run, handwritten
 from gingham.core.devices.device import StepProfile
+from gingham.core.extents import Sizes
 from gingham.core.ops import Spec
+from gingham.core.ops.filling import Filler
 from gingham.core.ops.graph import run_reference
 from gingham.gpu.dispatch import to_dispatch
 from gingham.gpu.passes.speculation import Speculative
@@ -168,13 +173,36 @@ class _Replay:
 
 
 class GpuExecutable(Executable):
-    def __init__(self, device: Driver, traits: GpuTraits, plan: Plan, updated: int = 0) -> None:
-        self._device, self.plan = device, plan
-        end = len(plan.main.inputs) - updated
-        fixed = range(end - len(plan.prepare.inputs) - len(plan.prepare.outputs), end)
-        self._bundle = Bundle(plan.main, fixed, traits.allocation_bytes)
-        self._prepare = _Replay(device, traits, plan.prepare) if plan.prepare.outputs else None
-        self._main = _Replay(device, traits, self._bundle.used_by(plan.main))
+    """With open extents, the main program's launches are arranged and written for each size."""
+
+    def __init__(
+        self,
+        device: Driver,
+        traits: GpuTraits,
+        target: Target,
+        programs: tuple[Program, Program],
+        roles: Roles,
+    ) -> None:
+        self._device, self._traits, self._target = device, traits, target
+        before, main = programs
+        end = len(main.inputs) - roles.updated
+        fixed = range(end - len(before.inputs) - len(before.outputs), end)
+        self.plan = Plan(
+            allocated(before, target), main if roles.is_open else allocated(main, target)
+        )
+        self._bundle = Bundle(self.plan.main, fixed, traits.allocation_bytes)
+        self._prepare = _Replay(device, traits, self.plan.prepare) if before.outputs else None
+        self._filled = Filler(main) if roles.is_open else None
+        if not roles.is_open:
+            self._main = _Replay(device, traits, self._bundle.used_by(self.plan.main))
+
+    def at(self, sizes: Sizes) -> Executable:
+        if self._filled is None:
+            return self
+        sized, main = copy.copy(self), allocated(self._filled(sizes), self._target)
+        sized.plan = Plan(self.plan.prepare, main)
+        sized._main = _Replay(self._device, self._traits, self._bundle.used_by(main))
+        return sized
 
     def prepare(self, fixed: Sequence[Buffer]) -> Sequence[Buffer]:
         prepared = self._prepare.run(fixed, Bound({})) if self._prepare else []

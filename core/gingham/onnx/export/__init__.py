@@ -1,7 +1,7 @@
 """Write a function of tensors as an ONNX file, whose open axes stay open.
 
 The function is traced (`tracing`) with a number for each open axis that carries its formula
-(`extents`, `formulas`, `stand_ins`). Where Python asks about such a size (`guards`), the other
+(`core.extents`, `stand_ins`). Where Python asks about such a size (`guards`), the other
 answer is traced too (`paths`). Each trace is put in ONNX's terms (`layers`, `lowering`) and
 written with the nodes for its formulas (`writer`, `sizes`). Last, `verification` runs the result.
 """

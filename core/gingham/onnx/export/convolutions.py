@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 
 from gingham.core import ops
+from gingham.core.extents import is_open
 from gingham.core.ops import Node, Spec, views
-from gingham.onnx.export.extents import is_open
 from gingham.onnx.export.native import Spatial, channel_axis, is_same, with_channels_first
 
 

@@ -11,21 +11,20 @@ import ast
 import functools
 import itertools
 import linecache
-import operator
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from types import FrameType
 from typing import Any, Literal, NamedTuple
 
+from gingham.core.extents import Extent, formulas
+from gingham.core.extents.extent import RELATIONS
+from gingham.core.extents.formulas import Formula, Number, least, subtract
+from gingham.core.extents.recording import GINGHAM, line_to_blame
 from gingham.core.ops.node import ORIGIN, next_serial
 from gingham.errors import OWN_PACKAGES
-from gingham.onnx.export import formulas
-from gingham.onnx.export.formulas import Formula, Number, least, subtract
 
-RELATIONS = {"Equal": operator.eq, "Greater": operator.gt, "GreaterOrEqual": operator.ge}
-_GINGHAM = ("gingham", "keras_gingham")
-_GO_BETWEENS = ("gingham.onnx.export.extents", "gingham.onnx.export.stand_ins", __name__)
+_GO_BETWEENS = ("gingham.core.extents.extent", "gingham.onnx.export.stand_ins", __name__)
 # Every comparison in these only spares a check of indices.
 _SHORTCUTS = ("gingham.tensor.checks", "gingham.tensor.intervals")
 _FEW = 8
@@ -59,19 +58,31 @@ class Pin(NamedTuple):
 
 
 class Recording:
+    is_open = True  # The writer goes on computing with its extents.
+    joins_cases = True  # Each guard may double the file.
+
     def __init__(self, sizes: Sequence[int]) -> None:
         self.sizes, self.guards, self.pins = sizes, list[Guard](), list[Pin]()
         self._salt = next_serial()
         self._root = sys._getframe(1)
         self._facts: list[Number] = []  # Integers that the guards so far keep from being negative.
 
-    def ask(self, formula: Formula, relation: str, answer: bool) -> bool:
-        """Return what to tell code that compares `formula` with zero, given the true `answer`."""
+    def axes(self) -> list[Any]:
+        return [self.extent(Formula("axis", (n, 1)), size) for n, size in enumerate(self.sizes)]
+
+    def extent(self, formula: Formula, example: Any) -> Extent:
+        return Extent(formula, example, self)
+
+    def ask(self, formula: Formula, relation: str, answer: bool, is_chance: bool) -> bool:
+        if (current := RECORDING.get()) is not self:  # No cache may take a size for its example.
+            if current is None:
+                return answer and relation != "Equal"
+            return current.ask(formula, relation, answer, is_chance)
         frames = list(self._frames())
         module, use = _module(frames[0]), _use(frames)
         if use == "raises":
             return answer
-        is_own = module.partition(".")[0] in _GINGHAM and use == "chooses"
+        is_own = module.partition(".")[0] in GINGHAM and use == "chooses"
         if is_own and (relation == "Equal" or module in _SHORTCUTS):
             return False
         self._note(formula, relation, answer, frames)
@@ -84,10 +95,14 @@ class Recording:
             self.guards.append(Guard(formula, relation, answer, _place(frames)))
             self._facts += claims
 
-    def pin(self, formula: Formula, value: float, by: Callable[..., Any]) -> None:
-        """Note that code took a plain number. One of a few values is only another choice."""
+    def pin(self, extent: Extent, by: Callable[..., Any]) -> None:
+        """One of a few values is only another choice. A size as text is for a message."""
+        if (current := RECORDING.get()) is not None and by not in (repr, format):
+            current._pin(extent.formula, extent.example, by)
+
+    def _pin(self, formula: Formula, value: float, by: Callable[..., Any]) -> None:
         frames = list(self._frames())
-        outside = [each for each in frames if _module(each).partition(".")[0] not in _GINGHAM]
+        outside = [each for each in frames if _module(each).partition(".")[0] not in GINGHAM]
         is_own = not outside or outside[0] is not frames[0]
         if _use(frames) == "raises" or (by is hash and is_own):  # A cache's miss is a longer way.
             return
@@ -106,12 +121,12 @@ class Recording:
             converter = callers[0].f_globals if callers else None
             self.pins.append(Pin(_place(frames), namespaces, converter))
 
-    def hashed(self, extent: Any) -> int:
+    def hashed(self, extent: Extent, caller: FrameType) -> int:
         """A cache must not answer from an earlier trace, or what it pinned would go unseen."""
-        if _use(list(self._frames())) == "raises":
+        if (current := RECORDING.get()) is None or _use(list(current._frames())) == "raises":
             return hash(extent.example)
-        self.pin(extent.formula, extent.example, hash)
-        return hash((extent.example, self._salt))
+        current._pin(extent.formula, extent.example, hash)
+        return hash((extent.example, current._salt))
 
     def _follows(self, claim: Number) -> bool:
         return any(least(subtract(claim, fact)) >= 0 for fact in [0, *self._facts])
@@ -139,18 +154,9 @@ def _module(frame: FrameType) -> str:
 
 
 def _place(frames: list[FrameType]) -> Place:
-    """Return the innermost line of the user's, or else of Keras's, or else of gingham's."""
-
-    def distance(frame: FrameType) -> int:
-        package = _module(frame).partition(".")[0]
-        is_tool = package in (*_GINGHAM, "numpy", *sys.stdlib_module_names)
-        return 2 if is_tool else int(package in OWN_PACKAGES)
-
-    frame = min(frames, key=distance)
-    file, number = frame.f_code.co_filename, frame.f_lineno
-    text = linecache.getline(file, number).strip()
-    line = f"{file}, line {number}" + (f" (`{text}`)" if text else "")
-    return Place(ORIGIN.get(), line, _module(frames[0]).partition(".")[0] in _GINGHAM)
+    return Place(
+        ORIGIN.get(), line_to_blame(frames), _module(frames[0]).partition(".")[0] in GINGHAM
+    )
 
 
 def _use(frames: list[FrameType]) -> Literal["raises", "is caught", "chooses"]:

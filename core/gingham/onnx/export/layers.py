@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from gingham.core import dtypes, ops
+from gingham.core.extents import is_open
 from gingham.core.ops import Node, Spec, views
 from gingham.core.ops.elementwise import cast, select
 from gingham.core.ops.node import constant
@@ -15,7 +16,6 @@ from gingham.library.norms import BatchNorm
 from gingham.library.resizing import Resize
 from gingham.library.windows import AveragePool, MaxPool
 from gingham.onnx.export import spellings
-from gingham.onnx.export.extents import is_open
 from gingham.onnx.export.native import (
     Spatial,
     channel_axis,

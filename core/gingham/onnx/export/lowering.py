@@ -8,16 +8,16 @@ from functools import partial
 
 from gingham.compiler.passes.layout import sink_transposes
 from gingham.core import dtypes, ops
+from gingham.core.extents import is_open
 from gingham.core.ops import Graph, Node, Spec, views
 from gingham.core.ops.composites.rows import along
 from gingham.core.ops.elementwise import cast, select
 from gingham.core.ops.indexing import clamp_index
-from gingham.core.ops.node import Parameter, Result, constant
+from gingham.core.ops.node import Parameter, Result, Size, constant
 from gingham.core.ops.rewrite import rewrite
 from gingham.errors import OnnxError
 from gingham.library.resizing import Resize
 from gingham.onnx.export.convolutions import convolution, with_bias
-from gingham.onnx.export.extents import Size, is_open
 from gingham.onnx.export.layers import as_layer
 from gingham.onnx.export.native import (
     WIDELY_RUN,

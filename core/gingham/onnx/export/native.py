@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from gingham.core import dtypes
+from gingham.core.extents import is_open
 from gingham.core.ops import Fusion, Gather, Node, Op, Spec, views
 from gingham.core.ops.elementwise import cast
 from gingham.library.windows import Padding, same_padding
-from gingham.onnx.export.extents import is_open
 
 WIDELY_RUN = (*dtypes.FLOATS, "int32", "int64")  # The dtypes that ONNX Runtime has all ops for.
 

@@ -7,12 +7,11 @@ import itertools
 import math
 import random
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from gingham.core.extents.formulas import Formula, terms_of
 from gingham.core.ops import Graph
 from gingham.errors import OnnxError
-from gingham.onnx.export.extents import Extent
-from gingham.onnx.export.formulas import Formula, terms_of
 from gingham.onnx.export.guards import RECORDING, Guard, Place, Recording
 from gingham.onnx.export.lowering import lower
 from gingham.onnx.export.stand_ins import StandIns
@@ -55,12 +54,11 @@ class _Explorer:
 
     def run(self, sizes: Sizes) -> _Run | None:
         """Trace with `sizes` as the example. Return None if the model does not take them."""
-        extents: Any = [Extent(Formula("axis", (number,)), n) for number, n in enumerate(sizes)]
         while True:
             recording, failure = Recording(sizes), None
             token = RECORDING.set(recording)
             try:
-                graph = lower(self._tracer.trace(extents), self._opset)
+                graph = lower(self._tracer.trace(recording.axes()), self._opset)
             except Exception as error:
                 failure = error
             finally:

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from gingham.core.dtypes import DType
+from gingham.core.extents import formula_of
+from gingham.core.extents.formulas import ROUNDINGS, Formula, Number, is_float, least
 from gingham.core.ops import Graph
 from gingham.onnx.export.builder import Builder, Fixed, Symbol, element_type, integers
-from gingham.onnx.export.extents import formula_of
-from gingham.onnx.export.formulas import ROUNDINGS, Formula, Number, is_float, least
 from gingham.onnx.export.guards import Guard
 
 

@@ -20,9 +20,10 @@ from typing import Any
 import numpy as np
 
 from gingham.core import dtypes
+from gingham.core.extents import Extent, is_open, larger, smaller
 from gingham.numerics import arithmetic
-from gingham.onnx.export.extents import Extent, as_number, is_open, larger, smaller
 from gingham.onnx.export.guards import RECORDING, Pin
+from gingham.onnx.export.scalars import as_number
 from gingham.tensor import Tensor, scalar
 
 _OWN_MODULES = (

@@ -14,7 +14,7 @@ from gingham.errors import OnnxError, TracingError
 from gingham.onnx.export.indices import FileAlarm
 from gingham.onnx.structure import Declared
 from gingham.tensor import State, as_tensor, flush
-from gingham.tensor.context import context
+from gingham.tensor.context import context, opening
 from gingham.tensor.storage import Storage, Stored
 from gingham.transforms import Trace
 
@@ -123,7 +123,7 @@ class Tracer:
         """Return a graph of the inputs alone, whose weights are `Stored` leaves."""
         flush()
         # Any warning would be of sizes that the user never chose.
-        with warnings.catch_warnings(action="ignore"), Trace().running() as trace:
+        with warnings.catch_warnings(action="ignore"), Trace().running() as trace, opening():
             arguments = []
             for position, each in enumerate(self._inputs):
                 shape: Any = [sizes.get((position, a), n) for a, n in enumerate(each.shape or ())]

@@ -11,13 +11,13 @@ import onnx
 from onnx import helper
 
 from gingham.core import ops
+from gingham.core.extents import always, formula_of, is_open
+from gingham.core.extents.formulas import Formula, least
 from gingham.core.ops import Graph, Node, Spec
 from gingham.core.ops.graph import run_reference
-from gingham.core.ops.node import Result, parameter
+from gingham.core.ops.node import Result, Size, parameter
 from gingham.errors import OnnxError
 from gingham.onnx.export.builder import Builder, Fixed, Symbol, element_type, integers, stored_dtype
-from gingham.onnx.export.extents import Size, formula_of, is_open, may_be_zero
-from gingham.onnx.export.formulas import Formula, least
 from gingham.onnx.export.lowering import ELEMENTWISE, lower, refusal
 from gingham.onnx.export.native import Native, Pointwise, Spatial
 from gingham.onnx.export.paths import Fork
@@ -35,7 +35,7 @@ def write_model(
 ) -> tuple[onnx.ModelProto, dict[str, np.ndarray]]:
     """Return a model that lacks the data of its large tensors, and that data by name."""
     writer, graphs = _Writer(Builder(opset), tracer.weight_names), _leaves(tree)
-    writer.axis_names |= {Formula("axis", (n,)): each for n, each in enumerate(tracer.axis_names)}
+    writer.axis_names |= {Formula("axis", (n, 1)): each for n, each in enumerate(tracer.axis_names)}
     inputs = list(map(writer.builder.fresh, tracer.input_names))
     outputs = list(map(writer.builder.fresh, tracer.output_names))
     for each, node in zip(inputs, graphs[0].inputs, strict=True):
@@ -144,7 +144,7 @@ class _Writer:
         add, vector = self.builder.add, self.sizes.vector
         match op := node.op:
             case Size():
-                return self.sizes.scalar(op.formula, op.dtype)
+                return self.sizes.scalar(op.value.formula, op.dtype)
             case ops.Iota():
                 bounds = (0, formula_of(op.length), 1)
                 return add("Range", *[self.sizes.scalar(each, "int32") for each in bounds])
@@ -233,7 +233,7 @@ class _Writer:
 
     def _whole_windows(self, pooled: Symbol, shape: ops.Shape, strides: Sequence[int]) -> Symbol:
         """ONNX Runtime gives a strided pool one window even if the input is shorter than that."""
-        axes = [n for n, step in enumerate(strides, 2) if step > 1 and may_be_zero(shape[n])]
+        axes = [n for n, step in enumerate(strides, 2) if step > 1 and not always(shape[n], 1)]
         bounds = [0] * len(axes), [shape[axis] for axis in axes], axes
         return (
             self.builder.add("Slice", pooled, *map(self.sizes.vector, bounds)) if axes else pooled

@@ -11,6 +11,7 @@ import ml_dtypes
 import numpy as np
 
 from gingham.core import dtypes, ops
+from gingham.core.ops.elementwise import broadcast_shapes
 from gingham.numerics import arithmetic, arrays, functions
 from gingham.numerics.arguments import widened
 from gingham.numerics.arithmetic import where
@@ -96,7 +97,7 @@ def mod(a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
 @operator("Pow")
 def power(base: Tensor, exponent: Tensor) -> Tensor:
     if exponent.size == 1 and exponent.storage is not None and not exponent.is_taped:
-        shape = np.broadcast_shapes(base.shape, exponent.shape)
+        shape = broadcast_shapes("Pow", base.shape, exponent.shape)
         return arithmetic.power(base, exponent.item()).astype(base.dtype).reshape(shape)
     if dtypes.is_float(base.dtype):
         exponent = exponent.astype(widened(base).dtype)

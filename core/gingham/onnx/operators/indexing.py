@@ -17,7 +17,7 @@ from gingham.onnx.operators.registry import integer, operator
 from gingham.onnx.operators.shapes import full, unsqueeze
 from gingham.tensor import Tensor, apply
 from gingham.tensor.checks import require_index, require_length, require_start
-from gingham.tensor.context import untraced
+from gingham.tensor.context import context, untraced
 
 Reduction = Literal["none", "add", "mul", "max", "min", "mean"]
 _SCATTERS: dict[str, Any] = {"none": "replace", "add": "sum", "mul": "prod"}
@@ -25,7 +25,8 @@ _SCATTERS: dict[str, Any] = {"none": "replace", "add": "sum", "mul": "prod"}
 
 def checked(indices: Tensor, *limits: int, check: Callable[..., None] = require_index) -> Tensor:
     """Refuse what is out of range: at once if it is known, and else in each run."""
-    with nullcontext() if indices.traced_by else untraced():
+    may_be_open = context.has_open_extents and indices.storage is None
+    with nullcontext() if indices.traced_by or may_be_open else untraced():
         check(indices, *limits)
     return indices
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import math
 import re
 import typing
 from collections.abc import Callable, Sequence
@@ -17,6 +18,7 @@ from gingham.errors import TracingError
 from gingham.onnx.structure import Call, Value
 from gingham.support.lru import cached_property
 from gingham.tensor import Tensor
+from gingham.tensor.tensor import open_numbers
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Integers = Tensor | Sequence[int]
@@ -100,9 +102,15 @@ def values(x: Tensor | Any) -> np.ndarray:
     return np.asarray(x)
 
 
+def numbers(x: Tensor | Any) -> list[Any]:
+    """Return `values` as a flat list, in which those that follow from open extents stay open."""
+    opened = open_numbers(x) if isinstance(x, Tensor) else None
+    return (values(x) if opened is None else opened).ravel().tolist()
+
+
 def integers(x: Integers) -> list[int]:
-    return [int(each) for each in values(x).ravel().tolist()]
+    return [math.trunc(each) for each in numbers(x)]
 
 
 def integer(x: Tensor | int) -> int:
-    return int(values(x).item())
+    return np.array(integers(x), object).item()

@@ -10,15 +10,16 @@ from typing import Any, Literal
 import numpy as np
 
 from gingham.core import dtypes, ops
+from gingham.core.extents import Span, is_open
 from gingham.core.ops.elementwise import broadcast_shapes
 from gingham.errors import ShapeError
 from gingham.numerics import arithmetic, arrays
 from gingham.numerics.arguments import positions, sliced
 from gingham.numerics.arithmetic import broadcast_to, normalize_axis, where
 from gingham.onnx.elements import DTYPES, constant
-from gingham.onnx.operators.registry import Integers, integers, operator, values
+from gingham.onnx.operators.registry import Integers, integers, numbers, operator, values
 from gingham.onnx.structure import Call
-from gingham.tensor import Tensor, apply, scalar
+from gingham.tensor import Tensor, apply, as_tensor, scalar
 
 BlockMode = Literal["DCR", "CRD"]
 
@@ -61,9 +62,11 @@ def constant_of_shape(shape: Tensor, *, value: Tensor | None = None) -> Tensor:
 
 @operator("Range")
 def range_(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1) -> Tensor:
-    first, end, step = (values(each).item() for each in (start, limit, delta))
-    if dtypes.is_integer(start.dtype):
-        return positions(len(range(first, end, step))).astype(start.dtype) * step + first
+    first, end, step = (numbers(each)[0] for each in (start, limit, delta))
+    if dtypes.is_integer(start.dtype) or (is_open([end]) and first % 1 == step % 1 == 0):
+        last = math.ceil(end) if step > 0 else math.floor(end)
+        span = Span.between(math.trunc(first), last, math.trunc(step))
+        return (positions(span.length).astype("int64") * span.step + span.start).astype(start.dtype)
     return constant(np.arange(first, end, step).astype(dtypes.numpy_dtype(start.dtype)))
 
 
@@ -82,12 +85,12 @@ def triangle(x: Tensor, k: Tensor | None = None, *, upper: int = 1) -> Tensor:
 
 @operator("Shape")
 def shape_of(x: Tensor, *, start: int = 0, end: int | None = None) -> Tensor:
-    return constant(np.array(x.shape[start:end], "int64"))
+    return as_tensor(x.shape[start:end], "int64")
 
 
 @operator("Size")
 def size_of(x: Tensor) -> Tensor:
-    return constant(np.array(x.size, "int64"))
+    return scalar(x.size, "int64")
 
 
 @operator("Reshape")

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import math
 import numbers
-import operator
 from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import Any, NamedTuple
@@ -15,6 +14,7 @@ from keras.src.random.seed_generator import draw_seed
 
 from gingham.core import dtypes, ops
 from gingham.core.dtypes import DType
+from gingham.core.extents import as_index
 from gingham.core.ops import Shape
 from gingham.errors import DTypeError, ShapeError
 from gingham.tensor import Tensor, apply, as_tensor, scalar
@@ -41,7 +41,7 @@ def seed_dtype() -> DType:
 
 
 def shape_of(shape: Any) -> Shape:
-    extents = tuple(map(operator.index, shape))
+    extents = tuple(map(as_index, shape))
     if min(extents, default=0) < 0:
         raise ShapeError(f"Random values cannot have the shape {extents}.")
     return extents

@@ -14,7 +14,6 @@ from gingham_llvm_cpu.attention.lowering import (
     FlashDecoding,
     FlashGradient,
     problem_size,
-    tasks_wanted,
 )
 from gingham_llvm_cpu.attention.scores import attention_numbers, variant
 from gingham_llvm_cpu.costs import Costs
@@ -36,7 +35,7 @@ def attention_job(kernel: CompositeKernel, costs: Costs) -> Job:
         return Job(decoding_source, settings, numbers, problems * flash.parts)
     unit = unit_for(costs.instructions, given.key.dtype)
     if isinstance(flash, FlashGradient):
-        seats = _seats(flash, given, costs)
+        seats = flash.seats
         blocks = _blocks(flash, given, seats, unit, costs)
         first, *later = [attention_numbers(kernel, *blocks, seats, turn) for turn in range(seats)]
         tasks = problems * flash.parts * seats
@@ -44,13 +43,6 @@ def attention_job(kernel: CompositeKernel, costs: Costs) -> Job:
     blocks = _blocks(flash, given, 1, unit, costs)
     tasks = problems * ceil_divide(rows, blocks[0])
     return Job(forward_source, (unit, *code), attention_numbers(kernel, *blocks), tasks, unit)
-
-
-def _seats(flash: Flash, given: Operands, costs: Costs) -> int:
-    """Return how many tasks each part needs, if each is to have a full block in every round."""
-    by_rows = problem_size(given)[1] // (flash.parts * costs.attention_gradient_rows)
-    by_keys = given.key.shape[1] // costs.attention_keys
-    return max(1, min(ceil_divide(tasks_wanted(given, costs), flash.parts), by_rows, by_keys))
 
 
 def _blocks(flash: Flash, given: Operands, seats: int, unit: Unit, costs: Costs) -> tuple[int, int]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from gingham.plugin import Node, Spec, nodes, ops
 from gingham.plugin.compiler import Dense, source_and_layout
+from gingham.plugin.extents import example_of, is_open
 from gingham.plugin.nodes import Operands, cast, select
 from gingham_llvm_cpu.costs import Costs
 from gingham_llvm_cpu.ir import ceil_divide
@@ -40,6 +41,7 @@ class FlashGradient(Flash):
     """
 
     lanes: int = 1
+    seats: int = 1  # The tasks of each part, and the rounds in which they pass their keys on.
 
     def infer(self, query: Node, key: Node, value: Node, *others: Node) -> list[Spec]:
         batch, keys, key_heads, _ = key.shape
@@ -83,7 +85,14 @@ def problem_size(given: Operands) -> tuple[int, int]:
 
 def tasks_wanted(given: Operands, costs: Costs) -> int:
     """For each problem. Two for each thread leave something to steal."""
-    return ceil_divide(2 * costs.threads, problem_size(given)[0]) if costs.threads > 1 else 1
+    problems = example_of(problem_size(given)[0])
+    return ceil_divide(2 * costs.threads, problems) if costs.threads > 1 else 1
+
+
+def _at_most(count: int, limit: int) -> int:
+    """`min`, as a true int. An open limit is only asked whether it is as large."""
+    count = min(count, example_of(limit))
+    return count if count == 1 or count <= limit else 1
 
 
 def _is_contiguous(x: Node) -> bool:
@@ -94,7 +103,8 @@ def _suits_decoding(op: ops.Attention, given: Operands, costs: Costs) -> bool:
     """Whether the rows are few, and all that the decoding kernel reads is in whole vectors."""
     along_keys = [x for x in (given.key, given.value, given.bias, given.mask) if x]
     return (
-        problem_size(given)[1] <= costs.most_decoded_rows
+        not is_open(problem_size(given)[1:])
+        and problem_size(given)[1] <= costs.most_decoded_rows
         and not op.dropout
         and given.key.shape[1] >= costs.lanes
         and not any(x.shape[3] % costs.lanes for x in (given.key, given.value))
@@ -103,7 +113,7 @@ def _suits_decoding(op: ops.Attention, given: Operands, costs: Costs) -> bool:
 
 
 def _decoded(op: ops.Attention, given: Operands, costs: Costs) -> list[Node]:
-    parts = min(tasks_wanted(given, costs), ceil_divide(given.key.shape[1], DECODED_KEYS))
+    parts = _at_most(tasks_wanted(given, costs), ceil_divide(given.key.shape[1], DECODED_KEYS))
     query = cast(given.query, FLOAT)
     given = given._replace(query=query if _is_contiguous(query) else Dense()(query))
     sums, peaks, totals = FlashDecoding(op, parts)(*given.present()).results()
@@ -119,12 +129,15 @@ def _decoded(op: ops.Attention, given: Operands, costs: Costs) -> list[Node]:
 
 
 def _gradients(op: ops.Attention, given: Operands, costs: Costs) -> list[Node]:
-    affordable = costs.attention_sums_bytes // (4 * (given.key.size + given.value.size))
-    panels = ceil_divide(
-        problem_size(given)[1], unit_for(costs.instructions, given.key.dtype).width
-    )
-    parts = min(tasks_wanted(given, costs), panels, max(1, affordable))
-    flash = FlashGradient(op, parts, costs.lanes)
+    rows, keys, wanted = problem_size(given)[1], given.key.shape[1], tasks_wanted(given, costs)
+    affordable = costs.attention_sums_bytes // (4 * example_of(given.key.size + given.value.size))
+    panels = ceil_divide(rows, unit_for(costs.instructions, given.key.dtype).width)
+    parts = _at_most(min(wanted, max(1, affordable)), panels)
+    # Each task is to have a full block in every round.
+    by_rows, by_keys = rows // (parts * costs.attention_gradient_rows), keys // costs.attention_keys
+    is_fixed = not is_open([rows, keys])
+    seats = max(1, min(ceil_divide(wanted, parts), by_rows, by_keys)) if is_fixed else 1
+    flash = FlashGradient(op, parts, costs.lanes, seats)
     to_query, *sums = flash(*given.present()).results()
     totals = [nodes.transpose(ops.Reduce("sum", (0,))(x), (0, 2, 1, 3)) for x in sums]
     depths = given.key.shape[3], given.value.shape[3]

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from gingham.plugin import Node, Shape, Spec, nodes, ops, precision
 from gingham.plugin.compiler import Affine, Anchor, Dense, source_and_layout
+from gingham.plugin.extents import Filler, is_open
 from gingham.plugin.nodes import cast, select
 from gingham_llvm_cpu.costs import Costs
 from gingham_llvm_cpu.gemm.lowering import in_panels
@@ -103,21 +104,25 @@ def lower(node: Node, is_invariant: Callable[[Node], bool], costs: Costs) -> Nod
     ):
         return None
     geometry = Winograd(image.shape, result.shape, conv.padding[0][0], conv.padding[1][0])
+    example, varies = Filler(geometry).example(), is_open(image.shape)
     operands = cast(image, FLOAT), cast(other, FLOAT)
     if is_forward:
         small = kernel.size // TAPS**2 * POINTS * 4 <= costs.winograd_kept_bytes
-        beforehand = geometry.tiles > MOST_TILES_TOGETHER or (is_invariant(kernel) and small)
-        if not geometry.pays(not (beforehand and is_invariant(kernel)), costs):
+        beforehand = (
+            varies or geometry.tiles > MOST_TILES_TOGETHER or (is_invariant(kernel) and small)
+        )
+        if not example.pays(not (beforehand and is_invariant(kernel)), costs):
             return None
         filters, layout = source_and_layout(operands[1])
         moved = [_moved(operands[1], costs.instructions)] if beforehand else []
-        parts = geometry.channel_parts(costs)
+        parts = 1 if varies else geometry.channel_parts(costs)
         op = WinogradConv(**vars(geometry), layout=layout, is_moved=bool(moved), parts=parts)
         return cast(ops.Reduce("sum", (0,))(op(operands[0], filters, *moved)), node.dtype)
-    if not geometry.pays(True, costs):
+    if not example.pays(True, costs):
         return None
     few = kernel.shape[-2] * kernel.shape[-1] <= costs.threads * costs.winograd_block**2
-    parts = max(1, min(costs.threads, geometry.tiles // MOST_TILES_TOGETHER)) if few else 1
+    parts = max(1, min(costs.threads, example.tiles // MOST_TILES_TOGETHER)) if few else 1
+    parts = parts if geometry.tiles >= parts else 1
     whole = (*result.shape[:-1], ceil_divide(result.shape[-1], costs.lanes) * costs.lanes)
     sums = WinogradGradient(**vars(geometry), parts=parts)(
         operands[0], nodes.place(operands[1], [0] * 4, whole)

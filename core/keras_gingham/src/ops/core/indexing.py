@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import builtins
 import math
-import operator
 from collections.abc import Sequence
 from typing import Any
 
 from gingham.core import ops
+from gingham.core.extents import Span, as_index
 from gingham.errors import ShapeError
 from gingham.numerics import arithmetic
 from gingham.numerics.subscripts import checked_start, flat_index
@@ -63,7 +64,7 @@ def _require_one_each(x: Tensor, entries: Any, name: str) -> None:
 def _start(start: Any, length: int, extent: int) -> int | Tensor:
     """Return a window's start, counting a negative one from the end."""
     if not hasattr(start, "__gingham_tensor__"):
-        from_front = int(start) + extent * bool(start < 0)
+        from_front = as_index(start) + extent * bool(start < 0)
         if 0 <= from_front <= extent - length:
             return from_front
     return checked_start(convert_to_tensor(start), length, extent)
@@ -75,13 +76,15 @@ def slice(inputs: Any, start_indices: Any, shape: Sequence[Any]) -> Tensor:
     _require_one_each(x, start_indices, "`start_indices`")
     _require_one_each(x, shape, "The shape of a slice")
     extents = tuple(
-        len(range(whole)[int(start) :]) if extent == -1 else operator.index(extent)
+        Span.of_slice(builtins.slice(start, None), whole).length
+        if extent == -1
+        else as_index(extent)
         for whole, start, extent in zip(x.shape, start_indices, shape, strict=True)
     )
     starts = [_start(*each) for each in zip(start_indices, extents, x.shape, strict=True)]
     if any(isinstance(start, Tensor) for start in starts):
         return apply(ops.DynamicSlice(extents), x, *map(convert_to_tensor, starts))
-    return apply(ops.Slice(tuple(map(int, starts)), extents, (1,) * x.ndim), x)
+    return apply(ops.Slice(tuple(starts), extents, (1,) * x.ndim), x)
 
 
 def slice_update(inputs: Any, start_indices: Any, updates: Any) -> Tensor:

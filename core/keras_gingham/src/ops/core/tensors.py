@@ -31,7 +31,7 @@ def convert_to_tensor(
     if isinstance(x, list | tuple) and _holds_tensors(x):
         return _stack(
             [
-                each if type(each) in (bool, int, float) else convert_to_tensor(each, dtype)
+                each if each.__class__ in (bool, int, float) else convert_to_tensor(each, dtype)
                 for each in x
             ],
             dtype,

@@ -10,11 +10,13 @@ import numpy as np
 
 from gingham.core import dtypes
 from gingham.core.dtypes import DType
+from gingham.core.extents import is_open
 from gingham.core.ops.reductions import accumulator
 from gingham.errors import ShapeError
 from gingham.library.resizing import Filter, Resize
 from gingham.numerics.arithmetic import maximum, where
 from gingham.tensor import Tensor, apply, as_tensor, is_tracing, scalar
+from gingham.tensor.context import context
 from gingham.tensor.evaluation import SMALL_OP
 from keras_gingham.src.ops.core import convert_to_tensor
 from keras_gingham.src.ops.image.layout import as_batch
@@ -85,8 +87,8 @@ def resize(
 
 
 def _resized(batch: Tensor, size: tuple[int, ...], filter_: Filter, dtype: DType) -> Tensor:
-    is_open = any(hasattr(n, "as_node") for n in (*size, *batch.shape[1:3]))
-    if is_open and not filter_.method.startswith("lanczos"):  # The file's Resize needs no tables.
+    is_for_a_file = context.is_exporting and is_open(size, batch.shape[1:3])
+    if is_for_a_file and not filter_.method.startswith("lanczos"):  # Its Resize needs no tables.
         pixels = batch if filter_.method == "nearest" else batch.astype(dtype)
         return apply(Resize((1, 2), size, filter_, is_centred=True), pixels)
     # Rows are fetched whole, which is cheap, so that pass gets the larger of the two images.

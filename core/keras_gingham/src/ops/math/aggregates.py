@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable
 from typing import Any
 
 from gingham.core import ops
+from gingham.core.extents import as_index
 from gingham.core.ops.reductions import Combiner, identity
 from gingham.errors import ShapeError
 from gingham.numerics.arithmetic import where
@@ -75,7 +75,7 @@ def cdist(x: Any, y: Any) -> Tensor:
 
 def top_k(x: Any, k: int, sorted: bool = True, is_stable: bool = True) -> tuple[Tensor, Tensor]:
     """The result is always sorted, with NaN first, and of equal values the earliest first."""
-    x, k = convert_to_tensor(x), operator.index(k)
+    x, k = convert_to_tensor(x), as_index(k)
     require_rank("top_k", x, 1)
     indices = apply(ops.TopK(k), x)
     return pick_along(x, indices, x.ndim - 1), indices

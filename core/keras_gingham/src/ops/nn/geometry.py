@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import numbers
-import operator
 from collections.abc import Sequence
 from typing import Any
 
 from keras.src.backend.common import standardize_data_format
 
+from gingham.core.extents import as_index
 from gingham.errors import ShapeError
 from gingham.library.windows import Padding, same_padding
 from gingham.tensor import Tensor
@@ -29,7 +29,7 @@ def per_axis(name: str, value: Any, rank: int) -> tuple[int, ...]:
     values = [value] * rank if isinstance(value, numbers.Integral) else list(value)
     if len(values) != rank:
         raise ShapeError(f"`{name}` must be one integer or {rank} of them, but is {value}.")
-    return tuple(map(operator.index, values))
+    return tuple(map(as_index, values))
 
 
 def padding_for(

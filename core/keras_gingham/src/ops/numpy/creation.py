@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +10,7 @@ from keras.src.backend.common.variables import standardize_dtype
 
 from gingham.core import dtypes, ops
 from gingham.core.dtypes import DType
+from gingham.core.extents import as_index
 from gingham.core.ops.reductions import accumulator
 from gingham.errors import ShapeError
 from gingham.numerics import arithmetic
@@ -111,7 +111,7 @@ def linspace(
     dtype: Any = None,
     axis: int = 0,
 ) -> Any:
-    if (num := operator.index(num)) < 0:
+    if (num := as_index(num)) < 0:
         raise ShapeError(f"The number of samples must not be negative, but num={num}.")
     start, stop = _ends(start, stop, dtype)
     dtype = start.dtype if dtype is None else _named(dtype)

@@ -129,7 +129,7 @@ def pad(x: Any, pad_width: Any, mode: str = "constant", constant_values: Any = N
         fill = convert_to_tensor(0 if constant_values is None else constant_values, x.dtype)
         return _pad_constant(x, widths, fill) if any(map(any, widths)) else x
     for axis, (before, after) in enumerate(widths):
-        if (before or after) and context.is_exporting:
+        if (before or after) and context.has_open_extents:
             x = apply(ops.Gather(axis), x, _mirrored(x.shape[axis], before, after, mode))
         elif before or after:
             sources = np.pad(np.arange(x.shape[axis]), (before, after), mode)  # type: ignore[call-overload]

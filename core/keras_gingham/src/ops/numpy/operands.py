@@ -29,7 +29,7 @@ Result = TypeVar("Result")
 
 def operand(value: Any) -> Any:
     """Return a tensor, or a Python number as it is, so that it stays weak."""
-    return value if type(value) in (Tensor, bool, int, float) else convert_to_tensor(value)
+    return value if value.__class__ in (Tensor, bool, int, float) else convert_to_tensor(value)
 
 
 def converting(function: Callable[..., Result]) -> Callable[..., Result]:

@@ -124,7 +124,7 @@ class Program:
         self._built.get((), lambda: self._build(batch))
         if not self._is_eager:
             try:
-                return self._compiled.compiled_for(batch, False).traced.results[-1]
+                return self._compiled.compiled_for(batch, False).results[-1]
             except TracingError as error:
                 self._turn_eager(error)
         if not self._is_traceable or not self._is_stock:

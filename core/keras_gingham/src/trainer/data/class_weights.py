@@ -64,7 +64,7 @@ class ClassWeights:
         outputs = np.zeros((*labels.shape, self._output[-1]), dtypes.default_float())
         loss = gingham.jit(getattr(self._loss, "call", self._loss))
         try:
-            (found,) = loss.compiled_for(y.astype(outputs.dtype), outputs).traced.results
+            (found,) = loss.compiled_for(y.astype(outputs.dtype), outputs).results
         except Exception as error:  # It wants other inputs. The step will say if they are wrong.
             give_up("checking the loss's shape for class_weight", error)
             return

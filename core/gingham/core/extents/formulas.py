@@ -10,9 +10,10 @@ import functools
 import hashlib
 import math
 import operator
-from collections import defaultdict
-from collections.abc import Callable, Sequence
-from typing import Any
+import weakref
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, ClassVar
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     "FloorDiv": operator.floordiv, "Max": max, "Min": min, "Add": operator.add,
@@ -22,27 +23,41 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
 }  # fmt: skip
 ROUNDINGS = ("Floor", "Ceil", "Round")
 _PROOF_DEPTH = 6  # Atoms that one bound looks into. Each limit may double the work.
+_remembered = functools.lru_cache(2**13, typed=True)
 
 
 class Formula:
-    """`op` is "axis", "sum" of terms, "tensor" for a scalar's graph, or one of `FUNCTIONS`."""
+    """Equal ones are one object. `op` is one of `FUNCTIONS`, or else:
 
-    __slots__ = ("is_float", "key", "op", "operands")
+    | op     | operands                                          |
+    |--------|---------------------------------------------------|
+    | axis   | its number, and the least that it can be          |
+    | sum    | pairs of a factor and some atoms                  |
+    | call   | any function, and its arguments                   |
+    | tensor | a scalar's graph, which only an export works with |
+    """
 
-    def __init__(self, op: str, operands: tuple[Any, ...], is_float: bool = False) -> None:
+    __slots__ = ("__weakref__", "inner", "is_float", "key", "op", "operands")
+    _made: ClassVar[weakref.WeakValueDictionary[str, Formula]] = weakref.WeakValueDictionary()
+    op: str
+    operands: tuple[Any, ...]
+    is_float: bool
+    inner: list[Formula]
+    key: tuple[int, str]  # Orders them, each after its `inner` ones, alike in every process.
+
+    def __new__(cls, op: str, operands: tuple[Any, ...], is_float: bool = False) -> Formula:
+        name = hashlib.sha1(f"{op}{operands}".encode()).hexdigest()
+        if (self := cls._made.get(name)) is not None:
+            return self
+        self = object.__new__(cls)
         self.op, self.operands, self.is_float = op, operands, is_float
-        inner = [atom for _, atoms in operands for atom in atoms] if op == "sum" else operands
-        depth = max([each.key[0] + 1 for each in inner if type(each) is Formula], default=0)
-        self.key: tuple[int, str] = depth, hashlib.sha1(f"{op}{operands}".encode()).hexdigest()
+        parts = [atom for _, atoms in operands for atom in atoms] if op == "sum" else operands
+        self.inner = [each for each in parts if type(each) is Formula]
+        self.key = max([each.key[0] + 1 for each in self.inner], default=0), name
+        return cls._made.setdefault(name, self)
 
     def __repr__(self) -> str:
         return self.key[1]
-
-    def __hash__(self) -> int:
-        return hash(self.key)
-
-    def __eq__(self, other: object) -> bool:
-        return type(other) is Formula and self.key == other.key
 
     def __lt__(self, other: Formula) -> bool:
         return self.key < other.key
@@ -85,6 +100,7 @@ def applied(op: str, *operands: Number) -> Number:
     return Formula(op, operands, not (is_whole or op in ROUNDINGS))
 
 
+@_remembered
 def add(a: Number, b: Number) -> Number:
     if is_float(a) or is_float(b):
         return applied("Add", a, b)
@@ -94,6 +110,7 @@ def add(a: Number, b: Number) -> Number:
     return _summed(terms)
 
 
+@_remembered
 def multiply(a: Number, b: Number) -> Number:
     if is_float(a) or is_float(b):
         return applied("Mul", a, b)
@@ -104,15 +121,19 @@ def multiply(a: Number, b: Number) -> Number:
     return _summed(terms)
 
 
+@_remembered
 def subtract(a: Number, b: Number) -> Number:
     return add(a, multiply(-1, b))
 
 
+@_remembered
 def floor_divide(a: Number, b: Number) -> Number:
     if is_float(a) or is_float(b):
         return applied("Float", applied("Floor", applied("Div", a, b)))
     if type(b) is Formula:
-        return applied("FloorDiv", a, b) if (exact := _quotient(a, b)) is None else exact
+        whole, left = long_division(a, b)
+        is_exact = left == 0 or (least(left) >= 0 and least(subtract(b, left)) > 0)
+        return whole if is_exact else applied("FloorDiv", a, b)
     if b < 0:
         return floor_divide(multiply(-1, a), -b)
     whole = _summed({atoms: factor // b for atoms, factor in terms_of(a).items()})
@@ -126,23 +147,24 @@ def floor_divide(a: Number, b: Number) -> Number:
     return add(whole, applied("FloorDiv", add(part, offset), divisor))
 
 
-def _quotient(a: Number, b: Formula) -> Number | None:
-    """Divide polynomials, if that leaves nothing."""
+@_remembered
+def long_division(a: Number, b: Number) -> tuple[Number, Number]:
+    """Divide polynomials. What is left may be negative, or larger than `b`."""
 
     def leading(x: Number) -> tuple[tuple[Formula, ...], int]:
         return max(terms_of(x).items(), key=lambda term: (len(term[0]), term[0][::-1]))
 
-    total, (divisors, divisor) = 0, leading(b)
+    total, left, (divisors, divisor) = 0, 0, leading(b)
     while a != 0:
         atoms, factor = leading(a)
-        if factor % divisor or any(atoms.count(each) < divisors.count(each) for each in divisors):
-            return None
-        left = list(atoms)
-        for each in divisors:
-            left.remove(each)
-        term = _summed({tuple(left): factor // divisor})
-        total, a = add(total, term), subtract(a, multiply(term, b))
-    return total
+        if factor // divisor and Counter(divisors) <= Counter(atoms):
+            rest = tuple((Counter(atoms) - Counter(divisors)).elements())
+            term = _summed({rest: factor // divisor})
+            total, a = add(total, term), subtract(a, multiply(term, b))
+        else:
+            term = _summed({atoms: factor})
+            left, a = add(left, term), subtract(a, term)
+    return total, left
 
 
 def modulo(a: Number, b: Number) -> Number:
@@ -157,6 +179,7 @@ def minimum(a: Number, b: Number) -> Number:
     return _limit("Min", a, b, b, a)
 
 
+@_remembered
 def _limit(op: str, a: Number, b: Number, if_more: Number, if_less: Number) -> Number:
     if least(subtract(a, b)) >= 0:
         return if_more
@@ -169,16 +192,16 @@ def truncate(x: Number) -> Number:
     return add(applied("Floor", maximum(x, 0.0)), applied("Ceil", minimum(x, 0.0)))
 
 
-@functools.lru_cache(4096)
+@_remembered
 def least(x: Number, depth: int = _PROOF_DEPTH) -> float:
-    """Return a number that `x` is never below, while each open axis has at least one element."""
+    """Return a number that `x` is never below."""
     if type(x) is not Formula:
         return x
     if x.is_float:
-        is_signed = x.op in ("Log", "tensor") or min(map(least, x.operands)) < 0
+        is_signed = x.op in ("Log", "call", "tensor") or min(map(least, x.operands)) < 0
         return -math.inf if is_signed and x.op not in ("Sqrt", "Exp") else 0
     terms = terms_of(x)
-    bound = sum(_least_term(factor, atoms) for atoms, factor in terms.items())
+    bound = _least_sum(terms)
     single = [atoms[0] for atoms in terms if len(atoms) == 1 and atoms[0].op in FUNCTIONS]
     if not single or not depth:
         return bound
@@ -199,22 +222,67 @@ def greatest(x: Number) -> float:
     return -least(multiply(-1, x))
 
 
-def _least_term(factor: int, atoms: tuple[Formula, ...]) -> float:
-    lows = list(map(_least_atom, atoms))
-    if atoms and (factor < 0 or (len(atoms) > 1 and min(lows) < 0)):
-        return -math.inf
-    return factor * math.prod(lows)
+def _least_sum(terms: Terms) -> float:
+    """Write each atom as its least value and an excess. No excess may then lower the sum."""
+    excesses: dict[tuple[Formula, ...], float] = defaultdict(int)
+    for atoms, factor in terms.items():
+        parts: list[tuple[tuple[Formula, ...], float]] = [((), factor)]
+        for atom in atoms:
+            if math.isinf(low := _least_atom(atom)):
+                return -math.inf
+            parts = [x for kept, n in parts for x in ((kept, n * low), ((*kept, atom), n))]
+        for kept, n in parts:
+            excesses[kept] += n
+    bound = excesses.pop((), 0)
+    return bound if min(excesses.values(), default=0) >= 0 else -math.inf
 
 
+@_remembered
 def _least_atom(atom: Formula) -> float:
-    if atom.op in ("axis", "tensor"):
-        return 1 if atom.op == "axis" else -math.inf
+    if atom.op not in FUNCTIONS:
+        return atom.operands[1] if atom.op == "axis" else -math.inf
     lows = [least(each) for each in atom.operands]
     if atom.op in ("Max", "Min"):
         return FUNCTIONS[atom.op](lows)
     if min(lows) < 0:
         return -math.inf
     return lows[0] // lows[1] if type(atom.operands[-1]) is int else 0
+
+
+def parts_of(numbers: Iterable[Number]) -> list[Formula]:
+    """Return the formulas among some numbers, and all that they are made of, inner ones first."""
+    found = {each for each in numbers if type(each) is Formula}
+    pending = list(found)
+    while pending:
+        new = set(pending.pop().inner) - found
+        found |= new
+        pending += new
+    return sorted(found, key=lambda each: each.key)
+
+
+def substituted(x: Number, known: dict[Formula, Number]) -> Number:
+    """Return `x` with other formulas for the axes in `known`, which keeps what is worked out."""
+    if type(x) is not Formula:
+        return x
+    if x not in known:
+        of = functools.partial(substituted, known=known)
+        if x.op == "sum":
+            terms = [functools.reduce(multiply, map(of, atoms), n) for n, atoms in x.operands]
+            known[x] = functools.reduce(add, terms)
+        elif x.op in FUNCTIONS:
+            known[x] = _SIMPLIFYING.get(x.op, functools.partial(applied, x.op))(
+                *map(of, x.operands)
+            )
+        else:
+            known[x] = Formula(x.op, tuple(map(of, x.operands)), x.is_float)
+    return known[x]
+
+
+_SIMPLIFYING: Mapping[str, Callable[..., Number]] = {
+    "FloorDiv": floor_divide,
+    "Max": maximum,
+    "Min": minimum,
+}
 
 
 def value_of(x: Number, sizes: Sequence[int], known: dict[Formula, Any]) -> Any:
@@ -227,8 +295,37 @@ def value_of(x: Number, sizes: Sequence[int], known: dict[Formula, Any]) -> Any:
             known[x] = sizes[x.operands[0]]
         elif x.op == "sum":
             known[x] = sum(factor * math.prod(map(of, atoms)) for factor, atoms in x.operands)
+        elif x.op == "call":
+            known[x] = x.operands[0](*map(of, x.operands[1:]))
         elif x.op == "tensor":
             known[x] = x.operands[0].value(of)
         else:
             known[x] = FUNCTIONS[x.op](*map(of, x.operands))
     return known[x]
+
+
+def evaluator(numbers: Sequence[Number]) -> Callable[[Sequence[int]], list[Any]]:
+    """Return `value_of` for many numbers, as straight code. It is fifty times as fast."""
+    names: dict[Formula, str] = {}
+    constants: dict[str, Any] = {}
+
+    def name_of(x: Any) -> str:
+        if type(x) is Formula:
+            return names[x]
+        constants[name := f"c{len(constants)}"] = x
+        return f"({x})" if type(x) is int else name
+
+    lines = ["def evaluate(sizes):"]
+    for each in parts_of(numbers):
+        if each.op == "axis":
+            text = f"sizes[{each.operands[0]}]"
+        elif each.op == "sum":
+            text = "+".join("*".join(map(name_of, (n, *atoms))) for n, atoms in each.operands)
+        else:
+            called = each.operands if each.op == "call" else (FUNCTIONS[each.op], *each.operands)
+            text = f"{name_of(called[0])}({','.join(map(name_of, called[1:]))})"
+        names[each] = f"v{len(names)}"
+        lines.append(f" {names[each]} = {text}")
+    lines.append(f" return [{','.join(map(name_of, numbers))}]")
+    exec("\n".join(lines), constants)
+    return constants.pop("evaluate")

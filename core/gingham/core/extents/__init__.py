@@ -1,0 +1,43 @@
+"""Open extents: lengths that stand for every size of an axis.
+
+An `Extent` computes as its example does, and keeps the `formula` that gives it from the axes. A
+comparison that bounds cannot settle leaves a guard in its `Recording`. Wherever all the guards
+hold, the same code would take the same path, and the formulas give the numbers that it would
+reach. Code that takes a true int pins the extent, which costs reuse and never correctness.
+"""
+
+from gingham.core.extents.extent import (
+    Extent,
+    always,
+    as_index,
+    deferred,
+    divided,
+    divides,
+    example_of,
+    formula_of,
+    is_open,
+    larger,
+    same,
+    smaller,
+)
+from gingham.core.extents.recording import REACH, Recording, Sizes
+from gingham.core.extents.spans import Span
+
+__all__ = [
+    "REACH",
+    "Extent",
+    "Recording",
+    "Sizes",
+    "Span",
+    "always",
+    "as_index",
+    "deferred",
+    "divided",
+    "divides",
+    "example_of",
+    "formula_of",
+    "is_open",
+    "larger",
+    "same",
+    "smaller",
+]

@@ -1,0 +1,195 @@
+"""What code has assumed of the sizes of open axes, and at which other sizes that holds."""
+
+from __future__ import annotations
+
+import linecache
+import math
+import operator
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from types import FrameType
+from typing import Any
+
+from gingham.core.extents import formulas
+from gingham.core.extents.extent import RELATIONS, Extent
+from gingham.core.extents.formulas import Formula, Number, subtract, terms_of
+from gingham.errors import OWN_PACKAGES
+
+Sizes = tuple[int, ...]
+"""One for each open axis."""
+
+SMALLEST = 2  # An axis of one element broadcasts, and one of none is empty, so neither is open.
+REACH = 16
+"""A plan's fusions and splits suit its example, and serve sizes so many times larger or smaller.
+
+So three to five plans cover everything up to a million.
+"""
+GINGHAM = ("gingham", "keras_gingham")
+
+
+class Recording:
+    """Its extents are open inside a `with` block, and are their examples afterwards.
+
+    If it `is_generic`, numbers that differ in the example are taken to differ always. That suits
+    the compiler, which looks for equal ones only to save work.
+    """
+
+    def __init__(self, sizes: Sizes, is_generic: bool = False) -> None:
+        self.sizes, self._is_generic = sizes, is_generic
+        self.is_open = False
+        self.joins_cases = is_generic  # A trace's shapes stay polynomials, which the passes need.
+        self.guards: dict[tuple[Formula, str, bool], str] = {}
+        """Each is a formula, its relation to zero, and whether that holds. With its line."""
+        self._extents: dict[Formula, Extent] = {}
+
+    def __enter__(self) -> Recording:
+        self.is_open = True
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.is_open = False
+        self._extents.clear()
+
+    @staticmethod
+    def axis(number: int) -> Formula:
+        return Formula("axis", (number, SMALLEST))
+
+    def axes(self) -> list[Any]:
+        return [self.extent(self.axis(number), n) for number, n in enumerate(self.sizes)]
+
+    def extent(self, formula: Formula, example: Any) -> Extent:
+        """Equal ones are one object, which a tuple compares without a call."""
+        if (found := self._extents.get(formula)) is None:
+            found = self._extents[formula] = Extent(formula, example, self)
+        return found
+
+    def ask(self, formula: Formula, relation: str, answer: bool, is_chance: bool = False) -> bool:
+        if not (is_chance and self._is_generic) and (formula, relation, answer) not in self.guards:
+            self.guards[formula, relation, answer] = line_to_blame(_callers())
+        return answer
+
+    def pin(self, extent: Extent, by: Callable[..., Any]) -> None:
+        """gingham itself prints a size only in a message."""
+        if by in (repr, format) and _package(next(_callers())) in GINGHAM:
+            return
+        if isinstance(extent.example, int | float):
+            self.ask(subtract(extent.formula, extent.example), "Equal", True)
+        else:
+            self.ask(Formula("call", (operator.ne, extent.formula, extent.example)), "Equal", True)
+
+    def hashed(self, extent: Extent, caller: FrameType) -> int:
+        """In gingham's own tables, a miss is only a longer way. Another's may choose by one."""
+        if self._is_generic or _package(caller) in GINGHAM:
+            return id(extent) >> 4
+        self.pin(extent, hash)
+        return hash(extent.example)
+
+    def test(self) -> Callable[[Sizes], bool]:
+        """Return the function that says whether the guards hold."""
+        lowest: dict[Number, int] = {}  # Most are bounds, of which the tightest will do.
+        others = []
+        for formula, relation, answer in self.guards:
+            if relation == "GreaterOrEqual" and not formula.is_float:
+                claim = formula if answer else subtract(-1, formula)
+                bound = -terms_of(claim).get((), 0)
+                varying = formulas.add(claim, bound)
+                lowest[varying] = max(lowest.get(varying, bound), bound)
+            else:
+                others.append((formula, RELATIONS[relation], answer))
+        evaluate = formulas.evaluator([*lowest, *[each[0] for each in others]])
+        bounds = [*lowest.values()]
+
+        def holds(sizes: Sizes) -> bool:
+            try:
+                values = evaluate(sizes)
+            except (ArithmeticError, ValueError):  # An earlier guard would have led elsewhere.
+                return False
+            rest = zip(values[len(bounds) :], others, strict=True)
+            return all(map(operator.ge, values, bounds)) and all(
+                relation(value, 0) == answer for value, (_, relation, answer) in rest
+            )
+
+        return holds
+
+    def solved(self) -> dict[Formula, Number]:
+        """Return formulas for axes, with which the equalities among the guards are identities.
+
+        A mask may be one longer than a cache, and an image that is halved and doubled is even.
+        """
+        equalities = [x for x, relation, answer in self.guards if relation == "Equal" and answer]
+        known: dict[Formula, Number] = {}
+
+        def learn(axis: Formula, value: Number) -> None:
+            for other, formula in known.items():
+                known[other] = formulas.substituted(formula, {axis: value})
+            known.setdefault(axis, value)
+
+        for equality in equalities:
+            rest = formulas.substituted(equality, dict(known))
+            if not formulas.is_float(rest) and (found := _solution(rest)):
+                learn(*found)
+        left = formulas.parts_of(formulas.substituted(each, dict(known)) for each in equalities)
+        for number, size in enumerate(self.sizes):
+            axis = self.axis(number)
+            divisors = [each.operands[1] for each in left if _is_part_of(each, axis)]
+            if (step := math.lcm(*divisors)) > 1:
+                steps = formulas.multiply(formulas.floor_divide(axis, step), step)
+                learn(axis, formulas.add(steps, size % step))
+        return known
+
+    def pins(self) -> dict[int, str]:
+        """Return the axes that can have no other size, each with the line that fixes it."""
+        found: dict[int, str] = {}
+        for (formula, relation, answer), line in self.guards.items():
+            axes = [each.operands[0] for each in formulas.parts_of([formula]) if each.op == "axis"]
+            if relation == "Equal" and answer and len(axes) == 1:
+                others = ([*self.sizes] for _ in range(2))
+                for sizes, factor in zip(others, (2, 3), strict=True):
+                    sizes[axes[0]] *= factor
+                    if not formulas.value_of(formula, sizes, {}):
+                        break
+                else:
+                    found.setdefault(axes[0], line)
+        return found
+
+
+def _solution(zero: Number) -> tuple[Formula, Number] | None:
+    """Return an axis, and what it must be for a formula to be zero."""
+    for atoms, factor in sorted(terms_of(zero).items(), reverse=True):
+        if len(atoms) == 1 and atoms[0].op == "axis" and abs(factor) == 1:
+            rest = subtract(atoms[0], formulas.multiply(zero, factor))
+            if atoms[0] not in formulas.parts_of([rest]):
+                return atoms[0], rest
+    return None
+
+
+def _is_part_of(x: Formula, axis: Formula) -> bool:
+    """Whether a formula is a half, a quarter or the like of one axis."""
+    is_quotient = x.op == "FloorDiv" and type(x.operands[1]) is int
+    return is_quotient and [*terms_of(x.operands[0]).keys() - {()}] == [(axis,)]
+
+
+def _package(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
+
+
+def _callers() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code.co_name != "_trace_once":
+        if not str(frame.f_globals.get("__name__")).startswith(__package__):
+            yield frame
+        frame = frame.f_back
+
+
+def line_to_blame(frames: Iterable[FrameType]) -> str:
+    """Return the innermost line of the user's, or else of Keras's, or else of gingham's."""
+
+    def distance(frame: FrameType) -> int:
+        package = _package(frame)
+        is_tool = package in (*GINGHAM, "numpy") or package in sys.stdlib_module_names
+        return 2 if is_tool else int(package in OWN_PACKAGES)
+
+    frame = min(frames, key=distance)
+    file, number = frame.f_code.co_filename, frame.f_lineno
+    text = linecache.getline(file, number).strip()
+    return f"{file}, line {number}" + (f" (`{text}`)" if text else "")

@@ -1,0 +1,90 @@
+"""Check a trace with open extents against a plain one, since Python may tell the two apart."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+
+import numpy as np
+
+from gingham.core.ops import Fusion, Graph, Node
+from gingham.core.ops.callback import Callback
+from gingham.core.ops.control import HigherOrder
+from gingham.core.ops.graph import run_reference
+from gingham.errors import TracingError
+from gingham.tensor.sizes import MOST_NUMBERS
+from gingham.transforms.compiled import Traced
+
+_Known = np.ndarray | int
+"""A small constant, or else the number of a computation."""
+
+
+def require_agreement(filled: Traced, plain: Traced | None) -> None:
+    """`filled` is the open trace at the sizes of `plain`. With none, it is only looked over."""
+    numbering = _Numbering()
+    expected = numbering.outputs_of(plain or filled)
+    numbering.new.clear()
+    if plain is not None and (
+        numbering.outputs_of(filled) != expected
+        or (filled.writes, filled.structure) != (plain.writes, plain.structure)
+        or not all(map(_are_equal, filled.results, plain.results))
+    ):
+        place = "".join(f", at {x.origin or 'the op'} ({x.op.name})" for x in numbering.new[:1])
+        raise TracingError(
+            f"its Python does something else when a size is not a true int{place}. It may test "
+            "`type(n) is int`, or make a NumPy array from a shape."
+        )
+
+
+def _are_equal(one: object, other: object) -> bool:
+    """An object that compares only by identity, or a string, might hide a size."""
+    return one is other or (type(one) is type(other) and (one == other) is True)
+
+
+class _Numbering:
+    """Gives equal computations one number. Small constants count by value, however made."""
+
+    def __init__(self) -> None:
+        self._numbers: dict[Hashable, int] = {}
+        self.new: list[Node] = []
+        """Those that were the first of their kind."""
+
+    def outputs_of(self, traced: Traced) -> list[int]:
+        constants = [self._constant(each.array()) for each in traced.constants]
+        states = [self._number(state) for state in (*traced.reads, *traced.writes)]
+        count = len(traced.graph.inputs) - len(constants) - len(states)
+        arguments = [self._number(("argument", n)) for n in range(count)]
+        return self._outputs(traced.graph, [*arguments, *constants, *states])
+
+    def _constant(self, array: np.ndarray) -> _Known:
+        return array if array.size <= MOST_NUMBERS else self._number(array)
+
+    def _number(self, key: Hashable | np.ndarray) -> int:
+        if isinstance(key, np.ndarray):
+            key = key.dtype, key.shape, hash(key.tobytes())
+        return self._numbers.setdefault(key, len(self._numbers))
+
+    def _numbered(self, values: Sequence[_Known]) -> list[int]:
+        return [x if type(x) is int else self._number(x) for x in values]
+
+    def _outputs(self, graph: Graph, inputs: Sequence[_Known]) -> list[int]:
+        known = dict(zip(graph.inputs, inputs, strict=True))
+        for node in graph.nodes:
+            known[node] = self._node(node, [known[source] for source in node.inputs])
+        return self._numbered([known[node] for node in graph.outputs])
+
+    def _node(self, node: Node, given: list[_Known]) -> _Known:
+        op = node.op
+        if isinstance(op, Callback):
+            raise TracingError("a callback's Python may hold a size.")
+        if isinstance(op, HigherOrder):
+            bodies = [
+                tuple(self._outputs(x, [self._number(("inner", n)) for n in range(len(x.inputs))]))
+                for x in op.graphs
+            ]
+            op = op.with_graphs(*[Graph((), ())] * len(bodies)), *bodies
+        is_small = node.dtype and node.size <= MOST_NUMBERS and node.op.fusion is not Fusion.HOST
+        if is_small and all(isinstance(each, np.ndarray) for each in given):
+            return run_reference(node, given)
+        if (key := (op, *self._numbered(given))) not in self._numbers:
+            self.new.append(node)
+        return self._number(key)

@@ -1,0 +1,192 @@
+"""One trace for many shapes.
+
+The axes of a function's arguments that have been seen to change are traced as open extents. That
+trace serves every shape that passes its guards, and no Python runs for them. A device that takes
+open extents compiles it once for each wide range of sizes, and fills the numbers in.
+"""
+
+from __future__ import annotations
+
+import logging
+import math
+from collections.abc import Callable, Collection
+from typing import Any
+
+from gingham.core.devices import Executable, Notes, current_device
+from gingham.core.extents import REACH, Recording, Sizes, formula_of, formulas
+from gingham.core.extents.recording import SMALLEST
+from gingham.core.ops.filling import Filler
+from gingham.errors import give_up
+from gingham.support.collector import collector_paused
+from gingham.support.lru import cached_property
+from gingham.tensor.nans import debugging_nans
+from gingham.transforms.agreement import require_agreement
+from gingham.transforms.compiled import Compiled, OpenCompiled, Traced
+
+Extents = tuple[int, ...]
+"""Those of all of a call's arguments, one after another."""
+Axes = list[list[int]]
+"""For each open axis, its places among the extents."""
+
+_MOST_KEPT = 16  # Traces of a function, or plans of a trace.
+_FREE_TRIES = 4  # Open extents are slower to work with, so past these a reuse must pay for each.
+
+
+class _Kept(list[Any]):
+    """The last things made for many sizes, and whether another is likely to repay its making."""
+
+    tries = _FREE_TRIES
+
+    def add(self, made: Any) -> None:
+        self[:] = [made, *self][:_MOST_KEPT]
+
+
+class Family:
+    """A trace with open extents. Make it while they are open."""
+
+    def __init__(
+        self,
+        name: str,
+        traced: Traced,
+        plain: Traced | None,
+        recording: Recording,
+        extents: list[int],
+        notes: Notes,
+    ) -> None:
+        self._name, self._notes, self._device = name, notes, current_device()
+        self.traced, self.edges = Filler(traced), Filler((traced.results, traced.checks))
+        require_agreement(self.traced.example(), plain)
+        self._holds, self._solved = recording.test(), recording.solved()
+        given = list(map(formula_of, extents))
+        self._places = [given.index(recording.axis(n)) for n in range(len(recording.sizes))]
+        self._extents = formulas.evaluator(given)
+        self._plans = _Kept()
+
+    def find(self, extents: Extents) -> Compiled | Sized | None:
+        sizes = tuple([extents[place] for place in self._places])
+        if min(sizes) < SMALLEST or self._extents(sizes) != [*extents] or not self._holds(sizes):
+            return None
+        may_share = self._device.takes_open_extents and not debugging_nans()
+        return Sized(self, sizes) if may_share and self._plans.tries > 0 else self.exact(sizes)
+
+    def exact(self, sizes: Sizes) -> Compiled:
+        return Compiled(self._name, self.traced(sizes), self._device, self._notes, False)
+
+    def compiled(self, sizes: Sizes) -> Compiled:
+        """Return a plan that serves these sizes, which is theirs alone if none can be shared."""
+        try:
+            plan = next((plan for holds, plan in self._plans if holds(sizes)), None)
+            self._plans.tries += 1 if plan else -1
+            plan = plan or self._planned(sizes)
+            plan.at(sizes)
+        except Exception as error:  # If it is no fault of open extents, it is raised again.
+            give_up("one plan for many shapes", error)
+            self._plans.tries -= 2
+            return self.exact(sizes)
+        return plan
+
+    @collector_paused()
+    def _planned(self, sizes: Sizes) -> OpenCompiled:
+        with Recording(sizes, is_generic=True) as recording:
+            traced = self.traced.reopened(recording, self._solved)
+            plan = OpenCompiled(self._name, traced, self._device, self._notes)
+        holds, free = recording.test(), [n for n in range(len(sizes)) if self._is_free(n)]
+
+        def serves(other: Sizes) -> bool:
+            ratio = math.prod([other[n] / sizes[n] for n in free])
+            return 1 / REACH <= ratio <= REACH and holds(other)
+
+        self._plans.add((serves, plan))
+        return plan
+
+    def _is_free(self, number: int) -> bool:
+        axis = Recording.axis(number)
+        return axis in formulas.parts_of([self._solved.get(axis, axis)])
+
+
+class Sized:
+    """A family at some sizes. It is used as a `Compiled` is."""
+
+    held_bytes = 0
+
+    def __init__(self, family: Family, sizes: Sizes) -> None:
+        self._family, self._sizes = family, sizes
+        self.results, self._checks = family.edges(sizes)
+
+    @property
+    def traced(self) -> Traced:
+        return self._family.traced(self._sizes)
+
+    @cached_property
+    def _compiled(self) -> Compiled:
+        return self._family.compiled(self._sizes)
+
+    @property
+    def executable(self) -> Executable:
+        return self._compiled.executable.at(self._sizes)
+
+    def __call__(self, arrays: list[Any]) -> Any:
+        if isinstance(compiled := self._compiled, OpenCompiled):
+            return compiled.call(arrays, self.results, self._checks, self._sizes)
+        return compiled(arrays)
+
+
+class Families:
+    """Those of the calls that differ only in their extents."""
+
+    def __init__(self) -> None:
+        self._kept = _Kept()
+        self._first: Extents | None = None
+        self._varied: set[int] = set()
+        self._pinned: set[int] = set()
+        self.obstacles: list[str] = []
+        """What has kept shapes from sharing a trace."""
+
+    def find(self, extents: Extents) -> Compiled | Sized | None:
+        for family in self._kept:
+            if found := family.find(extents):
+                self._kept.tries += 1
+                return found
+        return None
+
+    def axes_to_open(self, extents: Extents, rows: Collection[int]) -> Axes:
+        """Note a shape that no family serves. `rows` are the places of the arrays' first axes."""
+        first = self._first = self._first or extents
+        changed = {at for at, n in enumerate(extents) if n != first[at]}
+        # A second shape is most often an epoch's short last batch, after which no other comes.
+        is_short_batch = not self._varied and changed.issubset(rows)
+        self._varied |= changed
+        if is_short_batch or self._kept.tries <= 0:
+            return []
+        alike: dict[tuple[int, int], list[int]] = {}
+        for at in sorted(self._varied - self._pinned):
+            if extents[at] >= SMALLEST:
+                alike.setdefault((first[at], extents[at]), []).append(at)
+        return [*alike.values()]
+
+    def found(
+        self, extents: Extents, axes: Axes, trace: Callable[[Recording, list[int]], Family]
+    ) -> Compiled | Sized | None:
+        """Start a family. If that fails, fewer axes are opened from now on, or none."""
+        self._kept.tries -= 1
+        with Recording(tuple([extents[places[0]] for places in axes])) as recording:
+            opened = {
+                at: n for n, places in zip(recording.axes(), axes, strict=True) for at in places
+            }
+            try:
+                family = trace(recording, [opened.get(at, n) for at, n in enumerate(extents)])
+            except Exception as error:  # If it is no fault of open extents, it is raised again.
+                family, failure = None, error
+        pins = recording.pins()
+        for number, line in pins.items():
+            self._pinned.update(axes[number])
+            self.obstacles.append(f"{line} takes a size as a plain number.")
+            logging.getLogger("gingham").info("An axis is not open: %s", self.obstacles[-1])
+        if family is None and not pins:
+            give_up("one trace for many shapes", failure)
+            self.obstacles.append(f"It cannot be traced with open axes: {failure}")
+            self._kept.tries = -math.inf
+        if family is None or len(pins) == len(axes):
+            return None
+        self._kept.add(family)
+        return family.find(extents)
