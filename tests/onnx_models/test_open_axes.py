@@ -7,12 +7,11 @@ import random
 import keras
 import numpy as np
 import pytest
-from gingham.onnx.export.extents import Extent, formula_of, larger, smaller
 from keras import layers, ops
 
 from gingham.core.devices.choice import using
+from gingham.core.extents import Extent, formula_of, formulas, larger, smaller
 from gingham.onnx import OnnxError
-from gingham.onnx.export import formulas
 from onnx_models.making import assert_same, normal, session
 
 SIZES = (*range(1, 24), 49, 50, 51, 1000, 1001, 9000, 20000)

@@ -17,7 +17,7 @@ from gingham.compiler.kernels import Instruction, Nest
 from gingham.compiler.lowered import Anchor, Assemble, Copy, Overwrite
 from gingham.compiler.passes.statements import Code, Statement
 from gingham.compiler.target import Target
-from gingham.core.extents import example_of
+from gingham.core.extents import example_of, is_open
 from gingham.core.ops import Node
 from gingham.support.lru import cached_property
 
