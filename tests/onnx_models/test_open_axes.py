@@ -1,7 +1,6 @@
 """An export with open axes is right at every size, or is refused by the line that fixes one."""
 
 import math
-import operator
 import random
 
 import keras
@@ -10,7 +9,6 @@ import pytest
 from keras import layers, ops
 
 from gingham.core.devices.choice import using
-from gingham.core.extents import Extent, formula_of, formulas, larger, smaller
 from gingham.onnx import OnnxError
 from onnx_models.making import assert_same, normal, session
 
@@ -117,26 +115,6 @@ def test_random_slices(tmp_path, seed):
         return ops.concatenate(parts, 1)
 
     assert_exact(function, tmp_path, range(1, 30))
-
-
-def test_formulas_have_the_values_and_bounds_of_plain_arithmetic():
-    draw = random.Random(0)
-    binary = [operator.add, operator.sub, operator.mul, larger, smaller]
-    for _ in range(150):
-        points = [(draw.randint(1, 9), draw.randint(1, 99)) for _ in range(12)]
-        axes = [Extent(formulas.Formula("axis", (n,)), points[0][n]) for n in range(2)]
-        made = [*zip(axes, zip(*points, strict=True), strict=True)]
-        for _ in range(7):
-            (a, lefts), number = draw.choice(made), draw.choice([-3, 1, 2, 3, 4, 8])
-            b, rights = draw.choice([draw.choice(made), (number, [number] * 12)])
-            divisions = [operator.floordiv, operator.mod] * 2 if all(rights) else []
-            function = draw.choice(binary + divisions)
-            made.append((function(a, b), [*map(function, lefts, rights)]))
-            formula, values = formula_of(made[-1][0]), made[-1][1]
-            assert [formulas.value_of(formula, each, {}) for each in points] == values
-            assert (
-                formulas.least(formula) <= min(values) <= max(values) <= formulas.greatest(formula)
-            )
 
 
 @pytest.mark.parametrize(

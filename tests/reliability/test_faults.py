@@ -105,7 +105,7 @@ def test_a_dropped_model_frees_its_weights_and_programs(device):
 @pytest.mark.filterwarnings("ignore:.*shapes or values")
 def test_a_function_keeps_its_signatures_within_a_bound(monkeypatch):
     monkeypatch.setattr("gingham.transforms.signatures.MOST_BYTES", 2**19)
-    function = gingham.jit(lambda x: x + 1)
+    function = gingham.jit(lambda x: x + len(x))  # It is traced for each length.
     first = weakref.ref(function.compiled_for(np.ones(1)))
     for size in range(2, 100):
         function.compiled_for(np.ones(size))

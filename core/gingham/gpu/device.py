@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import dataclass, replace
 
-from gingham.compiler.planning import scheduled
+from gingham.compiler.planning import allocated, plan, scheduled
+from gingham.compiler.program import Plan
 from gingham.core.devices import Executable, Roles, precision
 from gingham.core.ops import Graph
 from gingham.errors import DeviceError
@@ -52,7 +53,11 @@ class GpuDevice(Driver):
         while True:
             try:
                 target = GpuTarget(self, traits, is_recurrent(graph))
-                return GpuExecutable(self, traits, target, scheduled(graph, roles, target), roles)
+                if not roles.is_open:
+                    return GpuExecutable(self, traits, plan(graph, roles, target), roles.updated)
+                before, main = scheduled(graph, roles, target)
+                planned = Plan(allocated(before, target), main)
+                return GpuExecutable(self, traits, planned, roles.updated, target)
             except GroupTooLarge as refusal:
                 if not 0 < refusal.limit < traits.group_size:
                     raise DeviceError(

@@ -12,7 +12,7 @@ import numpy as np
 
 from gingham.core import dtypes, ops
 from gingham.core.dtypes import DType
-from gingham.core.extents import deferred, example_of, is_open, larger, smaller
+from gingham.core.extents import Extent, deferred, example_of, is_open, larger, smaller
 from gingham.core.ops import Fusion, Node, Spec
 from gingham.core.ops.filling import Filler
 from gingham.core.ops.graph import ancestors, run_reference
@@ -23,6 +23,7 @@ from gingham.tensor.storage import Stored
 MOST_NUMBERS = 64  # Shapes, axes and paddings.
 
 _MOVES = (ops.Reshape, ops.Transpose, ops.Broadcast, ops.Slice, ops.Concatenate, ops.Pad)
+_COMBINERS = {"sum": ops.Add(), "prod": ops.Multiply(), "max": ops.Maximum(), "min": ops.Minimum()}
 _COMPARISONS: dict[type, Callable[..., Any]] = {
     ops.Equal: operator.eq,
     ops.NotEqual: operator.ne,
@@ -78,8 +79,10 @@ def _numbers(node: Node, given: list[np.ndarray]) -> Any:
     closed = [not is_open(each.flat) for each in given]
     if isinstance(op, ops.Gather) and closed[1]:
         return op.reference(given[0], given[1].astype("int64"))
-    if isinstance(op, ops.Reduce) and op.kind in ("sum", "prod") and node.dtype == "int64":
-        return getattr(np, op.kind)(given[0], op.axes)
+    if isinstance(op, ops.Reduce) and node.inputs[0].size:
+        one = partial(_element, _COMBINERS[op.kind], (node.dtype,) * 2, node.dtype)
+        last = np.moveaxis(given[0], op.axes, range(node.rank, given[0].ndim))
+        return np.frompyfunc(one, 2, 1).reduce(last.reshape(*node.shape, -1), -1)
     if not all(closed):
         return None
     arrays = [
@@ -89,9 +92,10 @@ def _numbers(node: Node, given: list[np.ndarray]) -> Any:
 
 
 def _element(op: ops.Op, given: tuple[DType, ...], dtype: DType, *operands: Any) -> Any:
-    if isinstance(op, ops.Select):
+    may_choose = not any(type(x) is Extent and x.recording.joins_cases for x in operands)
+    if isinstance(op, ops.Select) and not is_open(operands[:1]):
         return operands[1] if operands[0] else operands[2]
-    if type(op) in _COMPARISONS:
+    if type(op) in _COMPARISONS and may_choose:
         return _COMPARISONS[type(op)](*operands)
     if type(op) in _ON_INTEGERS and dtypes.is_integer(dtype):
         exact = _ON_INTEGERS[type(op)](*operands)
@@ -101,8 +105,7 @@ def _element(op: ops.Op, given: tuple[DType, ...], dtype: DType, *operands: Any)
     if is_whole and dtype != "bool" and abs(operands[0]) <= _most_exact(dtype):
         return operands[0]  # Even for a float, so that it keeps its formula.
     value = deferred(_by_reference, op, given, *operands)
-    is_special = dtype == "bool" or not math.isfinite(example_of(value))
-    return value.__class__(value) if is_special else value
+    return value if math.isfinite(example_of(value)) else float(value)
 
 
 def _most_exact(dtype: DType) -> int:
@@ -114,4 +117,4 @@ def _most_exact(dtype: DType) -> int:
 def _by_reference(op: ops.Op, given: tuple[DType, ...], *operands: Any) -> Any:
     node = op(*[parameter(Spec((), dtype)) for dtype in given])
     arrays = [np.asarray(x, dtypes.numpy_dtype(d)) for x, d in zip(operands, given, strict=True)]
-    return run_reference(node, arrays).item()
+    return run_reference(node, arrays).item() * 1

@@ -35,7 +35,7 @@ _FREE_TRIES = 4  # Open extents are slower to work with, so past these a reuse m
 class _Kept(list[Any]):
     """The last things made for many sizes, and whether another is likely to repay its making."""
 
-    tries = _FREE_TRIES
+    tries: float = _FREE_TRIES
 
     def add(self, made: Any) -> None:
         self[:] = [made, *self][:_MOST_KEPT]

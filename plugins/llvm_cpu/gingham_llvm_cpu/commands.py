@@ -21,7 +21,7 @@ _FOR_EVER = 2**63 - 1
 class _Code(NamedTuple):
     """How to launch one kernel."""
 
-    pointers: list[tuple[int, int]]
+    pointers: Sequence[tuple[int, int]]
     invocation: Invocation | None  # None if it changes with the sizes.
     number: int = 0  # Among those that do.
 
@@ -56,7 +56,8 @@ class Commands:
         del self._words, self._codes
 
     def _code(self, kernel: Kernel) -> _Code:
-        return _Code(*self._maker.invocation(kernel))
+        invocation = self._maker.invocation(kernel)
+        return _Code(invocation.pointers, invocation)
 
     def _open_code(self, kernel: Kernel) -> _Code:
         if not Filler(kernel).is_open:

@@ -63,7 +63,7 @@ class _Runner:
         breath, counters, pointers = arena + 1, arena + 2, arena + 2 + commands.deepest
         words = ctypes.c_int64 * (pointers + commands.most_places)
         template = words()
-        template[first_output - len(held.arrays) : first_output] = held.addresses
+        template[first_output - len(held.arrays) : first_output] = [*held.addresses]
 
         def run(arguments: Sequence[np.ndarray], held: _Held = held) -> list[np.ndarray]:
             outputs = [*map(empty, specs)]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, SupportsIndex
 
 import numpy as np
@@ -66,6 +66,7 @@ class Invocation:
     kernel: Symbol
     rounds: Sequence[Sequence[SupportsIndex]]  # The numbers of each launch.
     tasks: int
+    pointers: Sequence[tuple[int, int]] = ()  # Those of its `Recipe`.
 
     @cached_property
     def libraries(self) -> list[native.Library]:
@@ -105,7 +106,7 @@ class KernelMaker:
         self._lanes = lanes_of(machine.instructions)
         self._libraries: LruCache[native.Library] = LruCache(1024)
         # Repeated blocks have equal kernels, and so has the optimizer's update for every shape.
-        self._invocations = LruCache[tuple[list[tuple[int, int]], Invocation]](1024)
+        self._invocations = LruCache[Invocation](1024)
 
     def _symbol(
         self, write: Callable[..., str], *settings: Hashable, name: str = "kernel"
@@ -115,12 +116,12 @@ class KernelMaker:
         )
         return Symbol(library, name)
 
-    def invocation(self, kernel: Kernel) -> tuple[list[tuple[int, int]], Invocation]:
-        """Return the pointers too. The kernel has no open extents."""
+    def invocation(self, kernel: Kernel) -> Invocation:
+        """The kernel has no open extents."""
 
-        def make() -> tuple[list[tuple[int, int]], Invocation]:
+        def make() -> Invocation:
             pointers, invoke, arguments = self.recipe(kernel)
-            return pointers, invoke(*arguments)
+            return replace(invoke(*arguments), pointers=pointers)
 
         return self._invocations.get(kernel, make)
 

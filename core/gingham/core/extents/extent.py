@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import operator
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from functools import partial
 from types import FrameType
 from typing import Any, Protocol
@@ -22,7 +22,7 @@ _NUMBERS = (int, float, np.integer, np.floating)
 class Listener(Protocol):
     """What an extent reports to, when code looks at it."""
 
-    sizes: Sequence[int]
+    sizes: Any
     """The example of each axis."""
     is_open: bool
     """Once this is false, its extents are their examples."""

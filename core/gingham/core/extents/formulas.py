@@ -29,12 +29,11 @@ _remembered = functools.lru_cache(2**13, typed=True)
 class Formula:
     """Equal ones are one object. `op` is one of `FUNCTIONS`, or else:
 
-    | op     | operands                                          |
-    |--------|---------------------------------------------------|
-    | axis   | its number, and the least that it can be          |
-    | sum    | pairs of a factor and some atoms                  |
-    | call   | any function, and its arguments                   |
-    | tensor | a scalar's graph, which only an export works with |
+    | op   | operands                                 |
+    |------|------------------------------------------|
+    | axis | its number, and the least that it can be |
+    | sum  | pairs of a factor and some atoms         |
+    | call | any function, and its arguments          |
     """
 
     __slots__ = ("__weakref__", "inner", "is_float", "key", "op", "operands")
@@ -198,7 +197,7 @@ def least(x: Number, depth: int = _PROOF_DEPTH) -> float:
     if type(x) is not Formula:
         return x
     if x.is_float:
-        is_signed = x.op in ("Log", "call", "tensor") or min(map(least, x.operands)) < 0
+        is_signed = x.op in ("Log", "call") or min(map(least, x.operands)) < 0
         return -math.inf if is_signed and x.op not in ("Sqrt", "Exp") else 0
     terms = terms_of(x)
     bound = _least_sum(terms)
@@ -297,8 +296,6 @@ def value_of(x: Number, sizes: Sequence[int], known: dict[Formula, Any]) -> Any:
             known[x] = sum(factor * math.prod(map(of, atoms)) for factor, atoms in x.operands)
         elif x.op == "call":
             known[x] = x.operands[0](*map(of, x.operands[1:]))
-        elif x.op == "tensor":
-            known[x] = x.operands[0].value(of)
         else:
             known[x] = FUNCTIONS[x.op](*map(of, x.operands))
     return known[x]

@@ -110,7 +110,7 @@ def _taken_apart(value: Any) -> tuple[Sequence[Any], _Rebuild]:
     names = [each.name for each in fields if each.name not in kept]
 
     def rebuild(parts: list[Any]) -> Any:
-        copy = object.__new__(kind)
+        copy = object.__new__(type(value))
         vars(copy).update(zip(names, parts, strict=True), **kept)
         return copy
 

@@ -14,7 +14,7 @@ from gingham.compiler import Target
 from gingham.compiler.planning import allocated
 from gingham.compiler.program import Branch, Call, Launch, Loop, Place, Plan, Program, Step
 from gingham.compiler.report import profiles
-from gingham.core.devices import Buffer, Executable, Roles, Run, handwritten
+from gingham.core.devices import Buffer, Executable, Run, handwritten
 from gingham.core.devices.device import StepProfile
 from gingham.core.extents import Sizes
 from gingham.core.ops import Spec
@@ -173,31 +173,28 @@ class _Replay:
 
 
 class GpuExecutable(Executable):
-    """With open extents, the main program's launches are arranged and written for each size."""
+    """With an `open_target`, the main program is not yet allocated: that is done for each size."""
 
     def __init__(
         self,
         device: Driver,
         traits: GpuTraits,
-        target: Target,
-        programs: tuple[Program, Program],
-        roles: Roles,
+        plan: Plan,
+        updated: int = 0,
+        open_target: Target | None = None,
     ) -> None:
-        self._device, self._traits, self._target = device, traits, target
-        before, main = programs
-        end = len(main.inputs) - roles.updated
-        fixed = range(end - len(before.inputs) - len(before.outputs), end)
-        self.plan = Plan(
-            allocated(before, target), main if roles.is_open else allocated(main, target)
-        )
-        self._bundle = Bundle(self.plan.main, fixed, traits.allocation_bytes)
-        self._prepare = _Replay(device, traits, self.plan.prepare) if before.outputs else None
-        self._filled = Filler(main) if roles.is_open else None
-        if not roles.is_open:
-            self._main = _Replay(device, traits, self._bundle.used_by(self.plan.main))
+        self._device, self._traits, self._target, self.plan = device, traits, open_target, plan
+        end = len(plan.main.inputs) - updated
+        fixed = range(end - len(plan.prepare.inputs) - len(plan.prepare.outputs), end)
+        self._bundle = Bundle(plan.main, fixed, traits.allocation_bytes)
+        self._prepare = _Replay(device, traits, plan.prepare) if plan.prepare.outputs else None
+        if open_target is None:
+            self._main = _Replay(device, traits, self._bundle.used_by(plan.main))
+        else:
+            self._filled = Filler(plan.main)
 
     def at(self, sizes: Sizes) -> Executable:
-        if self._filled is None:
+        if self._target is None:
             return self
         sized, main = copy.copy(self), allocated(self._filled(sizes), self._target)
         sized.plan = Plan(self.plan.prepare, main)

@@ -12,8 +12,9 @@ from gingham.core.dtypes import DType
 from gingham.core.extents import formula_of
 from gingham.core.extents.formulas import ROUNDINGS, Formula, Number, is_float, least
 from gingham.core.ops import Graph
+from gingham.core.ops.node import constant
 from gingham.onnx.export.builder import Builder, Fixed, Symbol, element_type, integers
-from gingham.onnx.export.guards import Guard
+from gingham.onnx.export.guards import Guard, Recording
 
 
 class Sizes:
@@ -61,8 +62,11 @@ class Sizes:
         if x in self._places:
             name, axis = self._places[x]
             return add("Gather", add("Shape", name), integers([axis]))
-        if x.op == "tensor":
-            value = add("Reshape", self._write(x.operands[0].graph), integers([1]))
+        if x.op == "call":  # One op of a tensor that is worked out from sizes.
+            _, op, given, *numbers = x.operands
+            extents = [Recording(()).extent(n, 1) if type(n) is Formula else n for n in numbers]
+            result = op(*map(constant, extents, given))
+            value = add("Reshape", self._write(Graph((), [result])), integers([1]))
             return self._cast(value, "float64" if x.is_float else "int64")
         if x.op == "sum":
             terms = [[*atoms, *[n] * (n != 1 or not atoms)] for n, atoms in x.operands]

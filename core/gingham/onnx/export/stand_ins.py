@@ -20,11 +20,11 @@ from typing import Any
 import numpy as np
 
 from gingham.core import dtypes
-from gingham.core.extents import Extent, is_open, larger, smaller
+from gingham.core.extents import Extent, Span, as_index, is_open, larger, smaller
 from gingham.numerics import arithmetic
 from gingham.onnx.export.guards import RECORDING, Pin
-from gingham.onnx.export.scalars import as_number
 from gingham.tensor import Tensor, scalar
+from gingham.tensor.tensor import open_numbers
 
 _OWN_MODULES = (
     *("gingham.core.ops.", "gingham.library.", "gingham.tensor.", "keras_gingham.src."),
@@ -45,27 +45,13 @@ class _Range:
 
     @classmethod
     def between(cls, *bounds: Any) -> _Range:
-        start, stop, step = map(_index, (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3])
-        if step == 0:
-            raise ValueError("A step must not be zero.")
-        return cls(start, larger(-((start - stop) // step), 0), step)
+        given = map(as_index, (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3])
+        return cls(*Span.between(*given))
 
     def __getitem__(self, key: Any) -> Any:
         if not isinstance(key, slice):
             return self._plain()[key]
-        step = 1 if key.step is None else _index(key.step)
-        low, high = (0, self.count) if step > 0 else (-1, self.count - 1)
-
-        def placed(bound: Any, default: Any) -> Any:
-            if bound is None:
-                return default
-            is_negative = smaller(larger(-(bound := _index(bound)), 0), 1)
-            return larger(smaller(bound + is_negative * self.count, high), low)
-
-        first, last = (low, high) if step > 0 else (high, low)
-        taken = self.between(placed(key.start, first), placed(key.stop, last), step)
-        start = larger(taken.start, 0) if step < 0 else taken.start  # It is -1 if none is taken.
-        return _Range(self.start + start * self.step, taken.count, step * self.step)
+        return _Range(*Span(self.start, self.count, self.step).part(Span.of_slice(key, self.count)))
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, range):
@@ -93,13 +79,14 @@ class _Range:
         return self._plain().index(value)
 
 
+def as_number(x: Any) -> Any:
+    """Return a tensor of one element as an `Extent` if it follows from sizes, or else `x`."""
+    numbers = open_numbers(x) if type(x) is Tensor else None
+    return x if numbers is None or numbers.size != 1 else numbers.item()
+
+
 def _length(x: Any) -> Any:
     return x.count if type(x) is _Range else x.shape[0] if type(x) is Tensor and x.ndim else len(x)
-
-
-def _index(x: Any) -> Any:
-    number = as_number(x)
-    return number if type(number) is Extent and isinstance(number, int) else operator.index(x)
 
 
 def _limit(real: Callable[..., Any], symbolic: Callable[..., Any], *given: Any, **more: Any) -> Any:
@@ -118,10 +105,10 @@ def _keeping(real: Callable[..., Any], symbolic: Callable[..., Any]) -> Callable
 
 
 def _array(x: Any, *given: Any, **more: Any) -> Any:
-    is_put_off = type(x) is Tensor and x.storage is None and not is_open(x.shape) and x.size <= 64
-    if is_put_off and RECORDING.get() and is_open(cells := [*map(as_number, x.flatten())]):
-        return np.array(cells, object).reshape(x.shape)
-    return np.asarray(x, *given, **more)
+    numbers = open_numbers(x) if type(x) is Tensor and RECORDING.get() else None
+    return (
+        np.asarray(x, *given, **more) if numbers is None or not is_open(numbers.flat) else numbers
+    )
 
 
 def _filled(real: Callable[..., Any], value: float, shape: Any, dtype: Any = float) -> Any:
@@ -179,7 +166,7 @@ _MATH = {
     "pow": _keeping(math.pow, lambda x, y: (x + 0.0) ** y),
 }
 _IMPORTED = {  # By the id of what they replace, under whatever name.
-    id(operator): _Module(operator, index=_index),
+    id(operator): _Module(operator, index=as_index),
     id(np): _Module(np, asarray=_array),
     id(math): _Module(math, **_MATH),
     **{id(getattr(math, name)): function for name, function in _MATH.items()},
@@ -191,7 +178,6 @@ _BUILTINS = {
     "min": partial(_limit, min, smaller),
     "range": _like(range, _Range.between),
 }
-_TYPE = {"type": _like(type, lambda x: x.__class__ if type(x) is Extent else type(x))}
 # These only where they are needed, since `type(n) is int` is false while they are in place.
 _CONVERSIONS = {
     "int": _like(int, _keeping(int, math.trunc)),
@@ -212,7 +198,7 @@ class StandIns:
         undo.enter_context(_lock)
         for name, module in list(sys.modules.items()):
             if name.startswith(_OWN_MODULES):
-                self._shadow(vars(module), _BUILTINS | _TYPE, _IMPORTED)
+                self._shadow(vars(module), _BUILTINS, _IMPORTED)
 
     def relieve(self, pin: Pin) -> bool:
         """Shadow what may have taken a size as a number. Return whether any of that is new."""

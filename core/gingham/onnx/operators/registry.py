@@ -113,4 +113,5 @@ def integers(x: Integers) -> list[int]:
 
 
 def integer(x: Tensor | int) -> int:
-    return np.array(integers(x), object).item()
+    (number,) = numbers(x)
+    return math.trunc(number)

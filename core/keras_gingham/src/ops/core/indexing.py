@@ -81,7 +81,7 @@ def slice(inputs: Any, start_indices: Any, shape: Sequence[Any]) -> Tensor:
         else as_index(extent)
         for whole, start, extent in zip(x.shape, start_indices, shape, strict=True)
     )
-    starts = [_start(*each) for each in zip(start_indices, extents, x.shape, strict=True)]
+    starts: Any = [_start(*each) for each in zip(start_indices, extents, x.shape, strict=True)]
     if any(isinstance(start, Tensor) for start in starts):
         return apply(ops.DynamicSlice(extents), x, *map(convert_to_tensor, starts))
     return apply(ops.Slice(tuple(starts), extents, (1,) * x.ndim), x)
