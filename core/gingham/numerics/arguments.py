@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from gingham.core import ops
-from gingham.core.extents import as_index
+from gingham.core.extents import as_index, is_open
 from gingham.core.ops.reductions import accumulator
 from gingham.errors import ShapeError, TracingError
 from gingham.numerics import arithmetic
-from gingham.tensor.tensor import Tensor, apply
+from gingham.tensor.tensor import Tensor, apply, open_numbers
 
 
 def widened(x: Tensor) -> Tensor:
@@ -30,7 +30,8 @@ def known(value: Any, what: str) -> np.ndarray:
             "step is being compiled. Use an op whose shape is fixed, such as ops.where(condition, "
             "x1, x2), or compile the model with run_eagerly=True."
         )
-    return np.asarray(value)
+    numbers = open_numbers(value) if type(value) is Tensor else None
+    return np.asarray(value) if numbers is None or not is_open(numbers.flat) else numbers
 
 
 def integers(value: Any) -> tuple[int, ...]:

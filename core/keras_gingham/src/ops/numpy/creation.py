@@ -75,7 +75,7 @@ def arange(start: Any, stop: Any = None, step: Any = None, dtype: Any = None) ->
     given = [each for each in (start, stop, step) if each is not None]
     if dtype is None:
         dtype = dtypes.promote(
-            *[getattr(each, "dtype", type(each)) for each in map(operand, given)]
+            *[getattr(each, "dtype", each.__class__) for each in map(operand, given)]
         )
     dtype = _named(dtype)
     limits = (0, start) if stop is None else (start, stop)
@@ -86,9 +86,10 @@ def arange(start: Any, stop: Any = None, step: Any = None, dtype: Any = None) ->
     if not step:
         raise ValueError("The step of arange must not be 0.")
     if dtypes.is_integer(dtype) and start % 1 == step % 1 == 0:  # Such as 1e9.
-        start, stop, step = int(start), (math.ceil if step > 0 else math.floor)(stop), int(step)
+        stop = (math.ceil if step > 0 else math.floor)(stop)
+        start, step = math.trunc(start), math.trunc(step)
     is_whole = all(isinstance(each, int) for each in (start, stop, step))
-    count = len(range(start, stop, step)) if is_whole else math.ceil((stop - start) / step)
+    count = -((start - stop) // step) if is_whole else math.ceil((stop - start) / step)
     if dtype in dtypes.FLOATS:
         working = accumulator(dtype)
     else:
