@@ -11,7 +11,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,11 +18,12 @@ from typing import Any
 import numpy as np
 
 from gingham.core import dtypes, ops
+from gingham.core.feeds import IdRange
 from gingham.core.feeds.gathers import Lookup, id_ranges, note_lookup
 from gingham.core.ops import Graph, Node, views
 from gingham.core.ops.elementwise import cast, clamp, select
 from gingham.core.ops.graph import ancestors
-from gingham.core.ops.node import ORIGIN, constant
+from gingham.core.ops.node import ORIGIN, constant, parameter
 from gingham.errors import OutOfRangeError
 from gingham.tensor.context import context, untraced
 from gingham.tensor.intervals import interval
@@ -53,7 +53,7 @@ class Range:
         text = f"{complaint}, so it must be from 0 to {self.count - 1}."
         return OutOfRangeError(f"In {self.place!r}: {text}" if self.place else text.capitalize())
 
-    def holds(self, least: int, greatest: int) -> bool:
+    def holds(self, least: float, greatest: float) -> bool:
         """Whether every index between the two is allowed."""
         reaches_back = self.count >= self.extent or greatest < self.count - self.extent
         return -self.extent * reaches_back <= least and greatest < self.count
@@ -140,15 +140,29 @@ class ArgumentCheck:
 
     position: int
     allowed: Range
-    verdict: Graph
+    moves: tuple[ops.Op, ...]  # The views and casts that make the indices.
+    ids: IdRange | None
+    """A value that the function singles out, such as a label to ignore, is its own affair."""
 
     def __call__(self, argument: Any) -> None:
         values = np.asarray(argument)
         least, greatest = _ends(values)
-        if not (least >= 0 and greatest < self.allowed.count):
-            is_bad, value = self.verdict.evaluate([values])
-            if is_bad:
-                raise self.allowed(value.item())
+        if self.allowed.holds(least, greatest) and (least >= 0 or not self._drops_signs):
+            return
+        source = parameter(ops.Spec(values.shape, dtypes.name_of(values.dtype)))
+        index = functools.reduce(lambda node, op: op(node), self.moves, source)
+        is_bad, wide = self.allowed.outside(index), cast(index, "float32")
+        for value in self.ids.ignored if self.ids else ():
+            is_bad &= ~wide.equals(value)
+        if self.ids and self.ids.lowest is None:
+            is_bad &= ~(wide < 0)
+        any_is_bad, found = Graph([source], _verdict(is_bad, index)).evaluate([values])
+        if any_is_bad:
+            raise self.allowed(found.item())
+
+    @property
+    def _drops_signs(self) -> bool:
+        return any(isinstance(op, ops.Cast) and op.dtype in dtypes.UNSIGNED for op in self.moves)
 
 
 @dataclass(frozen=True)
@@ -234,19 +248,12 @@ class Alarm:
         ranges = id_ranges(arguments, outputs, lookups) if lookups else []
         before = []
         for (index, allowed), source in pairs:
-            is_bad = allowed.outside(index)
             if source not in arguments:
-                self.set_if(*_verdict(is_bad, index), allowed)
+                self.set_if(*_verdict(allowed.outside(index), index), allowed)
                 continue
-            position = arguments.index(source)
-            # A value that the function singles out, such as a label to ignore, is its own affair.
-            for ids in [ids for at, ids in ranges if at == position][:1]:
-                wide = cast(index, "float32")
-                spared = [wide.equals(value) for value in ids.ignored]
-                spared += [wide < 0] if ids.lowest is None else []
-                is_bad = functools.reduce(operator.and_, map(operator.invert, spared), is_bad)
-            graph = Graph.between([source], _verdict(is_bad, index))
-            before.append(ArgumentCheck(position, allowed, graph))
+            position, moves = arguments.index(source), [node.op for node in ancestors([index])[1:]]
+            ids = next((ids for at, ids in ranges if at == position), None)
+            before.append(ArgumentCheck(position, allowed, tuple(moves), ids))
         return Checks(tuple(before), tuple(self._faults))
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -18,52 +18,60 @@ from gingham_llvm_cpu.runtime import HEADER, Command
 _FOR_EVER = 2**63 - 1
 
 
-class _Code(NamedTuple):
-    """How to launch one kernel."""
-
-    pointers: Sequence[tuple[int, int]]
-    invocation: Invocation | None  # None if it changes with the sizes.
-    number: int = 0  # Among those that do.
+def _example(recipe: Recipe) -> Invocation:
+    return recipe.invoke(*Filler(recipe.arguments).example())
 
 
 class Commands:
     """With `pauses`, the runtime returns after every launch, so that each can be timed.
 
-    Steps with open extents are encoded once, and `at` fills their numbers in.
+    One array holds the commands, and then the numbers of their kernels. Steps with open extents are
+    encoded once, and `at` fills them in.
     """
 
     def __init__(
         self, steps: Sequence[Step], maker: KernelMaker, pauses: bool = False, is_open: bool = False
     ) -> None:
-        self._maker, self._pauses = maker, pauses
-        self._recipes: list[Recipe] = []
-        code_of = functools.cache(self._open_code) if is_open else self._code
+        def opened(kernel: Kernel) -> Invocation | Recipe:
+            return maker.opened(kernel) if Filler(kernel).is_open else maker.invocation(kernel)
+
+        code_of = functools.cache(opened) if is_open else maker.invocation
         self._codes = {id(x): code_of(x.kernel) for x in walk(steps) if isinstance(x, Launch)}
-        self._invocations = [x.invocation for x in self._codes.values() if x.invocation]
-        maker.load(self._invocations)
-        self.is_parallel = any(each.tasks > 1 for each in self._invocations)
-        self._words: list[int] = []
-        self._open_launches: list[tuple[int, int]] = []  # Positions, and their recipes' numbers.
+        distinct = {id(code): code for code in self._codes.values()}.values()
+        self._invocations = [code for code in distinct if isinstance(code, Invocation)]
+        self._recipes = [code for code in distinct if isinstance(code, Recipe)]
+        maker.load([*self._invocations, *map(_example, self._recipes)])
+        self._pauses = pauses
+        self._words: list[Any] = []
+        self._launches: list[tuple[int, int, int]] = []  # A position, its code's id, and the round.
         self.most_places = self.deepest = 1
         self.stops: dict[int, tuple[Launch | Call | None, int]] = {}
         """For each position at which the runtime returns: why, and where it goes on."""
         self._encode(steps, 0)
         self.end = self._add(Command.RETURN)
+        self._add_numbers()
         if is_open:
             self._note_open_words()
         self._array = np.array(self._words, "int64")
+        if not is_open:
+            self._settle()
+        del self._words, self._codes, self._launches
+
+    def _add_numbers(self) -> None:
+        """Each launch gets its kernel's code, the position of its numbers, and its tasks."""
+        starts: dict[tuple[int, ...], tuple[Any, ...]] = {}
+        for code in self._invocations:
+            for turn, numbers in enumerate(code.rounds):
+                starts[id(code), turn] = code.kernel, len(self._words), code.tasks
+                self._words += numbers
+        for at, *key in self._launches:
+            self._words[at + 1 : at + 4] = starts.get((*key,), (0, 0, 0))
+        self._headers = np.array([at for at, _, _ in self._launches], int)
+
+    def _settle(self) -> None:
         self.address = address_of(self._array)
-        del self._words, self._codes
-
-    def _code(self, kernel: Kernel) -> _Code:
-        invocation = self._maker.invocation(kernel)
-        return _Code(invocation.pointers, invocation)
-
-    def _open_code(self, kernel: Kernel) -> _Code:
-        if not Filler(kernel).is_open:
-            return self._code(kernel)
-        self._recipes.append(recipe := self._maker.recipe(kernel))
-        return _Code(recipe.pointers, None, len(self._recipes) - 1)
+        self._array[self._headers + 2] = self.address + 8 * self._array[self._headers + 2]
+        self.is_parallel = bool((self._array[self._headers + 3] > 1).any())
 
     def _note_open_words(self) -> None:
         positions = [at for at, word in enumerate(self._words) if is_open([word])]
@@ -71,9 +79,11 @@ class Commands:
         sources = [distinct.setdefault(self._words[at], len(distinct)) for at in positions]
         for at in positions:
             self._words[at] = 0
-        for at, number in self._open_launches:  # The code, its numbers, and the count of tasks.
-            positions += range(at + 1, at + 4)
-            sources += range(len(distinct) + 3 * number, len(distinct) + 3 * number + 3)
+        firsts = {id(recipe): len(distinct) + 3 * n for n, recipe in enumerate(self._recipes)}
+        for at, code, _ in self._launches:
+            if code in firsts:
+                positions += range(at + 1, at + 4)
+                sources += range(firsts[code], firsts[code] + 3)
         self._positions, self._sources = np.array(positions, int), np.array(sources, int)
         arguments = [recipe.arguments for recipe in self._recipes]
         self._filled = Filler(([*distinct], arguments, [*self.stops.items()]))
@@ -81,14 +91,16 @@ class Commands:
     def at(self, sizes: Sizes) -> Commands:
         words, arguments, stops = self._filled(sizes)
         made = [x.invoke(*given) for x, given in zip(self._recipes, arguments, strict=True)]
-        self._maker.load(made)
-        words = [*words, *[n for x in made for n in (x.kernel, address_of(x.array), x.tasks)]]
+        words, numbers = [*words], list[Any]()
+        for each in made:
+            words += each.kernel, len(self._array) + len(numbers), each.tasks
+            (own,) = each.rounds
+            numbers += own
         sized = copy.copy(self)
-        sized._array = self._array.copy()
+        sized._array = np.concatenate([self._array, np.array(numbers, "int64")])
         sized._array[self._positions] = np.array(words, "int64")[self._sources]
-        sized._invocations, sized.address = [*self._invocations, *made], address_of(sized._array)
-        sized.is_parallel = self.is_parallel or any(each.tasks > 1 for each in made)
-        sized.stops = dict(stops)
+        sized._invocations, sized.stops = [*self._invocations, *made], dict(stops)
+        sized._settle()
         return sized
 
     def _add(self, kind: Command, *arguments: int, places: Sequence[Place] = ()) -> int:
@@ -119,15 +131,11 @@ class Commands:
                 self._stop(Command.RETURN, step)
 
     def _launch(self, step: Launch) -> None:
-        pointers, invocation, number = self._codes[id(step)]
-        starts = [(step.places[operand], offset) for operand, offset in pointers]
+        code = self._codes[id(step)]
+        starts = [(step.places[operand], offset) for operand, offset in code.pointers]
         places = [Place(at.buffer, at.offset + offset, at.steps) for at, offset in starts]
-        if invocation is None:
-            self._open_launches.append((self._add(Command.LAUNCH, places=places), number))
-        else:
-            for numbers in map(address_of, invocation.array):
-                given = int(invocation.kernel), numbers, invocation.tasks
-                self._add(Command.LAUNCH, *given, places=places)
+        for turn in range(len(code.rounds) if isinstance(code, Invocation) else 1):
+            self._launches.append((self._add(Command.LAUNCH, places=places), id(code), turn))
         if self._pauses:
             self._stop(Command.RETURN, step)
 

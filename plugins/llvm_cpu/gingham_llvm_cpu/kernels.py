@@ -29,7 +29,7 @@ from gingham_llvm_cpu.depthwise import Depthwise, depthwise_job
 from gingham_llvm_cpu.forms import Stream, separate
 from gingham_llvm_cpu.fourier.kernel import fourier_job
 from gingham_llvm_cpu.fourier.lowering import Stockham
-from gingham_llvm_cpu.gemm.blocking import Gemm, Prologue, gemm_numbers, has_long_rows
+from gingham_llvm_cpu.gemm.blocking import Gemm, Prologue, blocking_of, gemm_numbers
 from gingham_llvm_cpu.gemm.kernel import gemm_source
 from gingham_llvm_cpu.gemm.microkernels import long_tile_source
 from gingham_llvm_cpu.gemm.tiles import Routines
@@ -66,21 +66,17 @@ class Invocation:
     kernel: Symbol
     rounds: Sequence[Sequence[SupportsIndex]]  # The numbers of each launch.
     tasks: int
-    pointers: Sequence[tuple[int, int]] = ()  # Those of its `Recipe`.
+    pointers: Sequence[tuple[int, int]] = ()  # An operand's index, and an offset in bytes.
 
     @cached_property
     def libraries(self) -> list[native.Library]:
         return [n.library for n in (self.kernel, *self.rounds[0]) if isinstance(n, Symbol)]
 
-    @cached_property
-    def array(self) -> np.ndarray:
-        return np.array(self.rounds, "int64")
-
 
 class Recipe(NamedTuple):
     """A kernel's pointers, and how to invoke it. `invoke` itself holds no open extent."""
 
-    pointers: list[tuple[int, int]]  # An operand's index, and an offset in bytes.
+    pointers: list[tuple[int, int]]
     invoke: Callable[..., Invocation]
     arguments: tuple[Any, ...]
 
@@ -120,8 +116,10 @@ class KernelMaker:
         """The kernel has no open extents."""
 
         def make() -> Invocation:
-            pointers, invoke, arguments = self.recipe(kernel)
-            return replace(invoke(*arguments), pointers=pointers)
+            made = self.opened(kernel)
+            if isinstance(made, Invocation):
+                return made
+            return replace(made.invoke(*made.arguments), pointers=made.pointers)
 
         return self._invocations.get(kernel, make)
 
@@ -129,7 +127,8 @@ class KernelMaker:
         """Compile what they lack all at once, which is quicker than as each comes to need it."""
         native.load([code for each in invocations for code in each.libraries], self.costs.threads)
 
-    def recipe(self, kernel: Kernel) -> Recipe:
+    def opened(self, kernel: Kernel) -> Invocation | Recipe:
+        """A nest's numbers are formulas. Other kernels choose their blocks for each size."""
         if isinstance(kernel, Nest):
             return self._nest(kernel)
         if isinstance(kernel, Anchored):
@@ -151,17 +150,12 @@ class KernelMaker:
     def _routines(self, unit: Unit) -> Routines:
         return Routines(*[self._symbol(gemm_source, unit, name=name) for name in Routines._fields])
 
-    def _nest(self, given: Nest) -> Recipe:
-        nest, costs = with_long_vectors(given, self.costs), self.costs
+    def _nest(self, given: Nest) -> Invocation:
+        nest = with_long_vectors(given, self.costs)
         form, binding = separate(nest, self._lanes)
+        tasks = nests.divide(nest, given.kept_size, self.costs)
         code = self._symbol(nests.nest_source, form, self._instructions)
-
-        def invoke(work: nests.Work, numbers: list[int]) -> Invocation:
-            tasks = nests.divide(work, costs)
-            return Invocation(code, [[*tasks, *numbers]], tasks.total)
-
-        work = nests.Work.of(nest, costs, part_stride=given.kept_size)
-        return Recipe(binding.pointers, invoke, (work, binding.numbers))
+        return Invocation(code, [[*tasks, *binding.numbers]], tasks.total, binding.pointers)
 
     def _anchored(self, kernel: Anchored) -> Recipe:
         op, itemsize = kernel.op, dtypes.itemsize(kernel.input_dtypes[0])
@@ -197,7 +191,11 @@ class KernelMaker:
         if job := blas_job(op, self.costs.threads, epilogue):
             return job
         assert isinstance(op, Gemm)
-        tile = self._symbol(long_tile_source, op.unit) if has_long_rows(op, self.costs) else 0
+        tile = (
+            self._symbol(long_tile_source, op.unit)
+            if blocking_of(op, self.costs).has_long_rows
+            else 0
+        )
         numbers = gemm_numbers(op, self.costs, epilogue, streams, long_tile=tile)
         return Job(gemm_source, (op.unit,), *numbers)
 

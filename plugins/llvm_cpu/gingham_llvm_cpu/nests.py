@@ -9,9 +9,11 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from functools import partial
+from operator import getitem
 from typing import NamedTuple
 
 from gingham.plugin.compiler import COMBINERS, Nest, needed_by
+from gingham.plugin.extents import deferred
 from gingham.plugin.nodes import identity
 from gingham_llvm_cpu.body import Body, Columns, Known, Row, load, store
 from gingham_llvm_cpu.costs import Costs
@@ -51,35 +53,28 @@ def reduction_parts(nest: Nest, costs: Costs) -> int:
     return max(1, min(wanted, length // costs.shortest_part, costs.most_parts))
 
 
-class Work(NamedTuple):
-    """All that a nest's tasks depend on."""
-
-    operations: int
-    kept_size: int
-    columns: int
-    reduced: tuple[bool, ...]
-    parts: int
-    part_stride: int
-
-    @classmethod
-    def of(cls, nest: Nest, costs: Costs, part_stride: int) -> Work:
-        sizes = nest.size * costs.of_element(nest), nest.kept_size, nest.extents[-1]
-        return cls(*sizes, nest.reduced, nest.parts, part_stride)
+def divide(nest: Nest, part_stride: int, costs: Costs) -> Tasks:
+    cycles = nest.size * costs.of_element(nest) // costs.operations_per_cycle
+    columns, is_row_kernel = nest.extents[-1], nest.reduced[-1]
+    rows = nest.kept_size // (1 if is_row_kernel else columns)
+    given = cycles, rows, columns, nest.parts, is_row_kernel, any(nest.reduced)
+    cuts = deferred(_cuts, *given, costs)
+    return Tasks(rows, *[deferred(getitem, cuts, n) for n in range(3)], nest.parts, part_stride)  # type: ignore[call-arg]
 
 
-def divide(work: Work, costs: Costs) -> Tasks:
-    operations, kept_size, columns, reduced, parts, part_stride = work
-    wanted = ceil_divide(costs.task_count(operations // costs.operations_per_cycle), parts)
-    rows = kept_size // (1 if reduced[-1] else columns)
-    column_tasks = 1 if reduced[-1] else ceil_divide(wanted, rows)
-    if any(reduced) and not reduced[-1]:
+def _cuts(
+    cycles: int, rows: int, columns: int, parts: int, along_rows: bool, folds: bool, costs: Costs
+) -> tuple[int, int, int]:
+    """Return a task's rows and columns, and how many tasks lie side by side."""
+    wanted = ceil_divide(costs.task_count(cycles), parts)
+    column_tasks = 1 if along_rows else ceil_divide(wanted, rows)
+    if folds and not along_rows:
         # Narrower strips than a few cache lines would defeat the prefetcher.
         column_tasks = max(min(column_tasks, columns // 64), ceil_divide(columns, _MOST_COLUMNS))
     step = 2 * costs.lanes  # At least a cache line, so that no two tasks write to one.
     columns_each = ceil_divide(ceil_divide(columns, column_tasks), step) * step
     column_tasks = ceil_divide(columns, columns_each)
-    rows_each = ceil_divide(rows, ceil_divide(wanted, column_tasks))
-    return Tasks(rows, rows_each, columns_each, column_tasks, parts, part_stride)
+    return ceil_divide(rows, ceil_divide(wanted, column_tasks)), columns_each, column_tasks
 
 
 def epilogue_source(form: Form, instructions: InstructionSet) -> str:

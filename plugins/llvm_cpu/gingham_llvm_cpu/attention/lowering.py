@@ -133,9 +133,9 @@ def _gradients(op: ops.Attention, given: Operands, costs: Costs) -> list[Node]:
     affordable = costs.attention_sums_bytes // (4 * example_of(given.key.size + given.value.size))
     panels = ceil_divide(rows, unit_for(costs.instructions, given.key.dtype).width)
     parts = _at_most(min(wanted, max(1, affordable)), panels)
-    # Each task is to have a full block in every round.
+    # Each task is to have a full block in every round. Open extents have one round.
     by_rows, by_keys = rows // (parts * costs.attention_gradient_rows), keys // costs.attention_keys
-    is_fixed = not is_open([rows, keys])
+    is_fixed = not is_open([node.size for node in given.present()])
     seats = max(1, min(ceil_divide(wanted, parts), by_rows, by_keys)) if is_fixed else 1
     flash = FlashGradient(op, parts, costs.lanes, seats)
     to_query, *sums = flash(*given.present()).results()

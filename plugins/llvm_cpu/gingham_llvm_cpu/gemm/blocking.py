@@ -31,11 +31,13 @@ class Gemm(Contract):
 
     If it `is_packed`, the right operand is already in panels. Whether weights are depends on the
     memory that is free, so one that `may_be_packed` is summed in the same order either way.
+    Where sizes `vary`, it takes its blocks from a rounder size, to spare a search for each.
     """
 
     unit: Unit = field(kw_only=True)
     may_be_packed: bool = field(default=False, kw_only=True)
     is_packed: bool = field(default=False, kw_only=True)
+    vary: tuple[bool, ...] = field(default=(), kw_only=True)  # For each of its `sizes`.
 
     def infer(self, left: Node, *right: Node) -> Spec:
         return Spec((self.parts, *self.sizes[:3]), self.unit.sums)
@@ -152,10 +154,15 @@ def _candidates(problem: _Problem, costs: Costs) -> Iterator[_Block]:
         beside = problem.matrices * ceil_divide(problem.columns, wide)
         more = min(costs.tasks_per_thread * costs.threads // beside, problem.rows // height)
         for down in range(fewest_down, fewest_down + more + 2):
-            tall = ceil_divide(problem.rows, down)
-            # Rounding up to whole tiles would leave the last of some short blocks far shorter.
-            grain = height if tall > 8 * height else step
-            yield _Block(ceil_divide(tall, grain) * grain, wide, deep)
+            yield _Block(_height(problem, down), wide, deep)
+
+
+def _height(problem: _Problem, down: int) -> int:
+    """Return the rows of a block, if there are to be so many one above another."""
+    tall, unit = ceil_divide(problem.rows, down), problem.unit
+    # Rounding up to whole tiles would leave the last of some short blocks far shorter.
+    grain = unit.height if tall > 8 * unit.height else unit.step
+    return ceil_divide(tall, grain) * grain
 
 
 @functools.lru_cache(1024)
@@ -210,9 +217,41 @@ def _problem(product: Gemm) -> _Problem:
     return _Problem(batches * product.parts, rows, columns, words, unit, *traits)
 
 
-def has_long_rows(product: Gemm, costs: Costs) -> bool:
+def _rounded(count: int) -> int:
+    """Return the next of 2, 3, 4, 6, 8, 12 and so on."""
+    grain = 1 << max(count.bit_length() - 2, 0)
+    return ceil_divide(count, grain) * grain
+
+
+class Blocking(NamedTuple):
+    problem: _Problem
+    block: _Block
+    has_long_rows: bool
+
+
+@functools.lru_cache(64)  # Layers differ more often in their epilogues than in their products.
+def blocking_of(product: Gemm, costs: Costs) -> Blocking:
     problem = _problem(product)
-    return product.is_packed and _is_long(problem, _best_block(problem, costs), costs)
+    block = (
+        _near_block(problem, product.vary, costs)
+        if any(product.vary)
+        else _best_block(problem, costs)
+    )
+    return Blocking(problem, block, product.is_packed and _is_long(problem, block, costs))
+
+
+def _near_block(problem: _Problem, vary: Sequence[bool], costs: Costs) -> _Block:
+    """Cut a problem into as many blocks as suit one of a rounder size."""
+    unit = problem.unit
+    grains = zip(problem, vary, (1, unit.height, unit.width, unit.step), strict=False)
+    sizes = [
+        _rounded(ceil_divide(n, grain)) * grain if varies else n for n, varies, grain in grains
+    ]
+    near = _Problem(*sizes, *problem[4:])  # type: ignore[call-arg, arg-type]
+    best = _best_block(near, costs)
+    down, turns = ceil_divide(near.rows, best.rows), ceil_divide(problem.depth, best.depth)
+    deep = ceil_divide(problem.depth, turns * unit.step) * unit.step
+    return _Block(_height(problem, down), best.columns, deep)
 
 
 def _packed_rows(product: Gemm, problem: _Problem, block: _Block, costs: Costs) -> int:
@@ -239,8 +278,8 @@ def gemm_numbers(
     """Return the kernel's numbers, and how many tasks it has."""
     (batches, rows, columns, depth), unit = product.sizes, product.unit
     itemsize, height = dtypes.itemsize(unit.stored[LEFT]), unit.height
-    problem = _problem(product)
-    block, is_transposed = _best_block(problem, costs), problem.left_is_transposed
+    problem, block, _ = blocking_of(product, costs)
+    is_transposed = problem.left_is_transposed
     packed_rows = _packed_rows(product, problem, block, costs)
 
     def is_far(elements: int) -> bool:

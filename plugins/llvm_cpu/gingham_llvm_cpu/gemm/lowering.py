@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from gingham.plugin import Node, nodes, ops
 from gingham.plugin.compiler import Axis, Contract, Dense, strided
+from gingham.plugin.extents import is_open
 from gingham_llvm_cpu.gemm.blocking import Gemm
 from gingham_llvm_cpu.ir import ceil_divide
 from gingham_llvm_cpu.system import InstructionSet
@@ -23,7 +24,8 @@ def lower(node: Node, instructions: InstructionSet, is_weight: bool, has_room: b
     may_be_packed = is_weight and not repeats and not converts_bytes
     if may_be_packed:  # Only the left operand's layout then matters.
         product = replace(product, depth=tuple(sorted(product.depth, key=lambda a: -abs(a.left))))
-    gemm = Gemm(**vars(product), unit=unit, may_be_packed=may_be_packed)
+    vary = tuple([is_open([n]) for n in product.sizes])
+    gemm = Gemm(**vars(product), unit=unit, may_be_packed=may_be_packed, vary=vary)
     if may_be_packed and has_room:
         axes = (*product.batch, *product.depth, *product.columns)
         view = strided(right, [a.extent for a in axes], [a.right for a in axes], gemm.right_offset)
