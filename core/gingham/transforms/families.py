@@ -29,7 +29,9 @@ Axes = list[list[int]]
 """For each open axis, its places among the extents."""
 
 _MOST_KEPT = 16  # Traces of a function, or plans of a trace.
-_FREE_TRIES = 4  # Open extents are slower to work with, so past these a reuse must pay for each.
+# Open extents are slower to work with, so past some free tries each must be paid for: by one
+# reuse, or by several shapes that went without.
+_FREE_TRIES, _WAIT = 4, 8
 
 
 class _Kept(list[Any]):
@@ -67,7 +69,13 @@ class Family:
         if min(sizes) < SMALLEST or self._extents(sizes) != [*extents] or not self._holds(sizes):
             return None
         may_share = self._device.takes_open_extents and not debugging_nans()
-        return Sized(self, sizes) if may_share and self._plans.tries > 0 else self.exact(sizes)
+        if may_share and (self._plans.tries > 0 or self._plan_for(sizes)):
+            return Sized(self, sizes)
+        self._plans.tries += 1 / _WAIT
+        return self.exact(sizes)
+
+    def _plan_for(self, sizes: Sizes) -> OpenCompiled | None:
+        return next((plan for serves, plan in self._plans if serves(sizes)), None)
 
     def exact(self, sizes: Sizes) -> Compiled:
         return Compiled(self._name, self.traced(sizes), self._device, self._notes, False)
@@ -75,13 +83,13 @@ class Family:
     def compiled(self, sizes: Sizes) -> Compiled:
         """Return a plan that serves these sizes, which is theirs alone if none can be shared."""
         try:
-            plan = next((plan for holds, plan in self._plans if holds(sizes)), None)
+            plan = self._plan_for(sizes)
             self._plans.tries += 1 if plan else -1
             plan = plan or self._planned(sizes)
             plan.at(sizes)
         except Exception as error:  # If it is no fault of open extents, it is raised again.
             give_up("one plan for many shapes", error)
-            self._plans.tries -= 2
+            self._plans.tries = -_FREE_TRIES
             return self.exact(sizes)
         return plan
 
@@ -139,8 +147,8 @@ class Families:
         self._first: Extents | None = None
         self._varied: set[int] = set()
         self._pinned: set[int] = set()
-        self.obstacles: list[str] = []
-        """What has kept shapes from sharing a trace."""
+        self.obstacles: dict[str, str] = {}
+        """What has kept shapes from sharing a trace, by the line at fault."""
 
     def find(self, extents: Extents) -> Compiled | Sized | None:
         for family in self._kept:
@@ -157,6 +165,7 @@ class Families:
         is_short_batch = not self._varied and changed.issubset(rows)
         self._varied |= changed
         if is_short_batch or self._kept.tries <= 0:
+            self._kept.tries += 1 / _WAIT
             return []
         alike: dict[tuple[int, int], list[int]] = {}
         for at in sorted(self._varied - self._pinned):
@@ -167,7 +176,7 @@ class Families:
     def found(
         self, extents: Extents, axes: Axes, trace: Callable[[Recording, list[int]], Family]
     ) -> Compiled | Sized | None:
-        """Start a family. If that fails, fewer axes are opened from now on, or none."""
+        """Start a family. If that fails, fewer axes are opened from now on, or none for a while."""
         self._kept.tries -= 1
         with Recording(tuple([extents[places[0]] for places in axes])) as recording:
             opened = {
@@ -177,15 +186,15 @@ class Families:
                 family = trace(recording, [opened.get(at, n) for at, n in enumerate(extents)])
             except Exception as error:  # If it is no fault of open extents, it is raised again.
                 family, failure = None, error
-        pins = recording.pins()
+        pins = recording.pins
         for number, line in pins.items():
             self._pinned.update(axes[number])
-            self.obstacles.append(f"{line} takes a size as a plain number.")
-            logging.getLogger("gingham").info("An axis is not open: %s", self.obstacles[-1])
+            self.obstacles[line] = f"{line} takes a size as a plain number."
+            logging.getLogger("gingham").info("An axis is not open: %s", self.obstacles[line])
         if family is None and not pins:
             give_up("one trace for many shapes", failure)
-            self.obstacles.append(f"It cannot be traced with open axes: {failure}")
-            self._kept.tries = -math.inf
+            self.obstacles[""] = f"It cannot be traced with open axes: {failure}"
+            self._kept.tries = -_FREE_TRIES
         if family is None or len(pins) == len(axes):
             return None
         self._kept.add(family)

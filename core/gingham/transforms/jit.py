@@ -106,8 +106,8 @@ class Jitted:
     @property
     def obstacles(self) -> list[str]:
         """What has kept the shapes so far from sharing one trace."""
-        found = [x for each in self.versions.current().families.values() for x in each.obstacles]
-        return list(dict.fromkeys(found))
+        families = self.versions.current().families.values()
+        return list({x: None for each in families for x in each.obstacles.values()})
 
     def _arguments(self, args: Any, kwargs: dict[str, Any]) -> tuple[list[Any], trees.Structure]:
         given = (args, kwargs) if self._static is None else self._static.marked(args, kwargs)

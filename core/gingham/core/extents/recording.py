@@ -24,6 +24,7 @@ REACH = 16
 
 So three to five plans cover everything up to a million.
 """
+FEW = 8  # A plain number with fewer values than this, such as a parity, is only another choice.
 GINGHAM = ("gingham", "keras_gingham")
 
 
@@ -40,6 +41,8 @@ class Recording:
         self.joins_cases = is_generic  # A trace's shapes stay polynomials, which the passes need.
         self.guards: dict[tuple[Formula, str, bool], str] = {}
         """Each is a formula, its relation to zero, and whether that holds. With its line."""
+        self.pins: dict[int, str] = {}
+        """The axes that code has taken as plain numbers, each with the line that first did."""
         self._extents: dict[Formula, Extent] = {}
 
     def __enter__(self) -> Recording:
@@ -72,10 +75,15 @@ class Recording:
         """gingham itself prints a size only in a message."""
         if by in (repr, format) and _package(next(_callers())) in GINGHAM:
             return
-        if isinstance(extent.example, int | float):
-            self.ask(subtract(extent.formula, extent.example), "Equal", True)
+        formula = extent.formula
+        if type(extent.example) is int:
+            self.ask(subtract(formula, extent.example), "Equal", True)
         else:
-            self.ask(Formula("call", (operator.ne, extent.formula, extent.example)), "Equal", True)
+            self.ask(Formula("call", (operator.ne, formula, extent.example)), "Equal", True)
+        if formula.is_float or formulas.greatest(formula) - formulas.least(formula) >= FEW:
+            line = line_to_blame(_callers())
+            for axis in [each for each in formulas.parts_of([formula]) if each.op == "axis"]:
+                self.pins.setdefault(axis.operands[0], line)
 
     def hashed(self, extent: Extent, caller: FrameType) -> int:
         """In gingham's own tables, a miss is only a longer way. Another's may choose by one."""
@@ -136,21 +144,6 @@ class Recording:
                 steps = formulas.multiply(formulas.floor_divide(axis, step), step)
                 learn(axis, formulas.add(steps, size % step))
         return known
-
-    def pins(self) -> dict[int, str]:
-        """Return the axes that can have no other size, each with the line that fixes it."""
-        found: dict[int, str] = {}
-        for (formula, relation, answer), line in self.guards.items():
-            axes = [each.operands[0] for each in formulas.parts_of([formula]) if each.op == "axis"]
-            if relation == "Equal" and answer and len(axes) == 1:
-                others = ([*self.sizes] for _ in range(2))
-                for sizes, factor in zip(others, (2, 3), strict=True):
-                    sizes[axes[0]] *= factor
-                    if not formulas.value_of(formula, sizes, {}):
-                        break
-                else:
-                    found.setdefault(axes[0], line)
-        return found
 
 
 def _solution(zero: Number) -> tuple[Formula, Number] | None:

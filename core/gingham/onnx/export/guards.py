@@ -20,14 +20,13 @@ from typing import Any, Literal, NamedTuple
 from gingham.core.extents import Extent, formulas
 from gingham.core.extents.extent import RELATIONS
 from gingham.core.extents.formulas import Formula, Number, least, subtract
-from gingham.core.extents.recording import GINGHAM, line_to_blame
+from gingham.core.extents.recording import FEW, GINGHAM, line_to_blame
 from gingham.core.ops.node import ORIGIN, next_serial
 from gingham.errors import OWN_PACKAGES
 
 _GO_BETWEENS = ("gingham.core.extents.extent", "gingham.onnx.export.stand_ins", __name__)
 # Every comparison in these only spares a check of indices.
 _SHORTCUTS = ("gingham.tensor.checks", "gingham.tensor.intervals")
-_FEW = 8
 
 
 class Place(NamedTuple):
@@ -109,7 +108,7 @@ class Recording:
         if (
             by is not hash
             and not formula.is_float
-            and formulas.greatest(formula) - least(formula) < _FEW
+            and formulas.greatest(formula) - least(formula) < FEW
         ):
             for each in range(int(least(formula)), int(value) + 1):  # The same order on each path.
                 self._note(subtract(formula, each), "Equal", each == value, frames)
