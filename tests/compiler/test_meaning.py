@@ -10,7 +10,7 @@ from gingham.core import ops
 from gingham.core.devices import find_device
 from gingham.core.ops import views
 from gingham.core.ops.composites.filled import FilledAttention
-from gingham.core.ops.elementwise import cast, clamp, select
+from gingham.core.ops.elementwise import cast, select
 from gingham.library.recognisers.recognition import recognized
 from gingham.testing import Inputs, Trial
 from gingham.testing.cases import control
@@ -141,8 +141,7 @@ def test_a_pass_keeps_the_meaning(device, name, monkeypatch):
 def test_a_recognised_quantized_product_keeps_the_meaning(device):
     inputs = Inputs(0)
     codes, groups = inputs.whole((128, 64), "int8", 127), inputs.of(np.arange(128) // 32, "int32")
-    # A scale is applied to a sum, so an infinite one gives infinity where its terms give NaN.
-    tables = inputs.whole((4, 64), "int8"), clamp(inputs.normal((4, 64)), -1e4, 1e4)
+    tables = inputs.whole((4, 64), "int8"), inputs.normal((4, 64))
     zeros, scales = (cast(ops.Gather()(table, groups), "float32") for table in tables)
     weights = (cast(codes, "float32") - zeros) * scales
     spelled = [MATMUL(inputs.normal((rows, 128)), weights) for rows in (1, 20)]

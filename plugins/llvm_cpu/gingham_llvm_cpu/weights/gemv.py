@@ -19,7 +19,6 @@ from gingham_llvm_cpu.weights.strips import NibbleStrip, Strip, strip_width
 SCALED_WINDOW = 64  # A bit of one word for each depth says which groups are still to do.
 _SCALED_SPAN = 64  # Transposed columns that share the work of finding a window's groups.
 _MOST_COLUMNS = 4096  # In a task, whose sums should stay in the first cache.
-_HUGE = 2.0**64  # Inputs up to this leave room for any sum of their products with codes.
 
 
 class Division(NamedTuple):
@@ -115,6 +114,8 @@ class _Gemv:
             else:
                 self._window(x, row, left, words)
         self._align_last_strip()
+        if self.format.scaling:
+            self._redo_unless_finite(start, end)
         top = self.part * self.rows
         operands = self.pointers.at(self.format.operands, INDEX), self.numbers.pointer(1)
         span = top, top + self.rows, self.left, self.right
@@ -123,30 +124,22 @@ class _Gemv:
     def _scaled_window(
         self, x: Value, row: Value, left: Value, window: Value, first: Value, last: Value
     ) -> None:
-        """Sum the codes' products, a group at a time, and apply its scale to the sums.
-
-        A group's huge inputs take their own turn, in a unit that keeps their sums finite.
-        """
+        """Sum the codes' products, a group at a time, and apply its scale to the sums."""
         function, step, groups = self.function, self.format.step, self.reader.groups(window)
         depths = function.constant([*range(SCALED_WINDOW)], "int32", SCALED_WINDOW)
         low, high = ((each - window).resized("int32") for each in (first, last))
         is_own = (depths >= low) & (depths < high)
         inputs = x.at(window, "float32").load("float32", SCALED_WINDOW)
-        is_huge = function.intrinsic("fabs", inputs) > _HUGE
         pending = function.variable(is_own.lane_bits())
         with function.repeat(lambda: pending.get().differs(0)):
             lowest = pending.get().zero_bits("cttz")
             group = groups.at(lowest, "int32").load("int32")
-            takes_huge = (is_huge.lane_bits() >> lowest & 1).differs(0)
             is_member = is_own & groups.load("int32", SCALED_WINDOW).equals(group)
-            is_member &= is_huge.equals(takes_huge)
             members = is_member.lane_bits()
             pending.set(pending.get() & ~members)
-            one = function.constant(1, "float32")
-            unit, inverse = (function.select(takes_huge, n, one) for n in (_HUGE, 1 / _HUGE))
-            self.members.store(function.select(is_member, inputs * inverse, 0))
+            self.members.store(function.select(is_member, inputs, 0))
             words = window + (lowest & -step), window + SCALED_WINDOW - members.zero_bits("ctlz")
-            self._window(self.members.at(-window, "float32"), row, left, words, group, unit)
+            self._window(self.members.at(-window, "float32"), row, left, words, group)
 
     def _window(
         self,
@@ -155,7 +148,6 @@ class _Gemv:
         left: Value,
         words: tuple[Value, Value],
         group: Value | None = None,
-        unit: Value | float = 1,
     ) -> None:
         function, given, reader = self.function, self.given, self.reader
         right = function.least(left + given.span, self.right)
@@ -172,7 +164,7 @@ class _Gemv:
                 place = self._sums(row, strip + offsets[index])
                 before = place.load(self.format.sums, self.lanes)
                 if scaling:
-                    place.store(function.fma(total * scaling[index][0], unit, before))
+                    place.store(function.fma(total, scaling[index][0], before))
                 else:
                     place.store(before + total)
 
@@ -197,3 +189,37 @@ class _Gemv:
         ):
             sums = self._sums(row, columns - columns % self.width)
             self._sums(row, columns - self.width).store(sums.load(self.format.sums, self.width))
+
+    def _redo_unless_finite(self, start: Value, end: Value) -> None:
+        """Sum again, from scaled weights, each vector of columns that has a NaN or an infinity.
+
+        Scaling a sum is not the same as scaling its terms if the sum overflows, or if a scale or a
+        zero is infinite. None of these leaves a finite result.
+        """
+        function, reader = self.function, self.reader
+        with (
+            function.loop(0, self.rows) as row,
+            function.loop(self.left, self.right, self.lanes) as vector,
+        ):
+            column = function.least(vector, reader.matrix.columns - self.lanes)
+            place = self._sums(row, column)
+            sums = place.load("float32", self.lanes)
+            with function.when((sums - sums).differs(0).any()):
+                x = self.pointers.pointer(0).at(row * self.row_stride, "float32")
+                place.store(self._sum_of_terms(x, column, start, end))
+
+    def _sum_of_terms(self, x: Value, column: Value, start: Value, end: Value) -> Value:
+        function, reader, step = self.function, self.reader, self.format.step
+        total, codes = (
+            function.variable(self.zero),
+            function.allocate(f"[{step} x {self.zero.type}]"),
+        )
+        with function.loop(start, end, step) as word:
+            for index, factor in enumerate(reader.factors(reader.address(word, column), word)):
+                codes.at(index * self.lanes, "float32").store(factor)
+            with function.loop(word, function.least(word + step, reader.matrix.depth)) as depth:
+                scale, zero = reader.scale_and_zero(reader.groups(depth).load("int32"), column)
+                code = codes.at((depth - word) * self.lanes, "float32").load("float32", self.lanes)
+                scalar = x.at(depth, "float32").load("float32").spread(self.lanes)
+                total.set(function.fma(scalar, (code - zero) * scale, total.get()))
+        return total.get()
