@@ -6,9 +6,9 @@ from collections.abc import Hashable, Sequence
 
 import numpy as np
 
-from gingham.core.ops import Fusion, Graph, Node
+from gingham.core.ops import Fusion, Graph, Node, Pad, Slice
 from gingham.core.ops.callback import Callback
-from gingham.core.ops.control import HigherOrder
+from gingham.core.ops.control import CustomGradient, HigherOrder
 from gingham.core.ops.graph import run_reference
 from gingham.errors import TracingError
 from gingham.tensor.sizes import MOST_NUMBERS
@@ -38,6 +38,12 @@ def require_agreement(filled: Traced, plain: Traced | None) -> None:
 def _are_equal(one: object, other: object) -> bool:
     """An object that compares only by identity, or a string, might hide a size."""
     return one is other or (type(one) is type(other) and (one == other) is True)
+
+
+def _is_identity(node: Node) -> bool:
+    """An open trace keeps a pad or a slice that does something only at other sizes."""
+    is_forward = isinstance(node.op, Pad) or not any(node.op.starts)
+    return is_forward and node.shape == node.inputs[0].shape
 
 
 class _Numbering:
@@ -72,16 +78,20 @@ class _Numbering:
             known[node] = self._node(node, [known[source] for source in node.inputs])
         return self._numbered([known[node] for node in graph.outputs])
 
+    def _body(self, graph: Graph) -> tuple[int, ...]:
+        inputs = [self._number(("inner", n)) for n in range(len(graph.inputs))]
+        return tuple(self._outputs(graph, inputs))
+
     def _node(self, node: Node, given: list[_Known]) -> _Known:
         op = node.op
         if isinstance(op, Callback):
             raise TracingError("a callback's Python may hold a size.")
+        if isinstance(op, Pad | Slice) and _is_identity(node):
+            return given[0]
         if isinstance(op, HigherOrder):
-            bodies = [
-                tuple(self._outputs(x, [self._number(("inner", n)) for n in range(len(x.inputs))]))
-                for x in op.graphs
-            ]
-            op = op.with_graphs(*[Graph((), ())] * len(bodies)), *bodies
+            op = op.with_graphs(*[Graph((), ())] * len(op.graphs)), *map(self._body, op.graphs)
+        elif isinstance(op, CustomGradient):
+            op = CustomGradient, op.results, self._body(op.backward)
         is_small = node.dtype and node.size <= MOST_NUMBERS and node.op.fusion is not Fusion.HOST
         if is_small and all(isinstance(each, np.ndarray) for each in given):
             return run_reference(node, given)

@@ -219,8 +219,12 @@ class Extent:
 
 
 def _limit(symbolic: Callable[..., Number], plain: Callable[..., Any], a: Any, b: Any) -> Any:
-    recording = _recording_of((a, b))
-    return computed(symbolic, plain, a, b) if recording and recording.joins_cases else plain(a, b)
+    """A trace keeps a limit out of its formulas. Unless bounds settle it, that takes a guard."""
+    if (recording := _recording_of((a, b))) is None:
+        return plain(a, b)
+    given = formula_of(a), formula_of(b)
+    is_joined = recording.joins_cases or symbolic(*given) in given
+    return computed(symbolic, plain, a, b) if is_joined else plain(a, b)
 
 
 larger = partial(_limit, formulas.maximum, max)
@@ -237,6 +241,11 @@ def same(one: Iterable[Any], other: Iterable[Any]) -> bool:
     """Whether two shapes are equal, for a shortcut. If they are not, no guard keeps them apart."""
     one, other = tuple(one), tuple(other)
     return [*map(example_of, one)] == [*map(example_of, other)] and one == other
+
+
+def identical(one: Iterable[Any], other: Iterable[Any]) -> bool:
+    """Whether two shapes are equal at every size. It leaves no guard."""
+    return [*map(formula_of, one)] == [*map(formula_of, other)]
 
 
 def divides(divisor: Any, x: Any) -> bool:
