@@ -8,6 +8,7 @@ from typing import Any
 
 from gingham.core import dtypes, ops
 from gingham.core.dtypes import DType
+from gingham.core.extents import as_index
 from gingham.core.ops import Graph, Spec
 from gingham.core.ops.reductions import Combiner, accumulator
 from gingham.errors import FormulaError
@@ -122,7 +123,7 @@ class Formula:
                     f"{index} is an index, so {index}= takes its extent, a whole number from 0 to "
                     f"{LARGEST_INTEGER:,}, but got {reprlib.repr(extent)}.",
                 )
-            return int(extent)
+            return as_index(extent)
         axes = [
             (values[access.name.text].shape[axis], f"axis {axis} of {access.name.text}", at)
             for access in self._statement.accesses

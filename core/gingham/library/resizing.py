@@ -7,9 +7,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gingham.core.ops import Composite, Floor, Gather, Node, Reduce, Sin, Spec, views
+from gingham.core.extents import same
+from gingham.core.ops import Composite, Floor, Gather, Node, Quotient, Reduce, Sin, Spec, views
 from gingham.core.ops.elementwise import cast, clamp, select
 from gingham.core.ops.inlined import Inlined
+from gingham.core.ops.node import constant
 
 _RADII = {"linear": 1, "cubic": 2, "lanczos3": 3, "lanczos5": 5}
 _LEAST_TOTAL = 1e-4  # Weights that sum to less than this are only rounding errors.
@@ -49,6 +51,12 @@ class Filter:
         return self.taps(old, float(stretch)).reference(centres, stretch)
 
 
+def nearest_sources(old: int, new: int) -> Node:
+    """Return the old sample under the centre of each new one, with no rounding error."""
+    centres = 2 * cast(views.Iota(new)(), "int64") + 1
+    return Quotient()(centres * old, constant(2 * new, "int64"))
+
+
 def _sinc(x: Node) -> Node:
     """Near zero, where the gradient of the quotient cancels badly, it is the start of a series."""
     angle = x * math.pi
@@ -75,7 +83,7 @@ class Taps(Composite):
     def decompose(self, centres: Node, stretch: Node) -> list[Node]:
         radius, last = _RADII[self.filter.method], self.old - 1
         first = cast(Floor()(centres - stretch * radius), "int32") + 1
-        if self.filter.excludes_outside and self.count == self.old:
+        if self.filter.excludes_outside and same([self.count], [self.old]):
             first = views.zeros_like(first)
         sources = first + views.positions((self.count, 1), 0)
         inside = clamp(sources, 0, last)
@@ -100,6 +108,7 @@ class Resize(Inlined):
     sizes: tuple[int, ...]
     filter: Filter
     is_centred: bool = False
+    may_unroll: bool = True  # Not if the number of taps may follow from an open extent.
 
     def infer(self, x: Node, *tables: Node) -> Spec:
         sizes = dict(zip(self.axes, self.sizes, strict=True))
@@ -111,8 +120,8 @@ class Resize(Inlined):
         for axis, new in zip(self.axes, self.sizes, strict=True):
             old, sources = x.shape[axis], next(rest)
             if self.filter.method != "nearest":
-                x = _blended(x, axis, sources, next(rest))
-            elif self.is_centred and new % old == 0:
+                x = _blended(x, axis, sources, next(rest), self.may_unroll)
+            elif self.is_centred and same([new % old], [0]):
                 apart = views.reshape(x, views.replaced(x.shape, axis, old, 1))
                 copies = views.broadcast(apart, views.replaced(x.shape, axis, old, new // old))
                 x = views.reshape(copies, views.replaced(x.shape, axis, new))
@@ -121,7 +130,7 @@ class Resize(Inlined):
         return x
 
 
-def _blended(x: Node, axis: int, sources: Node, weights: Node) -> Node:
+def _blended(x: Node, axis: int, sources: Node, weights: Node, may_unroll: bool) -> Node:
     """Sum the weighted taps along an axis. Pixels become floats only once they are fetched."""
 
     def weighted(sources: Node, weights: Node) -> Node:
@@ -131,7 +140,7 @@ def _blended(x: Node, axis: int, sources: Node, weights: Node) -> Node:
     def row(table: Node, tap: int) -> Node:
         return views.reshape(views.narrow(table, 0, tap, 1), table.shape[1:])
 
-    if sources.shape[0] > _MOST_UNROLLED:
+    if not may_unroll or sources.shape[0] > _MOST_UNROLLED:
         return Reduce("sum", (axis,))(weighted(sources, weights))
     terms = [weighted(row(sources, tap), row(weights, tap)) for tap in range(sources.shape[0])]
     return sum(terms[1:], terms[0])

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from gingham.core import dtypes
+from gingham.core.extents import is_open, larger, same
 from gingham.core.ops import Node, Pad, Reduce, Spec, Windows, views
 from gingham.core.ops.inlined import Inlined
 from gingham.core.ops.node import constant
@@ -17,7 +18,7 @@ Padding = tuple[tuple[int, int], ...]
 def same_padding(space: Sequence[int], reaches: Sequence[int], strides: Sequence[int]) -> Padding:
     """Return the padding that gives one window for each stride. An odd element goes at the end."""
     totals = [
-        max(reach - 1 - (extent - 1) % stride, 0)
+        larger(reach - 1 - (extent - 1) % stride, 0)
         for extent, reach, stride in zip(space, reaches, strides, strict=True)
     ]
     return tuple([(total // 2, total - total // 2) for total in totals])
@@ -46,9 +47,13 @@ class Window:
     def reaches(self) -> list[int]:
         return [(n - 1) * step + 1 for n, step in zip(self.sizes, self.dilations, strict=True)]
 
+    @property
+    def may_pad(self) -> bool:
+        return is_open(*self.padding) or any(map(any, self.padding))
+
     def padded(self, x: Node, fill: float) -> Node:
         widths = ((0, 0),) * self.first + self.padding + ((0, 0),) * (x.rank - self.axes.stop)
-        return Pad(widths)(x, constant(fill, x.dtype)) if any(map(any, self.padding)) else x
+        return Pad(widths)(x, constant(fill, x.dtype)) if self.may_pad else x
 
     def over(self, x: Node, fill: float) -> Node:
         """Replace each of the axes by two: the windows along it, and the positions in a window."""
@@ -90,7 +95,7 @@ class AveragePool(Sliding):
 
     def decompose(self, x: Node) -> Node:
         window, total = self.window, Reduce("sum", self.window.inner_axes)
-        if not any(map(any, window.padding)):
+        if same(map(sum, window.padding), [0] * len(window.sizes)):
             return total(window.over(x, 0)) * (1 / math.prod(window.sizes))
         plane = [extent if axis in window.axes else 1 for axis, extent in enumerate(x.shape)]
         return total(window.over(x, 0)) / total(window.over(views.full(plane, 1, x.dtype), 0))

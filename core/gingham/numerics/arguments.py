@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -32,6 +33,11 @@ def known(value: Any, what: str) -> np.ndarray:
         )
     numbers = open_numbers(value) if type(value) is Tensor else None
     return np.asarray(value) if numbers is None or not is_open(numbers.flat) else numbers
+
+
+def whole(value: Any, what: str) -> int:
+    """`int`, which keeps an extent open."""
+    return math.trunc(known(value, what).item())
 
 
 def integers(value: Any) -> tuple[int, ...]:

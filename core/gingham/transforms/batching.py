@@ -107,12 +107,12 @@ def _rows_first(value: Any, axis: int) -> Tensor:
 
 
 def _count(stacks: Sequence[Tensor], axis_size: int | None) -> int:
-    counts = [len(stack) for stack in stacks]
+    counts = [stack.shape[0] for stack in stacks]
     if axis_size is not None:
         counts.append(as_index(axis_size))
     if not counts:
         raise ShapeError("vmap needs an argument to map over, or an axis_size.")
-    if len(set(counts)) > 1:
+    if any(count != counts[0] for count in counts):
         raise ShapeError(f"The axes that vmap maps over must have one length, but have {counts}.")
     return counts[0]
 

@@ -193,7 +193,7 @@ def switch(index: Any, branches: Sequence[Callable[[], Any]]) -> Any:
     chooser = clip(chooser, 0, len(branches)) if chooser.dtype in dtypes.NARROWER else chooser
     chooser = arithmetic.reshape(chooser.astype("int32"), ())
     if chooser.traced_by is None:
-        return branches[min(max(int(chooser), 0), len(branches) - 1)]()
+        return branches[min(max(as_index(chooser), 0), len(branches) - 1)]()
     return _apply_case(chooser.node, branches)
 
 

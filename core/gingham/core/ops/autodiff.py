@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from gingham.core import dtypes
+from gingham.core.extents import same
 from gingham.core.ops import views
 from gingham.core.ops.graph import ancestors
 from gingham.core.ops.node import Constant, Fusion, Node, Op, Result, next_serial, on_behalf_of
@@ -93,7 +94,8 @@ def _through(node: Node, upstream: list[Terms], active: set[Node]) -> list[Terms
         own = _both(when, node.inputs[0]) if is_guard(node) else when
         if is_elementwise:
             gradient = views.sum_to(views.broadcast(gradient, node.shape), source.shape)
-        found.append([Term(gradient, own if source.shape == node.shape else anywhere(own))])
+        fits = own is None or not own.rank or same(source.shape, node.shape)
+        found.append([Term(gradient, own if fits else anywhere(own))])
     return found
 
 

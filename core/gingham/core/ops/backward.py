@@ -17,7 +17,6 @@ from gingham.core.ops.graph import Graph, ancestors
 from gingham.core.ops.indexing import window_positions
 from gingham.core.ops.node import REGISTRY, Node, Parameter, Spec, constant, parameter
 from gingham.core.ops.terms import (
-    SPARSE,
     Patch,
     Term,
     Terms,
@@ -26,6 +25,7 @@ from gingham.core.ops.terms import (
     either,
     guarded,
     is_guard,
+    is_sparse,
     joined,
     total,
 )
@@ -81,11 +81,11 @@ def excerpts(
                 return None
             for user in [user for user in dict.fromkeys(users[node]) if user not in seen]:
                 seen.add(user)
-                if user.has_several_results or user.size * SPARSE > array.size:
+                if user.has_several_results or not is_sparse(user.size, array.size):
                     pending.append(user)
                 elif user.size:
                     found += read_from(user) or [user]
-        return found if sum(node.size for node in found) * SPARSE <= array.size else None
+        return found if is_sparse(sum(node.size for node in found), array.size) else None
 
     return list({node: None for array in arrays for node in read_from(array) or ()})
 
@@ -162,7 +162,7 @@ class BackwardLoop:
         rest = []
         for value in _values(terms):
             patch = Patch.of(value)
-            if patch and patch.values.size * self._length * SPARSE <= like.size:
+            if patch and is_sparse(patch.values.size * self._length, like.size):
                 parts.append(self._all_patches(patch, like))
             elif whole := self._all_products(value):
                 parts.append(whole)

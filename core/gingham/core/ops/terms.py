@@ -7,6 +7,7 @@ import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from gingham.core.extents import REACH, example_of
 from gingham.core.ops import views
 from gingham.core.ops.elementwise import Select, StopGradient
 from gingham.core.ops.indexing import DynamicSlice, DynamicUpdate, Scatter
@@ -14,6 +15,11 @@ from gingham.core.ops.node import REGISTRY, Constant, Node, Shape, constant
 
 SPARSE = 16
 """A part of an array is handled on its own if the array is at least this many times as large."""
+
+
+def is_sparse(part: int, whole: int) -> bool:
+    """Either answer is right, so a guard only keeps a dense sum from growing very wasteful."""
+    return example_of(part) * SPARSE <= example_of(whole) or part * SPARSE * REACH <= whole
 
 
 class Term(NamedTuple):
@@ -82,7 +88,7 @@ class Patch(NamedTuple):
             patch = Patch(node.shape, None, inputs[0], starts)
         else:
             return None
-        return patch if 0 < patch.values.size * SPARSE <= node.size else None
+        return patch if patch.values.size and is_sparse(patch.values.size, node.size) else None
 
     def added_to(self, base: Node) -> Node:
         """Return the sum, in a form that a device computes in place."""
@@ -131,7 +137,7 @@ def _with_tiles_joined(values: Sequence[Node]) -> list[Node]:
             tiles[axis][value.op.starts[axis]] = value
     for axis, by_start in tiles.items():
         like = next(iter(by_start.values()))
-        if sum(value.inputs[0].size for value in by_start.values()) * SPARSE <= like.size:
+        if is_sparse(sum(value.inputs[0].size for value in by_start.values()), like.size):
             rest += by_start.values()
             continue
         parts, end = [], 0
@@ -150,7 +156,9 @@ def _with_tiles_joined(values: Sequence[Node]) -> list[Node]:
 
 
 def _zero_padded_axis(value: Node) -> int | None:
-    if not isinstance(value.op, views.Pad):
+    if not isinstance(value.op, views.Pad) or not _is_zero(value.inputs[1]):
         return None
-    padded = [axis for axis, pair in enumerate(value.op.widths) if any(pair)]
-    return padded[0] if _is_zero(value.inputs[1]) and len(padded) == 1 else None
+    widths = value.op.widths
+    padded = [axis for axis, pair in enumerate(widths) if any(map(example_of, pair))]
+    is_alone = len(padded) == 1 and not any(map(any, views.replaced(widths, padded[0])))
+    return padded[0] if is_alone else None

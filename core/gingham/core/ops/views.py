@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from gingham.core.dtypes import ALL, DType
-from gingham.core.extents import same
+from gingham.core.extents import identical, larger, same, smaller
 from gingham.core.ops.elementwise import Gradients, broadcast_shapes, select
 from gingham.core.ops.node import (
     REGISTRY,
@@ -160,7 +160,7 @@ class Slice(View):
         upstream = reverse(upstream, [axis for axis, step in enumerate(self.steps) if step < 0])
         spread = dilate(upstream, [abs(step) for step in self.steps])
         lows = [
-            min(start, start + (count - 1) * step)
+            smaller(start, start + (count - 1) * step)
             for start, count, step in zip(self.starts, self.shape, self.steps, strict=True)
         ]
         return (place(spread, lows, x.shape),)
@@ -185,7 +185,7 @@ class Windows(View):
     dilation: int = 1
 
     def count(self, extent: int) -> int:
-        return max(0, (extent - (self.size - 1) * self.dilation - 1) // self.stride + 1)
+        return larger(0, (extent - (self.size - 1) * self.dilation - 1) // self.stride + 1)
 
     def infer(self, x: Node) -> Spec:
         require_axes(self, x, [self.axis])
@@ -339,7 +339,7 @@ def positions(shape: Shape, axis: int) -> Node:
 
 
 def box(x: Node, starts: Sequence[int], shape: Sequence[int]) -> Node:
-    if same(x.shape, shape) and not any(starts):
+    if identical(x.shape, shape) and not any(starts):
         return x
     return Slice(tuple(starts), tuple(shape), (1,) * x.rank)(x)
 
@@ -365,13 +365,13 @@ def concatenate(parts: Sequence[Node], axis: int) -> Node:
 
 def place(x: Node, starts: Sequence[int], shape: Sequence[int], fill: float = 0) -> Node:
     """Put `x` at `starts` in a filled array, dropping what falls outside it."""
-    lows = [max(start, 0) for start in starts]
-    highs = [min(s + n, end) for s, n, end in zip(starts, x.shape, shape, strict=True)]
+    lows = [larger(start, 0) for start in starts]
+    highs = [smaller(s + n, end) for s, n, end in zip(starts, x.shape, shape, strict=True)]
     counts = [high - low for low, high in zip(lows, highs, strict=True)]
     if any(count <= 0 for count in counts):
         return full(shape, fill, x.dtype)
     kept = box(x, [low - start for low, start in zip(lows, starts, strict=True)], counts)
-    if same(kept.shape, shape):
+    if identical(kept.shape, shape):
         return kept
     widths = tuple([(low, end - high) for low, high, end in zip(lows, highs, shape, strict=True)])
     return Pad(widths)(kept, constant(fill, x.dtype))

@@ -13,7 +13,7 @@ from gingham.core.ops.elementwise import cast, select
 from gingham.core.ops.node import constant
 from gingham.library import activations
 from gingham.library.norms import BatchNorm
-from gingham.library.resizing import Resize
+from gingham.library.resizing import Resize, nearest_sources
 from gingham.library.windows import AveragePool, MaxPool
 from gingham.onnx.export import spellings
 from gingham.onnx.export.native import (
@@ -133,9 +133,7 @@ def _nearest(node: Node) -> Node:
     if x.dtype == "float32" and all(new % old == 0 for old, new in pairs):
         return _spatial("Resize", node, 3, mode="nearest")
     for axis in node.op.axes:
-        centres = 2 * cast(views.Iota(node.shape[axis])(), "int64") + 1
-        halves = constant(2 * node.shape[axis], "int64")
-        x = take(x, ops.Quotient()(centres * x.shape[axis], halves), axis)
+        x = take(x, nearest_sources(x.shape[axis], node.shape[axis]), axis)
     return x
 
 

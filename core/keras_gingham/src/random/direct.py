@@ -63,7 +63,7 @@ def randint(shape: Any, minval: Any, maxval: Any, dtype: Any = "int32", seed: An
 def categorical(logits: Any, num_samples: int, dtype: Any = "int32", seed: Any = None) -> Tensor:
     """The Gumbel-max trick: the largest of the logits, each plus its own noise."""
     logits = convert_to_tensor(logits)
-    unit = Key.drawn(seed).uniform((len(logits), num_samples, logits.shape[1]), is_open=True)
+    unit = Key.drawn(seed).uniform((logits.shape[0], num_samples, logits.shape[1]), is_open=True)
     noisy = logits[:, None] - apply(ops.Log(), -apply(ops.Log(), unit))
     return apply(ops.ArgExtreme("max", (2,)), noisy).astype(standardize_dtype(dtype))
 

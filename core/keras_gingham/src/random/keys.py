@@ -42,7 +42,7 @@ def seed_dtype() -> DType:
 
 def shape_of(shape: Any) -> Shape:
     extents = tuple(map(as_index, shape))
-    if min(extents, default=0) < 0:
+    if any(extent < 0 for extent in extents):
         raise ShapeError(f"Random values cannot have the shape {extents}.")
     return extents
 

@@ -13,6 +13,7 @@ from gingham import transforms
 from gingham.core import ops
 from gingham.errors import ShapeError
 from gingham.numerics import arithmetic
+from gingham.numerics.arguments import whole
 from gingham.tensor import Tensor, apply, as_tensor, trees
 from gingham.tensor.context import context
 from keras_gingham.src.ops.core import turns
@@ -58,7 +59,7 @@ def vectorized_map(function: Callable[[Any], Any], elements: Any) -> Any:
     leaves, structure = trees.flatten(elements)
     stacks = [as_tensor(leaf) for leaf in leaves]
     shapes = [stack.shape for stack in stacks]
-    if len({shape[:1] for shape in shapes}) != 1 or not shapes[0]:
+    if not (shapes and shapes[0]) or any(shape[:1] != shapes[0][:1] for shape in shapes):
         raise ShapeError(
             "All elements passed to `vectorized_map` must have the same batch size, but their "
             f"shapes are {shapes}."
@@ -120,7 +121,7 @@ def fori_loop(lower: Any, upper: Any, body_fun: Callable[[Any, Any], Any], init_
 
     if lower.traced_by or upper.traced_by:
         return transforms.while_loop(lambda carry: carry[0] < upper, advance, (lower, init_val))[1]
-    steps = max(int(upper) - int(lower), 0)
+    steps = max(whole(upper, "upper") - whole(lower, "lower"), 0)
     last, _ = turns.scan(lambda carry, _: (advance(carry), None), (lower, init_val), None, steps)
     return last[1]
 
@@ -133,7 +134,7 @@ def associative_scan(
         raise TypeError(f"`f` should be a callable. Received: f={f}")
     leaves = [convert_to_tensor(leaf) for leaf in tree.flatten(elems)]
     axis = arithmetic.normalize_axis(axis, leaves[0].ndim)
-    if len({leaf.shape[axis] for leaf in leaves}) > 1:
+    if any(leaf.shape[axis] != leaves[0].shape[axis] for leaf in leaves):
         shapes = [leaf.shape for leaf in leaves]
         raise ShapeError(
             f"Array inputs to associative_scan must have the same first dimension: {shapes}."

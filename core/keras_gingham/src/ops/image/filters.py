@@ -15,7 +15,7 @@ from keras_gingham.src.ops.numpy.operands import floats, integers, positions, wi
 
 def _filtered(batch: Tensor, down: Tensor, across: Tensor) -> Tensor:
     for axis, weights in ((1, down), (2, across)):
-        size = len(weights)
+        size = weights.shape[0]
         widths = [((size - 1) // 2, size // 2) if each == axis else (0, 0) for each in range(4)]
         windows = apply(ops.Windows(axis, size), pad(batch, widths))
         batch = (windows * weights.reshape(size, *[1] * (3 - axis))).sum(axis + 1)

@@ -10,12 +10,13 @@ import numpy as np
 
 from gingham.core import dtypes
 from gingham.core.dtypes import DType
-from gingham.core.extents import is_open
+from gingham.core.extents import example_of, is_open
+from gingham.core.ops import Graph
 from gingham.core.ops.reductions import accumulator
 from gingham.errors import ShapeError
-from gingham.library.resizing import Filter, Resize
+from gingham.library.resizing import Filter, Resize, nearest_sources
 from gingham.numerics.arithmetic import maximum, where
-from gingham.tensor import Tensor, apply, as_tensor, is_tracing, scalar
+from gingham.tensor import Tensor, apply, as_tensor, build, is_tracing, scalar
 from gingham.tensor.context import context
 from gingham.tensor.evaluation import SMALL_OP
 from keras_gingham.src.ops.core import convert_to_tensor
@@ -41,9 +42,18 @@ _METHODS = {
 @functools.lru_cache(maxsize=256)
 def _tables(old: int, new: int, filter_: Filter, dtype: DType) -> list[np.ndarray]:
     if filter_.method == "nearest":
-        return [((2 * np.arange(new, dtype="int64") + 1) * old // (2 * new)).astype("int32")]
+        return [Graph((), [nearest_sources(old, new)]).evaluate([])[0].astype("int32")]
     scale = np.dtype(dtype).type(new / old)
     return filter_.tables(old, (np.arange(new, dtype=dtype) + 0.5) / scale - 0.5, scale)
+
+
+def _tables_for_any_size(old: int, new: int, filter_: Filter, dtype: DType) -> list[Tensor]:
+    """As `_tables`, but worked out by the step."""
+    if filter_.method == "nearest":
+        return [build(lambda: nearest_sources(old, new)).astype("int32")]
+    centres = (positions(new).astype(dtype) + 0.5) / scalar(new / old, dtype) - 0.5
+    stretch = old / new if filter_.antialias and old > new else 1
+    return apply(filter_.taps(old, stretch), centres.astype(dtype), scalar(stretch, dtype))
 
 
 def _to_aspect_ratio(batch: Tensor, size: tuple[int, ...], fill_value: Any) -> Tensor:
@@ -77,7 +87,7 @@ def resize(
     if crop_to_aspect_ratio and pad_to_aspect_ratio:
         raise ValueError("Only one of `pad_to_aspect_ratio` & `crop_to_aspect_ratio` can be True.")
     (batch, layout), size = as_batch(images, data_format), as_shape(size)
-    if len(size) != 2 or min(*size, *batch.shape[1:3]) < 1:
+    if len(size) != 2 or any(extent < 1 for extent in (*size, *batch.shape[1:3])):
         raise ShapeError(f"Images of {batch.shape[1:3]} pixels cannot be resized to {size}.")
     if crop_to_aspect_ratio or pad_to_aspect_ratio:
         batch = _to_aspect_ratio(batch, size, fill_value if pad_to_aspect_ratio else None)
@@ -87,17 +97,20 @@ def resize(
 
 
 def _resized(batch: Tensor, size: tuple[int, ...], filter_: Filter, dtype: DType) -> Tensor:
-    is_for_a_file = context.is_exporting and is_open(size, batch.shape[1:3])
-    if is_for_a_file and not filter_.method.startswith("lanczos"):  # Its Resize needs no tables.
+    may_vary = is_open(size, batch.shape[1:3]) if context.is_exporting else context.has_open_extents
+    if may_vary and context.is_exporting and not filter_.method.startswith("lanczos"):
+        # A file's Resize needs no tables.
         pixels = batch if filter_.method == "nearest" else batch.astype(dtype)
         return apply(Resize((1, 2), size, filter_, is_centred=True), pixels)
     # Rows are fetched whole, which is cheap, so that pass gets the larger of the two images.
-    order = (1, 2) if size[0] < batch.shape[1] else (2, 1)
+    order = (1, 2) if example_of(size[0]) < example_of(batch.shape[1]) else (2, 1)
     news = {axis: size[axis - 1] for axis in order if batch.shape[axis] != size[axis - 1]}
-    tables = [t for axis, n in news.items() for t in _tables(batch.shape[axis], n, filter_, dtype)]
-    canvas = _on_common_canvas(batch, news)
-    op = Resize((*news,), (*news.values(),), filter_, is_centred=canvas is batch)
-    return apply(op, canvas, *[as_tensor(t, t.dtype.name) for t in tables]) if news else batch
+    make = _tables_for_any_size if may_vary else _tables
+    tables = [t for axis, n in news.items() for t in make(batch.shape[axis], n, filter_, dtype)]
+    canvas, may_unroll = _on_common_canvas(batch, news), not (may_vary and filter_.antialias)
+    op = Resize((*news,), (*news.values(),), filter_, canvas is batch, may_unroll)
+    given = [as_tensor(table, dtypes.name_of(table.dtype)) for table in tables]
+    return apply(op, canvas, *given) if news else batch
 
 
 def _on_common_canvas(batch: Tensor, axes: Container[int]) -> Tensor:

@@ -50,7 +50,9 @@ def _sample(
     dtype = accumulator(dtypes.promote(batch.dtype, float)) if order else batch.dtype
     fill = convert_to_tensor(fill_value, dtype)
     # The corners of the cell around each place: where each is stored, and whether it exists.
-    corners = [(positions(len(batch), coordinates[0].ndim - 1) * strides[0], scalar(True, "bool"))]
+    corners = [
+        (positions(batch.shape[0], coordinates[0].ndim - 1) * strides[0], scalar(True, "bool"))
+    ]
     for place, extent, stride in zip(coordinates, space, strides[1:], strict=True):
         wholes = [floor(place), floor(place) + 1] if order else [_rounded(place)]
         sides = [(_folded(n, extent, fill_mode) * stride, (n >= 0) & (n < extent)) for n in wholes]
@@ -108,7 +110,7 @@ def affine_transform(
             "Invalid transform rank: expected rank 1 (single transform) or rank 2 (batch of "
             f"transforms). Received: transform.shape={transform.shape}"
         )
-    if transform.shape[-1] != 8 or transform.size not in (8, 8 * len(batch)):
+    if transform.shape[-1] != 8 or transform.size not in (8 * batch.shape[0], 8):
         raise ShapeError(
             "Invalid transform shape: expected the last dimension to be 8, for one image or for "
             f"each of the {len(batch)}. Received: transform.shape={transform.shape}"
@@ -180,8 +182,8 @@ def elastic_transform(
     # RandomElasticTransform draws `sigma`. A kernel as wide as the image holds any that it draws.
     is_traced = isinstance(sigma, Tensor) and sigma.traced_by is not None
     width = min(batch.shape[1:3]) if is_traced else int(6 * float(sigma))
-    noise = normal((2 * len(batch), *batch.shape[1:3], 1), 0.0, sigma, "float32", seed)
-    smooth = gaussian_blur(noise, width | 1, sigma, "channels_last")
+    noise = normal((2 * batch.shape[0], *batch.shape[1:3], 1), 0.0, sigma, "float32", seed)
+    smooth = gaussian_blur(noise, width // 2 * 2 + 1, sigma, "channels_last")
     shifts = (smooth * convert_to_tensor(alpha)).reshape(2, *batch.shape[:3])
     y, x = _grid(batch, shifts.dtype)
     coordinates = y + shifts[0], x + shifts[1]

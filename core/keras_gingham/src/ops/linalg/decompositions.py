@@ -147,7 +147,7 @@ def pinv(x: Any, rcond: float | None = None) -> Tensor:
 
 def lstsq(a: Any, b: Any, rcond: float | None = None) -> Tensor:
     a, b = floats(a, b)
-    if a.ndim != 2 or b.ndim not in (1, 2) or len(a) != len(b):
+    if a.ndim != 2 or b.ndim not in (1, 2) or a.shape[0] != b.shape[0]:
         raise ShapeError(
             f"lstsq needs a matrix and a value or a row for each of its rows: {a.shape}, {b.shape}."
         )

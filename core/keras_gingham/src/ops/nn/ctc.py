@@ -28,7 +28,7 @@ Beam = dict[tuple[int, ...], np.ndarray]
 
 
 def _lengths(lengths: Any, rows: Tensor) -> Tensor:
-    column = convert_to_tensor(lengths, "int32").reshape(len(rows), 1)
+    column = convert_to_tensor(lengths, "int32").reshape(rows.shape[0], 1)
     require_length(column, rows.shape[1])
     return column
 
@@ -36,7 +36,7 @@ def _lengths(lengths: Any, rows: Tensor) -> Tensor:
 def _frames(logits: Any, lengths: Any) -> tuple[Tensor, Tensor]:
     """Return `(batch, time, classes)` in 32 bits or more, and which of its frames are real."""
     logits, lengths = convert_to_tensor(logits), convert_to_tensor(lengths, "int32")
-    if logits.ndim != 3 or lengths.size != len(logits):
+    if logits.ndim != 3 or lengths.size != logits.shape[0]:
         raise ShapeError(
             "CTC needs logits of shape (batch, time, classes) and a length for each row, "
             f"but got the shapes {logits.shape} and {lengths.shape}."

@@ -11,7 +11,7 @@ from gingham.core import dtypes, ops
 from gingham.core.ops.views import replaced
 from gingham.errors import ShapeError
 from gingham.numerics import arithmetic
-from gingham.numerics.arguments import widened
+from gingham.numerics.arguments import positions, whole, widened
 from gingham.tensor import Tensor, apply
 from gingham.tensor.checks import require_class
 from gingham.tensor.widths import in_operands_width
@@ -26,7 +26,7 @@ def one_hot(
 ) -> Tensor:
     x = convert_to_tensor(x, sparse=sparse)
     axis = arithmetic.normalize_axis(axis, x.ndim + 1)
-    classes = apply(ops.Iota(int(num_classes))).reshape(int(num_classes), *[1] * (x.ndim - axis))
+    classes = positions(whole(num_classes, "num_classes"), x.ndim - axis)
     labels = x.reshape(*x.shape[:axis], 1, *x.shape[axis:])
     return (labels == classes).astype(standardize_dtype(dtype))
 

@@ -47,7 +47,7 @@ def fold(
             f"To fold into {space}, the input needs the shape (batch, channels * {taps}, "
             f"{places}), but has {x.shape}."
         )
-    leading = (len(x), x.shape[1] // taps)
+    leading = (x.shape[0], x.shape[1] // taps)
     zeros = arithmetic.broadcast_to(scalar(0, x.dtype), (*leading, pixels.size))
     folded = apply(ops.Scatter("sum", 2), zeros, sources, x.reshape(*leading, taps, places))
     return folded.reshape(*leading, *space)

@@ -7,12 +7,14 @@ from typing import Any
 import numpy as np
 
 from gingham.core import ops
+from gingham.core.extents import same
 from gingham.core.ops.views import replaced
 from gingham.errors import ShapeError
 from gingham.library.windows import AveragePool, MaxPool, Window
 from gingham.numerics import arithmetic
 from gingham.numerics.arguments import positions
 from gingham.tensor import Tensor, apply, as_tensor
+from gingham.tensor.context import context
 from keras_gingham.src.ops.core import convert_to_tensor
 from keras_gingham.src.ops.nn.geometry import padding_for, per_axis, spatial_axes
 from keras_gingham.src.ops.nn.precision import in_full_precision
@@ -50,7 +52,7 @@ def average_pool(
     return apply(AveragePool(_window(x, pool_size, strides, padding, data_format)), x)
 
 
-def _bins(x: Tensor, axis: int, count: int) -> tuple[Tensor, np.ndarray]:
+def _bins(x: Tensor, axis: int, count: int) -> tuple[Tensor, Any]:
     """Replace an axis by `count` bins and the positions in each, and return the bins' lengths.
 
     A bin that is shorter than the longest repeats its last element.
@@ -58,12 +60,15 @@ def _bins(x: Tensor, axis: int, count: int) -> tuple[Tensor, np.ndarray]:
     extent = x.shape[axis]
     if count < 1 or not extent:
         raise ShapeError(f"An axis of length {extent} cannot be pooled to the size {count}.")
-    starts = np.arange(count) * extent // count
-    ends = -(-np.arange(1, count + 1) * extent // count)
-    if extent % count == 0:
-        return x.reshape(replaced(x.shape, axis, count, extent // count)), ends - starts
-    positions = np.minimum(starts[:, None] + np.arange(max(ends - starts)), ends[:, None] - 1)
-    return apply(ops.Gather(axis), x, as_tensor(positions)), ends - starts
+    # Bins that suit any extent are worked out by the step. Others are constants.
+    counted: Any = positions if context.has_open_extents else np.arange
+    starts = counted(count) * extent // count
+    lengths = ((counted(count) + 1) * extent + count - 1) // count - starts
+    if same([extent % count], [0]):
+        return x.reshape(replaced(x.shape, axis, count, extent // count)), lengths
+    longest = (extent + count - 2) // count + 1 if context.has_open_extents else max(lengths)
+    places = starts[:, None] + counted(longest).clip(None, lengths[:, None] - 1)
+    return apply(ops.Gather(axis), x, as_tensor(places)), lengths
 
 
 def adaptive_max_pool(inputs: Any, output_size: Any, data_format: str | None = None) -> Tensor:

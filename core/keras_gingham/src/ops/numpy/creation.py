@@ -14,6 +14,7 @@ from gingham.core.extents import as_index
 from gingham.core.ops.reductions import accumulator
 from gingham.errors import ShapeError
 from gingham.numerics import arithmetic
+from gingham.numerics.arguments import whole
 from gingham.numerics.arithmetic import where
 from gingham.tensor import Tensor, apply, scalar
 from keras_gingham.src.ops.core import convert_to_tensor
@@ -199,7 +200,7 @@ def meshgrid(*x: Any, indexing: str = "xy") -> list[Tensor]:
 
 def _window_places(length: Any) -> Tensor:
     """Return evenly spaced places from -1 to 1, or only the middle for a window of one."""
-    length = max(int(known(length, "a window's length")), 0)
+    length = max(whole(length, "a window's length"), 0)
     return widened(floats(2 * positions(length) - (length - 1))[0]) / max(length - 1, 1)
 
 

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
 from gingham.core import ops
+from gingham.core.extents import is_open
 from gingham.core.ops.views import replaced
 from gingham.errors import ShapeError
 from gingham.numerics import arithmetic
@@ -48,7 +50,8 @@ def append(x1: Any, x2: Any, axis: int | None = None) -> Tensor:
 
 def stack(x: Iterable[Any], axis: int = 0) -> Tensor:
     parts = _parts(x)
-    if len(shapes := {part.shape: None for part in parts}) > 1:
+    if any(part.shape != parts[0].shape for part in parts):
+        shapes = dict.fromkeys(part.shape for part in parts)
         raise ShapeError(f"stack needs tensors of the same shape, but got {list(shapes)}.")
     return concatenate([expand_dims(part, axis) for part in parts], axis)
 
@@ -92,13 +95,13 @@ def roll(x: Any, shift: Any, axis: Any = None) -> Tensor:
     if axis is None:
         return roll(x.flatten(), shift, 0).reshape(x.shape)
     shifts, axes = convert_to_tensor(shift), integers(axis)
-    shifts = shifts.flatten() if shifts.traced_by else shifts.numpy().ravel()
+    shifts = shifts.flatten() if shifts.traced_by else known(shifts, "shift").ravel().tolist()
     for which, each in np.broadcast(np.arange(len(shifts)), axes):
         each = normalize_axis(each, x.ndim)
         extent, amount = x.shape[each], shifts[which]
         if isinstance(amount, Tensor):
             x = apply(ops.Gather(each), x, (positions(extent) - amount) % extent)
-        elif extent and (cut := -int(amount) % extent):
+        elif extent and (cut := -math.trunc(amount) % extent):
             x = concatenate([sliced(x, each, cut, None), sliced(x, each, 0, cut)], each)
     return x
 
@@ -123,11 +126,11 @@ def pad(x: Any, pad_width: Any, mode: str = "constant", constant_values: Any = N
             f"Received: mode={mode}"
         )
     widths = tuple(map(integers, _pairs("pad_width", known(pad_width, "pad_width"), x)))
-    if any(min(pair) < 0 for pair in widths):
+    if any(width < 0 for pair in widths for width in pair):
         raise ShapeError(f"pad_width must not be negative, but is {widths}.")
     if mode == "constant":
         fill = convert_to_tensor(0 if constant_values is None else constant_values, x.dtype)
-        return _pad_constant(x, widths, fill) if any(map(any, widths)) else x
+        return _pad_constant(x, widths, fill) if is_open(*widths) or any(map(any, widths)) else x
     for axis, (before, after) in enumerate(widths):
         if (before or after) and context.has_open_extents:
             x = apply(ops.Gather(axis), x, _mirrored(x.shape[axis], before, after, mode))

@@ -109,7 +109,7 @@ def vander(x: Any, N: int | None = None, increasing: bool = False) -> Tensor:
     (x,) = numbers(x)
     if x.ndim != 1 or (N is not None and N < 0):
         raise ShapeError(f"vander needs a vector and N >= 0, but got the shape {x.shape}, N={N}.")
-    factors = arithmetic.where(positions(len(x) if N is None else N) == 0, 1, x[:, None])
+    factors = arithmetic.where(positions(x.shape[0] if N is None else N) == 0, 1, x[:, None])
     powers = cumprod(factors, 1)
     return powers if increasing else flip(powers, 1)
 

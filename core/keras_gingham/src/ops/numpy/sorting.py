@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import Any
 
 from gingham.core import dtypes, ops
@@ -90,11 +91,12 @@ def searchsorted(sorted_sequence: Any, values: Any, side: str = "left") -> Tenso
             return (element < value) | (isnan(value) & ~isnan(element))
         return (element <= value) | isnan(value)
 
-    length = len(sequence)
+    length = sequence.shape[0]
     if length <= _MOST_COMPARED:
         return comes_first(sequence, values[..., None]).sum(-1)
     count = zeros(values.shape, "int32")
-    for bit in reversed(range(length.bit_length())):
+    bits = next(bits for bits in itertools.count() if length < 1 << bits)
+    for bit in reversed(range(bits)):
         further = count + (1 << bit)
         last = apply(ops.Gather(), sequence, further - 1)
         count = where((further <= length) & comes_first(last, values), further, count)
@@ -108,7 +110,7 @@ def digitize(x: Any, bins: Any) -> Tensor:
         return searchsorted(bins, x, "right")
     falls = bins[0] > bins[-1]
     count = searchsorted(where(falls, bins[::-1], bins), x, "right")
-    return where(falls, len(bins) - count, count)
+    return where(falls, bins.shape[0] - count, count)
 
 
 @in_operands_width
@@ -129,7 +131,7 @@ def bincount(x: Any, weights: Any = None, minlength: int = 0, sparse: bool = Fal
         raise ValueError(f"bincount needs a vector or a matrix with nothing negative in {x.spec}.")
     weights = ones_like(x, "int32") if weights is None else numbers(weights)[0]
     length = max(int(values.max()) + 1 if x.size else 0, minlength)
-    rows = len(x) if x.ndim == 2 else 1
+    rows = x.shape[0] if x.ndim == 2 else 1
     bins = (x.astype("int32") + positions(rows, 1) * length).reshape(x.shape)
     counts = apply(ops.Scatter("sum"), zeros(rows * length, weights.dtype), bins, weights)
     return counts.reshape(*x.shape[:-1], length)
