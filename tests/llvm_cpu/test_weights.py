@@ -16,10 +16,11 @@ pytestmark = [posix, pytest.mark.parametrize("name", ["SSE", "AVX2", "AVX512", "
     ("packed_axis", "is_transposed", "depth"),
     [(None, False, 77), (0, False, 77), (1, False, 333), (None, True, 96), (0, True, 96)],
 )
-def test_infinite_scales_and_zeros(name, packed_axis, is_transposed, depth):
+@pytest.mark.parametrize("rows", [3, 40])
+def test_infinite_scales_and_zeros(name, packed_axis, is_transposed, depth, rows):
     """Row 0's terms share a sign, row 1's do not, and row 2 has a zero among them."""
     inputs, columns = Inputs(0), 138
-    x = inputs.random.uniform(1, 2, (3, depth))
+    x = inputs.random.uniform(1, 2, (rows, depth))
     x[1, ::2] *= -1
     x[2, :3] = 0
     scales, zeros = inputs.random.uniform(1, 2, (3, columns)), np.full((3, columns), -1.0)

@@ -43,6 +43,10 @@ def prologue_source(format: Format, unit: Unit) -> str:
                 word = (depth + offset) >> (depths - 1)
                 with function.when((word - first).bits_as("uint64") < deep):
                     weights = [scaled(codes[n], depth + n) for n in range(offset, offset + depths)]
+                    if (
+                        format.packed_axis == 0 and offset % 2
+                    ):  # Padding may have an infinite scale.
+                        weights = [function.select(depth + offset < matrix.depth, weights[0], 0)]
                     lines.at(word * width, unit.sums).store(_word(weights, unit))
     return str(module)
 
