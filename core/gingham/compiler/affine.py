@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
-from gingham.core.extents import divided, divides, example_of
+from gingham.core.extents import divided, divides, example_of, identical
 from gingham.core.ops.views import row_major
 
 Extents = tuple[int, ...]
@@ -46,7 +46,7 @@ def coalesce(
         if (
             axes
             and (kinds is None or kinds[axes[-1]] == kinds[axis])
-            and all(row[axes[-1]] == row[axis] * extent for row in rows)
+            and all(identical([row[axes[-1]]], [row[axis] * extent]) for row in rows)
         ):
             merged[-1] *= extent
             axes[-1] = axis

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from gingham.compiler.affine import Affine, NeedsSplit, coalesce, compose
 from gingham.compiler.kernels import CompositeKernel, Nest, View
 from gingham.core.dtypes import HALVES, DType, is_float
+from gingham.core.extents import identical
 from gingham.core.ops import Cast, Fusion, Node, Op, Shape, Spec
 from gingham.core.ops.elementwise import cast
 from gingham.core.ops.node import next_serial
@@ -41,7 +42,7 @@ def strided(x: Node, shape: Sequence[int], strides: Sequence[int], offset: int =
 def is_reshape(node: Node) -> bool:
     return (
         isinstance(node.op, Strided)
-        and node.size == node.inputs[0].size
+        and identical([node.size], [node.inputs[0].size])
         and node.op.layout == (0, _canonical(node.shape, row_major(node.shape)))
     )
 

@@ -36,7 +36,7 @@ from gingham.compiler.passes.stacks import joined_view
 from gingham.compiler.target import Target
 from gingham.core import dtypes, ops
 from gingham.core.devices import handwritten
-from gingham.core.extents import deferred, example_of
+from gingham.core.extents import deferred, example_of, identical, utmost
 from gingham.core.ops import Fusion, Graph, Node, views
 from gingham.core.ops.elementwise import cast, clamp, select
 from gingham.core.ops.graph import ancestors
@@ -213,6 +213,10 @@ def _lower_reduce(node: Node) -> Node | None:
 
 def _lower_pad(node: Node) -> Node:
     x, fill = node.inputs
+    widest = tuple([(utmost(low), utmost(high)) for low, high in node.op.widths])
+    if not all(map(identical, widest, node.op.widths)):  # Then odd and even sizes share a plan.
+        spare = [most - low for (most, _), low in zip(widest, node.op.starts, strict=True)]
+        return views.box(ops.Pad(widest)(x, fill), spare, node.shape)
     regions, starts = [x], [node.op.starts]
     for axis, (low, high) in enumerate(node.op.widths):
         for start, width in ((0, low), (low + x.shape[axis], high)):

@@ -7,6 +7,7 @@ from typing import Any
 from gingham.compiler.affine import NeedsSplit, compose
 from gingham.compiler.lowered import Strided, is_reshape, source_and_layout, strided
 from gingham.core import ops
+from gingham.core.extents import identical
 from gingham.core.ops import Fusion, Node, views
 from gingham.core.ops.graph import run_reference
 from gingham.core.ops.node import constant
@@ -67,7 +68,7 @@ def _simplify_view(node: Node) -> Node | None:
     (source,) = node.inputs
     if not node.size:
         return None if isinstance(source.op, ops.Constant) else views.zeros_like(node)
-    if node.shape == source.shape and is_reshape(node):
+    if identical(node.shape, source.shape) and is_reshape(node):
         return source
     if isinstance(source.op, Strided):
         try:

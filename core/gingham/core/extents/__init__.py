@@ -20,6 +20,7 @@ from gingham.core.extents.extent import (
     larger,
     same,
     smaller,
+    utmost,
 )
 from gingham.core.extents.recording import REACH, Recording, Sizes
 from gingham.core.extents.spans import Span
@@ -42,4 +43,5 @@ __all__ = [
     "larger",
     "same",
     "smaller",
+    "utmost",
 ]

@@ -16,6 +16,7 @@ from gingham.core.extents import formulas
 from gingham.core.extents.formulas import Formula, Number, applied, greatest, least, subtract
 
 RELATIONS = {"Equal": operator.eq, "Greater": operator.gt, "GreaterOrEqual": operator.ge}
+_WIDEST_REMAINDER = 1024  # A spectrogram's hop is the longest usual stride.
 _NUMBERS = (int, float, np.integer, np.floating)
 
 
@@ -256,6 +257,12 @@ def divides(divisor: Any, x: Any) -> bool:
 def always(x: Any, at_least: Any) -> bool:
     """Whether one number is as large as another at every size, as far as bounds show."""
     return least(formula_of(x - at_least), 2) >= 0
+
+
+def utmost(x: Any) -> Any:
+    """Return the most that a number such as a remainder can be, or `x` if it ranges widely."""
+    most = greatest(formula_of(x))
+    return int(most) if most - least(formula_of(x)) <= _WIDEST_REMAINDER else x
 
 
 def divided(x: Any, divisor: Any) -> tuple[Any, Any]:

@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from gingham.core import dtypes
+from gingham.core.extents import larger, utmost
 from gingham.core.ops import views
 from gingham.core.ops.elementwise import NUMBERS, Gradients
 from gingham.core.ops.graph import Graph
@@ -121,11 +122,11 @@ class Conv(Op):
     exact: bool = False
 
     def _spans(self, shape: Shape, steps: Sequence[int]) -> list[int]:
-        return [max(0, (n - 1) * step + 1) for n, step in zip(shape, steps, strict=True)]
+        return [larger(0, (n - 1) * step + 1) for n, step in zip(shape, steps, strict=True)]
 
     def _padded_space(self, x: Shape) -> list[int]:
         spans = self._spans(x[1:-1], self.spread)
-        return [max(0, span + sum(pair)) for span, pair in zip(spans, self.padding, strict=True)]
+        return [larger(0, span + sum(pair)) for span, pair in zip(spans, self.padding, strict=True)]
 
     def _windows(self, kernel: Shape) -> list[views.Windows]:
         settings = zip(kernel[:-2], self.strides, self.dilations, strict=True)
@@ -180,16 +181,20 @@ class Conv(Op):
     def _by_phases(self, x: Node, kernel: Node) -> Node:
         """Skip the zeros of `spread`: each phase of the output meets only some of the taps."""
         shape, rank = self.infer(x, kernel).shape, len(self.spread)
-        counts = [-(-extent // step) for extent, step in zip(shape[1:-1], self.spread, strict=True)]
+        # Padding that follows an open extent's parity is taken at its most, and cropped at the end.
+        lows = [utmost(low) for low, _ in self.padding]
+        spare = [most - low for most, (low, _) in zip(lows, self.padding, strict=True)]
+        axes = zip(x.shape[1:-1], shape[1:-1], spare, self.spread, strict=True)
+        counts = [old + utmost(-(-(new + more) // step) - old) for old, new, more, step in axes]
         phase_shape = (shape[0], *counts, shape[-1])
         phases = []
         for phase in itertools.product(*map(range, self.spread)):
             taps, padding = kernel, []
             for axis, step in enumerate(self.spread):
-                first = (self.padding[axis][0] - phase[axis]) % step
+                first = (lows[axis] - phase[axis]) % step
                 size = len(range(first, kernel.shape[axis], step))
                 taps = views.narrow(taps, axis, first, size, step)
-                low = (self.padding[axis][0] - phase[axis] - first) // step
+                low = (lows[axis] - phase[axis] - first) // step
                 padding.append((low, counts[axis] + size - 1 - x.shape[axis + 1] - low))
             conv = replace(self, padding=tuple(padding), spread=(1,) * rank)
             phases.append(conv(x, taps) if taps.size else views.full(phase_shape, 0, x.dtype))
@@ -202,7 +207,7 @@ class Conv(Op):
                 for start in range(0, len(phases), step)
             ]
         whole = [count * step for count, step in zip(counts, self.spread, strict=True)]
-        return views.box(reshape(phases[0], (shape[0], *whole, shape[-1])), [0] * len(shape), shape)
+        return views.box(reshape(phases[0], (shape[0], *whole, shape[-1])), [0, *spare, 0], shape)
 
     def gradient(self, upstream: Node, result: Node, x: Node, kernel: Node) -> Gradients:
         if not upstream.size or not x.size:

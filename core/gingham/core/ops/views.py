@@ -339,7 +339,7 @@ def positions(shape: Shape, axis: int) -> Node:
 
 
 def box(x: Node, starts: Sequence[int], shape: Sequence[int]) -> Node:
-    if identical(x.shape, shape) and not any(starts):
+    if identical((*x.shape, *starts), (*shape, *[0] * x.rank)):
         return x
     return Slice(tuple(starts), tuple(shape), (1,) * x.rank)(x)
 
