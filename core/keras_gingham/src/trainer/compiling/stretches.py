@@ -7,7 +7,7 @@ side effects, so it alone runs on every call.
 import itertools
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 from keras.src import tree
@@ -18,7 +18,6 @@ from keras.src.backend.common.stateless_scope import in_stateless_scope
 from keras.src.backend.common.symbolic_scope import in_symbolic_scope
 
 import gingham
-from gingham.core.ops import Spec
 from gingham.errors import give_up
 from gingham.tensor import Tensor
 from gingham.tensor.context import context
@@ -106,7 +105,7 @@ def _module_of(code: Any) -> str:
     return getattr(code, "__globals__", {}).get("__name__") or str(getattr(code, "__module__", ""))
 
 
-class _Calls(Counter[tuple[Spec, ...]]):
+class _Calls(Counter[Hashable]):
     """How often a stretch has been given each kind of input, since it last changed."""
 
 
@@ -138,8 +137,10 @@ class _Stretch:
         if is_large and compiled.versions.changes < _EAGER_VERSIONS:
             return True
         calls = compiled.versions.current().notes.of(_Calls)
-        calls[specs := tuple([x.spec for x in inputs])] += 1
-        return calls[specs] > _PATIENCE << max(compiled.versions.changes - _EAGER_VERSIONS, 0)
+        # One compile serves all shapes, unless a layer has been found to need one for each.
+        is_shared = not compiled.obstacles
+        calls[kind := tuple([(x.ndim, x.dtype) if is_shared else x.spec for x in inputs])] += 1
+        return calls[kind] > _PATIENCE << max(compiled.versions.changes - _EAGER_VERSIONS, 0)
 
     def _run_compiled(self, compiled: Jitted, inputs: list[Any], values: Values) -> bool:
         if not all(type(x) is Tensor for x in inputs) or not self._is_worth_compiling(
