@@ -52,8 +52,9 @@ class Cache:
         self._parts = [State(_zeros(part.spec)) for part in self._apart(layout)]
         self._has_nans = State(as_tensor(False))
         compiled: Any = (lambda function: function) if model.run_eagerly else gingham.jit
-        self._read, self._write = compiled(self._reading), compiled(self._writing)
-        self._choose = compiled(_chosen)
+        # A function for each run's length, which would otherwise be taken for one that varies.
+        self._reads = {n: compiled(self._reading) for n in (_SHORT_RUN, _LONG_RUN)}
+        self._write, self._choose = compiled(self._writing), compiled(_chosen)
 
     def shared(self, tokens: np.ndarray) -> int:
         """Return how many of the first tokens it holds."""
@@ -75,7 +76,7 @@ class Cache:
                 part.write(_zeros(part.spec))
         if not self._model.run_eagerly:
             run = np.zeros((len(self.tokens), min(_SHORT_RUN, self.capacity)), "int32")
-            program = self._read.compiled_for(run, np.int32(0), np.int32(0))
+            program = self._reads[_SHORT_RUN].compiled_for(run, np.int32(0), np.int32(0))
             source = program, [weight.version for weight in program.traced.reads]
             if source != self._source:
                 self.forget()
@@ -96,11 +97,12 @@ class Cache:
         end = tokens.shape[1]
         self.forget(min(self.shared(tokens), end - 1))
         while (start := self.tokens.shape[1]) < end:
-            length = min(_LONG_RUN if end - start > _WORTH_LONG_RUN else _SHORT_RUN, self.capacity)
+            wanted = _LONG_RUN if end - start > _WORTH_LONG_RUN else _SHORT_RUN
+            length = min(wanted, self.capacity)
             start = min(start, self.capacity - length)  # The last run steps back.
             run = tokens[:, start : start + length]
             last = np.int32(run.shape[1] - 1)
-            logits = self._read(_padded(run, length, 0), np.int32(start), last)
+            logits = self._reads[wanted](_padded(run, length, 0), np.int32(start), last)
             self.tokens = tokens[:, : start + length]
         return logits
 
