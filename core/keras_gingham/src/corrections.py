@@ -5,12 +5,14 @@ from functools import partial
 from typing import Any
 
 from gingham.core import dtypes
+from gingham.core.extents import is_open
 from gingham.numerics.arguments import widened
 from gingham.tensor import Tensor
 from gingham.tensor.checks import require_index
 from keras_gingham.src import patches
 from keras_gingham.src.ops.core import convert_to_tensor
 from keras_gingham.src.ops.image.patches import extract, reconstruct
+from keras_gingham.src.random import uniform
 
 Function = Callable[..., Any]
 
@@ -24,6 +26,7 @@ def install() -> None:
     patches.EMBED.wrap(_embed)
     patches.EMBED_QUANTIZED.wrap(_embed_quantized)
     patches.NORMALIZE.wrap(_normalize)
+    patches.PLACE_CROP.wrap(_place_crop)
     patches.MATCH_RANKS.wrap(_match_ranks)
 
 
@@ -50,6 +53,23 @@ def _normalize(original: Function, x: Any, *args: Any, **kwargs: Any) -> Any:
     if not dtypes.is_float((x := convert_to_tensor(x)).dtype):
         return original(x, *args, **kwargs)
     return original(widened(x), *args, **kwargs).astype(x.dtype)
+
+
+def _place_crop(
+    original: Function, layer: Any, data: Any, training: bool = True, seed: Any = None
+) -> Any:
+    """Return the corner that Keras's RandomCrop would, by arithmetic that keeps extents open."""
+    images = data["images"] if isinstance(data, dict) else data
+    if not isinstance(images, Tensor) or not is_open(images.shape):
+        return original(layer, data, training, seed)
+    height, width = images.shape[layer.height_axis], images.shape[layer.width_axis]
+    if training and height > layer.height and width > layer.width:
+        seed = layer.generator if seed is None else seed
+        spare = height - layer.height, width - layer.width
+        return tuple(uniform((), 0, n + 1, seed=seed).astype("int32") for n in spare)
+    fitting = width * layer.height // layer.width, height * layer.width // layer.height
+    pairs = zip((height, width), fitting, strict=True)
+    return tuple((extent - max(min(extent, wanted), 1)) // 2 for extent, wanted in pairs)
 
 
 def _match_ranks(original: Function, *args: Any, **kwargs: Any) -> tuple[Any, ...]:

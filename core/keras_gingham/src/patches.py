@@ -167,6 +167,10 @@ TIME_DISTRIBUTED = Patch(
     "It writes out every step of a length that it can see, which an export must leave open.",
     ("keras.src.layers.rnn.time_distributed:TimeDistributed.call",),
 )
+PLACE_CROP = Patch(
+    "It takes an image's height and width as plain floats, so each size would be traced again.",
+    _in_layers("image_preprocessing.random_crop", "RandomCrop", "get_random_transformation"),
+)
 QUANTIZE = Patch(
     "The process would keep the memory of the float weights.",
     ("keras.src.models.model:Model.quantize",),
