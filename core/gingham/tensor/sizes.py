@@ -12,7 +12,8 @@ import numpy as np
 
 from gingham.core import dtypes, ops
 from gingham.core.dtypes import DType
-from gingham.core.extents import Extent, deferred, example_of, is_open, larger, smaller
+from gingham.core.extents import deferred, example_of, is_open, larger, smaller
+from gingham.core.extents.extent import joins_cases
 from gingham.core.ops import Fusion, Node, Spec
 from gingham.core.ops.filling import Filler
 from gingham.core.ops.graph import ancestors, run_reference
@@ -92,10 +93,9 @@ def _numbers(node: Node, given: list[np.ndarray]) -> Any:
 
 
 def _element(op: ops.Op, given: tuple[DType, ...], dtype: DType, *operands: Any) -> Any:
-    may_choose = not any(type(x) is Extent and x.recording.joins_cases for x in operands)
     if isinstance(op, ops.Select) and not is_open(operands[:1]):
         return operands[1] if operands[0] else operands[2]
-    if type(op) in _COMPARISONS and may_choose:
+    if type(op) in _COMPARISONS and not joins_cases(operands):
         return _COMPARISONS[type(op)](*operands)
     if type(op) in _ON_INTEGERS and dtypes.is_integer(dtype):
         exact = _ON_INTEGERS[type(op)](*operands)

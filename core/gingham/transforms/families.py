@@ -15,6 +15,7 @@ from typing import Any
 from gingham.core.devices import Executable, Notes, current_device
 from gingham.core.extents import REACH, Recording, Sizes, formula_of, formulas
 from gingham.core.extents.recording import SMALLEST
+from gingham.core.extents.solving import solved
 from gingham.core.ops.filling import Filler
 from gingham.errors import give_up
 from gingham.support.collector import collector_paused
@@ -58,7 +59,7 @@ class Family:
         self._name, self._notes, self._device = name, notes, current_device()
         self.traced, self.edges = Filler(traced), Filler((traced.results, traced.checks))
         require_agreement(self.traced.example(), plain)
-        self._holds, self._solved = recording.test(), recording.solved()
+        self._holds, self._equalities = recording.test(), recording.equalities
         given = list(map(formula_of, extents))
         self._places = [given.index(recording.axis(n)) for n in range(len(recording.sizes))]
         self._extents = formulas.evaluator(given)
@@ -95,10 +96,14 @@ class Family:
 
     @collector_paused()
     def _planned(self, sizes: Sizes) -> OpenCompiled:
+        axes = solved(self._equalities, sizes)
         with Recording(sizes, is_generic=True) as recording:
-            traced = self.traced.reopened(recording, self._solved)
+            for axis, formula in axes.items():
+                recording.ask(formulas.subtract(formula, axis), "Equal", True)
+            traced = self.traced.reopened(recording, axes)
             plan = OpenCompiled(self._name, traced, self._device, self._notes)
-        holds, free = recording.test(), [n for n in range(len(sizes)) if self._is_free(n)]
+        used = formulas.parts_of(axes.get(x, x) for x in map(Recording.axis, range(len(sizes))))
+        holds, free = recording.test(), [each.operands[0] for each in used if each.op == "axis"]
 
         def serves(other: Sizes) -> bool:
             ratio = math.prod([other[n] / sizes[n] for n in free])
@@ -106,10 +111,6 @@ class Family:
 
         self._plans.add((serves, plan))
         return plan
-
-    def _is_free(self, number: int) -> bool:
-        axis = Recording.axis(number)
-        return axis in formulas.parts_of([self._solved.get(axis, axis)])
 
 
 class Sized:

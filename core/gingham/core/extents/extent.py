@@ -28,7 +28,6 @@ class Listener(Protocol):
     is_open: bool
     """Once this is false, its extents are their examples."""
     joins_cases: bool
-    """Whether `larger` and `smaller` give one formula for both outcomes, or else leave a guard."""
 
     def extent(self, formula: Formula, example: Any) -> Extent: ...
 
@@ -64,6 +63,11 @@ def _recording_of(operands: Iterable[Any]) -> Listener | None:
         if type(each) is Extent and each.recording.is_open:
             return each.recording
     return None
+
+
+def joins_cases(numbers: Iterable[Any]) -> bool:
+    """Whether a choice by these numbers should be made by a formula, and not by a guard."""
+    return (recording := _recording_of(numbers)) is not None and recording.joins_cases
 
 
 def _plain(x: Any) -> Any:
@@ -221,10 +225,10 @@ class Extent:
 
 def _limit(symbolic: Callable[..., Number], plain: Callable[..., Any], a: Any, b: Any) -> Any:
     """A trace keeps a limit out of its formulas. Unless bounds settle it, that takes a guard."""
-    if (recording := _recording_of((a, b))) is None:
+    if not is_open((a, b)):
         return plain(a, b)
     given = formula_of(a), formula_of(b)
-    is_joined = recording.joins_cases or symbolic(*given) in given
+    is_joined = joins_cases((a, b)) or symbolic(*given) in given
     return computed(symbolic, plain, a, b) if is_joined else plain(a, b)
 
 

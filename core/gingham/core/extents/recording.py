@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import linecache
-import math
 import operator
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -39,8 +38,8 @@ class Recording:
         self.sizes, self._is_generic = sizes, is_generic
         self.is_open = False
         self.joins_cases = is_generic  # A trace's shapes stay polynomials, which the passes need.
-        self.guards: dict[tuple[Formula, str, bool], str] = {}
-        """Each is a formula, its relation to zero, and whether that holds. With its line."""
+        self.guards: dict[tuple[Formula, str, bool], None] = {}
+        """Each is a formula, its relation to zero, and whether that holds."""
         self.pins: dict[int, str] = {}
         """The axes that code has taken as plain numbers, each with the line that first did."""
         self._extents: dict[Formula, Extent] = {}
@@ -67,8 +66,8 @@ class Recording:
         return found
 
     def ask(self, formula: Formula, relation: str, answer: bool, is_chance: bool = False) -> bool:
-        if not (is_chance and self._is_generic) and (formula, relation, answer) not in self.guards:
-            self.guards[formula, relation, answer] = line_to_blame(_callers())
+        if not (is_chance and self._is_generic):
+            self.guards[formula, relation, answer] = None
         return answer
 
     def pin(self, extent: Extent, by: Callable[..., Any]) -> None:
@@ -119,47 +118,10 @@ class Recording:
 
         return holds
 
-    def solved(self) -> dict[Formula, Number]:
-        """Return formulas for axes, with which the equalities among the guards are identities.
-
-        A mask may be one longer than a cache, and an image that is halved and doubled is even.
-        """
-        equalities = [x for x, relation, answer in self.guards if relation == "Equal" and answer]
-        known: dict[Formula, Number] = {}
-
-        def learn(axis: Formula, value: Number) -> None:
-            for other, formula in known.items():
-                known[other] = formulas.substituted(formula, {axis: value})
-            known.setdefault(axis, value)
-
-        for equality in equalities:
-            rest = formulas.substituted(equality, dict(known))
-            if not formulas.is_float(rest) and (found := _solution(rest)):
-                learn(*found)
-        left = formulas.parts_of(formulas.substituted(each, dict(known)) for each in equalities)
-        for number, size in enumerate(self.sizes):
-            axis = self.axis(number)
-            divisors = [each.operands[1] for each in left if _is_part_of(each, axis)]
-            if (step := math.lcm(*divisors)) > 1:
-                steps = formulas.multiply(formulas.floor_divide(axis, step), step)
-                learn(axis, formulas.add(steps, size % step))
-        return known
-
-
-def _solution(zero: Number) -> tuple[Formula, Number] | None:
-    """Return an axis, and what it must be for a formula to be zero."""
-    for atoms, factor in sorted(terms_of(zero).items(), reverse=True):
-        if len(atoms) == 1 and atoms[0].op == "axis" and abs(factor) == 1:
-            rest = subtract(atoms[0], formulas.multiply(zero, factor))
-            if atoms[0] not in formulas.parts_of([rest]):
-                return atoms[0], rest
-    return None
-
-
-def _is_part_of(x: Formula, axis: Formula) -> bool:
-    """Whether a formula is a half, a quarter or the like of one axis."""
-    is_quotient = x.op == "FloorDiv" and type(x.operands[1]) is int
-    return is_quotient and [*terms_of(x.operands[0]).keys() - {()}] == [(axis,)]
+    @property
+    def equalities(self) -> list[Formula]:
+        """Those that the guards hold to zero."""
+        return [x for x, relation, answer in self.guards if relation == "Equal" and answer]
 
 
 def _package(frame: FrameType) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from gingham.core.extents.extent import as_index, larger, smaller
+from gingham.core.extents.extent import as_index, joins_cases, larger, smaller
 
 
 class Span(NamedTuple):
@@ -34,8 +34,8 @@ class Span(NamedTuple):
 
         first, last = (low, high) if step > 0 else (high, low)
         taken = cls.between(placed(key.start, first), placed(key.stop, last), step)
-        if type(taken.length) is int and taken.length < 2:
-            return cls(taken.start * taken.length, taken.length)
+        if not joins_cases([taken.length]) and taken.length < 2:
+            return cls(taken.start, 1) if taken.length else cls(0, 0)
         return taken._replace(start=larger(taken.start, 0))
 
     def part(self, inner: Span | None) -> Span:
