@@ -110,6 +110,10 @@ class Model:
         self._stages.run(given.values, given.check_ids, found)
         return found
 
+    def obstacles(self, feed: Mapping[str, Any]) -> list[str]:
+        """Say what has kept feeds like this from sharing a compile, for `gingham explain`."""
+        return self._stages.obstacles(_Feed(self._accepted, feed, lends=False).values)
+
     def _require_names(self, feed: Any) -> None:
         if not isinstance(feed, Mapping):
             fault = f"Give the inputs by name, in a dict, not as a {type(feed).__name__}"

@@ -96,9 +96,8 @@ class Stages:
 
     def obstacles(self, names: Iterable[str]) -> list[str]:
         """Say what has kept the shapes of some inputs from sharing a compile."""
-        return [
-            x for stage in self._routes(frozenset(names)).stages.values() for x in stage.obstacles
-        ]
+        stages = self._routes(frozenset(names)).stages.values()
+        return list({each: None for stage in stages for each in stage.obstacles})
 
 
 class _Route:

@@ -17,6 +17,7 @@ from gingham.core.extents import REACH, Recording, Sizes, formula_of, formulas
 from gingham.core.extents.recording import SMALLEST
 from gingham.core.extents.solving import solved
 from gingham.core.ops.filling import Filler
+from gingham.core.ops.node import ORIGIN
 from gingham.errors import give_up
 from gingham.support.collector import collector_paused
 from gingham.support.lru import cached_property
@@ -59,15 +60,21 @@ class Family:
         self._name, self._notes, self._device = name, notes, current_device()
         self.traced, self.edges = Filler(traced), Filler((traced.results, traced.checks))
         require_agreement(self.traced.example(), plain)
-        self._holds, self._equalities = recording.test(), recording.equalities
+        self._holds, self._recording = recording.test(), recording
         given = list(map(formula_of, extents))
         self._places = [given.index(recording.axis(n)) for n in range(len(recording.sizes))]
         self._extents = formulas.evaluator(given)
         self._plans = _Kept()
 
-    def find(self, extents: Extents) -> Compiled | Sized | None:
+    def _sizes(self, extents: Extents) -> Sizes | None:
         sizes = tuple([extents[place] for place in self._places])
-        if min(sizes) < SMALLEST or self._extents(sizes) != [*extents] or not self._holds(sizes):
+        return sizes if min(sizes) >= SMALLEST and self._extents(sizes) == [*extents] else None
+
+    def choices_unlike(self, extents: Extents) -> list[str]:
+        return self._recording.choices_unlike(sizes) if (sizes := self._sizes(extents)) else []
+
+    def find(self, extents: Extents) -> Compiled | Sized | None:
+        if (sizes := self._sizes(extents)) is None or not self._holds(sizes):
             return None
         may_share = self._device.takes_open_extents and not debugging_nans()
         if may_share and (self._plans.tries > 0 or self._plan_for(sizes)):
@@ -96,7 +103,7 @@ class Family:
 
     @collector_paused()
     def _planned(self, sizes: Sizes) -> OpenCompiled:
-        axes = solved(self._equalities, sizes)
+        axes = solved(self._recording.equalities, sizes)
         with Recording(sizes, is_generic=True) as recording:
             for axis, formula in axes.items():
                 recording.ask(formulas.subtract(formula, axis), "Equal", True)
@@ -156,7 +163,14 @@ class Families:
             if found := family.find(extents):
                 self._kept.tries += 1
                 return found
+        for line in [line for family in self._kept for line in family.choices_unlike(extents)]:
+            self._note(line, f"{line} chooses by a size, and each way is compiled.")
         return None
+
+    def _note(self, line: str, obstacle: str) -> None:
+        if line not in self.obstacles:
+            self.obstacles[line] = obstacle
+            logging.getLogger("gingham").info("Shapes do not share one compile: %s", obstacle)
 
     def axes_to_open(self, extents: Extents, rows: Collection[int]) -> Axes:
         """Note a shape that no family serves. `rows` are the places of the arrays' first axes."""
@@ -179,7 +193,8 @@ class Families:
     ) -> Compiled | Sized | None:
         """Start a family. If that fails, fewer axes are opened from now on, or none for a while."""
         self._kept.tries -= 1
-        with Recording(tuple([extents[places[0]] for places in axes])) as recording:
+        sizes = tuple([extents[places[0]] for places in axes])
+        with Recording(sizes, origin=ORIGIN.get) as recording:
             opened = {
                 at: n for n, places in zip(recording.axes(), axes, strict=True) for at in places
             }
@@ -190,11 +205,10 @@ class Families:
         pins = recording.pins
         for number, line in pins.items():
             self._pinned.update(axes[number])
-            self.obstacles[line] = f"{line} takes a size as a plain number."
-            logging.getLogger("gingham").info("An axis is not open: %s", self.obstacles[line])
+            self._note(line, f"{line} takes a size as a plain number, so each is compiled.")
         if family is None and not pins:
             give_up("one trace for many shapes", failure)
-            self.obstacles[""] = f"It cannot be traced with open axes: {failure}"
+            self._note("", f"It cannot be traced with open axes: {failure}")
             self._kept.tries = -_FREE_TRIES
         if family is None or len(pins) == len(axes):
             return None

@@ -13,7 +13,7 @@ import typer
 
 from gingham.cli import output
 from gingham.cli.output import DeviceOption, JsonOption
-from gingham.cli.subjects import arithmetic, model_files, models, onnx_files
+from gingham.cli.subjects import arithmetic, model_files, models, onnx_files, sharing
 from gingham.cli.subjects.models import (
     AxisOption,
     BatchSizeOption,
@@ -69,6 +69,7 @@ def explain(
     with output.working(f"Compiling and timing {model.name} on {chosen.name}"):
         loaded, computation, step = model_files.traced(model, sample, train)
         report = {**_measure(loaded, computation, chosen), "training": step}
+        report["shape_obstacles"] = sharing.obstacles(loaded, sample, onnx_files.is_onnx(model))
     if trace is not None:
         write_trace(trace, report["kernels"])
     if as_json:
@@ -150,6 +151,9 @@ def _show(report: Report, everything: bool, why: bool) -> None:
         f"Memory:  {output.size(memory['weight_bytes'])} of weights, "
         f"{output.size(memory['input_bytes'])} of input, {working} to work in"
     )
+    if (obstacles := report["shape_obstacles"]) is not None:
+        for line in obstacles or ["those that were tried share one compile"]:
+            output.say(f"Shapes:  {line}")
     if not kernels:
         output.say("The device reports no kernels.")
         return

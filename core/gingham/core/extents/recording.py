@@ -34,12 +34,16 @@ class Recording:
     the compiler, which looks for equal ones only to save work.
     """
 
-    def __init__(self, sizes: Sizes, is_generic: bool = False) -> None:
-        self.sizes, self._is_generic = sizes, is_generic
+    def __init__(
+        self, sizes: Sizes, is_generic: bool = False, origin: Callable[[], str] = str
+    ) -> None:
+        """`origin` names the layer or node that is being traced."""
+        self.sizes, self._is_generic, self._origin = sizes, is_generic, origin
         self.is_open = False
         self.joins_cases = is_generic  # A trace's shapes stay polynomials, which the passes need.
-        self.guards: dict[tuple[Formula, str, bool], None] = {}
-        """Each is a formula, its relation to zero, and whether that holds."""
+        self.guards: dict[tuple[Formula, str, bool], str] = {}
+        """Each is a formula, its relation to zero, and whether that holds. With the line that
+        asked, unless that is gingham's."""
         self.pins: dict[int, str] = {}
         """The axes that code has taken as plain numbers, each with the line that first did."""
         self._extents: dict[Formula, Extent] = {}
@@ -66,9 +70,14 @@ class Recording:
         return found
 
     def ask(self, formula: Formula, relation: str, answer: bool, is_chance: bool = False) -> bool:
-        if not (is_chance and self._is_generic):
-            self.guards[formula, relation, answer] = None
+        if not (is_chance and self._is_generic) and (formula, relation, answer) not in self.guards:
+            is_own = self._is_generic or _package(next(_callers())) in GINGHAM
+            self.guards[formula, relation, answer] = "" if is_own else self._line()
         return answer
+
+    def _line(self) -> str:
+        line, origin = line_to_blame(_callers()), self._origin()
+        return f"In {origin!r}, {line}" if origin else line
 
     def pin(self, extent: Extent, by: Callable[..., Any]) -> None:
         """gingham itself prints a size only in a message."""
@@ -80,7 +89,7 @@ class Recording:
         else:
             self.ask(Formula("call", (operator.ne, formula, extent.example)), "Equal", True)
         if formula.is_float or formulas.greatest(formula) - formulas.least(formula) >= FEW:
-            line = line_to_blame(_callers())
+            line = self._line()
             for axis in [each for each in formulas.parts_of([formula]) if each.op == "axis"]:
                 self.pins.setdefault(axis.operands[0], line)
 
@@ -117,6 +126,14 @@ class Recording:
             )
 
         return holds
+
+    def choices_unlike(self, sizes: Sizes) -> list[str]:
+        """Return the first line that would choose otherwise at these sizes, if one would."""
+        known: dict[Formula, Any] = {}
+        for (formula, relation, answer), line in self.guards.items():
+            if RELATIONS[relation](formulas.value_of(formula, sizes, known), 0) != answer:
+                return [line] if line else []
+        return []
 
     @property
     def equalities(self) -> list[Formula]:
