@@ -79,12 +79,13 @@ def _choose(arenas: list[_Arena], size: int, most_bytes: float) -> int:
     return len(arenas) - 1
 
 
-def _highest(ends: Iterable[int]) -> int:
+def _highest(ends: Iterable[int], alignment: int) -> int:
+    """Its formula shows that it is aligned, so that a kernel may use vectors there."""
     kept: list[int] = []
     for end in sorted(dict.fromkeys(ends), key=example_of, reverse=True):
         if not any(always(other, end) for other in kept):
             kept.append(end)
-    return deferred(max, *kept) if len(kept) > 1 else sum(kept)
+    return alignment * deferred(max, *[x // alignment for x in kept]) if kept[1:] else sum(kept)
 
 
 def _stacked(
@@ -92,6 +93,7 @@ def _stacked(
     ends: Mapping[int, list[Block]],
     sizes: dict[Block, int],
     homes: dict[Block, tuple[int, int]],
+    alignment: int,
 ) -> tuple[dict[Block, tuple[int, int]], list[int]]:
     """For open sizes, keep the example's order: each block starts where those beneath it end."""
     beneath: dict[Block, list[Block]] = {}
@@ -108,9 +110,9 @@ def _stacked(
     tops: defaultdict[int, dict[Block, int]] = defaultdict(dict)
     for block in sorted(homes, key=homes.__getitem__):
         own = tops[number := homes[block][0]]
-        placed[block] = number, _highest([own[each] for each in beneath[block] if each in own])
+        placed[block] = number, _highest([own[x] for x in beneath[block] if x in own], alignment)
         own[block] = placed[block][1] + sizes[block]
-    return placed, [_highest(own.values()) for own in tops.values()]
+    return placed, [_highest(own.values(), alignment) for own in tops.values()]
 
 
 def allocate(
@@ -145,7 +147,7 @@ def allocate(
 
     totals = [arena.size for arena in arenas]
     if is_open(sizes.values()):
-        homes, totals = _stacked(moments, ends, sizes, homes)
+        homes, totals = _stacked(moments, ends, sizes, homes, alignment)
 
     def move(place: Place) -> Place:
         if not isinstance(place.buffer, Block):

@@ -258,6 +258,12 @@ def divides(divisor: Any, x: Any) -> bool:
     return formula_of(x % divisor) == 0
 
 
+def common_divisor(*numbers: Any) -> int:
+    """`math.gcd`, of all that some numbers can be at any size. It leaves no guard."""
+    terms = [[x] if type(x) is int else formulas.terms_of(formula_of(x)).values() for x in numbers]
+    return math.gcd(*[factor for factors in terms for factor in factors])
+
+
 def always(x: Any, at_least: Any) -> bool:
     """Whether one number is as large as another at every size, as far as bounds show."""
     return least(formula_of(x - at_least), 2) >= 0
