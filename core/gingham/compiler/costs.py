@@ -41,6 +41,8 @@ class CostModel:
     """A convolution with fewer filters in each group is a nest, not a contraction."""
     prologue_rows: int = 0
     """With up to so many rows, a contraction computes a right operand that expands, as it loads."""
+    thinnest_part: int = 64
+    """The fewest terms in a part of an open split-K: a unit's step, or 0 if parts may be empty."""
     multiplies_bytes: bool = False
     """Whether contractions take int8 and uint8, in any mix, and give int32."""
     most_scores: int = 2**20

@@ -20,7 +20,6 @@ from gingham.core.ops.elementwise import cast
 from gingham.core.ops.reductions import accumulator
 
 _SMALLEST_TILE = 16  # Fewer results than this in each matrix would leave a register tile idle.
-_THINNEST = 64  # Terms in a part of an open sum. No unit takes more in one step.
 
 
 class _Operand:
@@ -78,7 +77,8 @@ def lower_dot(node: Node, target: Target, is_invariant: Callable[[Node], bool]) 
     product, rights = fused or (product, [right.source])
     split_k = partial(target.split_k, dtype=left.node.dtype)
     parts = decided(split_k, product, math.prod(product.sizes))
-    is_too_thin = parts > 1 and is_open(product.sizes[3:]) and product.sizes[3] < _THINNEST * parts
+    fewest_terms = target.costs.thinnest_part * parts
+    is_too_thin = parts > 1 and is_open(product.sizes[3:]) and product.sizes[3] < fewest_terms
     product = replace(product, parts=1 if is_too_thin else parts)
     result = product(left.source, *rights)
     result = cast(ops.Reduce("sum", (0,))(result) if product.parts > 1 else result, node.dtype)
