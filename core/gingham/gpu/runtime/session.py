@@ -21,6 +21,8 @@ from gingham.support.interrupts import Uninterrupted
 
 _SMALLEST_BYTES = 256
 _SIZES_PER_DOUBLING = 8  # Rounding sizes up lets memory be reused, and wastes at most an eighth.
+_LOOSE_BYTES = 2**16  # All the smaller sizes together take under a megabyte.
+_LOOSENESS = 2  # Idle memory also serves sizes that it exceeds up to so many times.
 _IDLE_SHARE = 8  # Once 1/8 of the device's memory lies idle, it is freed before more is taken.
 _RUNS_AHEAD = 2  # Enough to keep the device busy, and few enough for Ctrl-C to act soon.
 _SOON_SECONDS = 1e-3  # A loop that only cuts its next batch comes back within this.
@@ -138,19 +140,44 @@ class GpuSession(ABC):
         memory.last_use = self._last_end
         self._idle[memory.size].append(memory)
 
-    def allocate(self, size: int, at_rest: bool = False) -> Buffer:
-        """Return a buffer. Unless it is `at_rest`, work in the queue may still be using it."""
+    def allocate(self, size: int, at_rest: bool = False, is_brief: bool = False) -> Buffer:
+        """Return a buffer. Unless it is `at_rest`, work in the queue may still be using it.
+
+        Larger idle memory may serve, and however large if it `is_brief`, as a run's arena is. New
+        memory takes the place of a smaller one. So the pool follows the largest size, not all.
+        """
         step = max(_SMALLEST_BYTES, (1 << size.bit_length()) // (2 * _SIZES_PER_DOUBLING))
         rounded = max(size, min(max(1, -(-size // step)) * step, self._largest_bytes))
-        idle = self._idle[rounded]
+        memory = self._taken(rounded, at_rest)
+        if memory is None and rounded > _LOOSE_BYTES:
+            memory = self._nearest(rounded, at_rest, math.inf if is_brief else _LOOSENESS)
+        return Buffer(self, memory or self._new(rounded))
+
+    def _taken(self, size: int, at_rest: bool) -> Memory | None:
+        idle = self._idle[size]
         try:
             memory = idle.popleft() if at_rest else idle.pop()
         except IndexError:
-            return Buffer(self, self._new(rounded))
+            return None
         if at_rest and memory.last_use and not self.has_passed(memory.last_use):
             idle.appendleft(memory)
-            memory = self._new(rounded)
-        return Buffer(self, memory)
+            return None
+        return memory
+
+    def _nearest(self, size: int, at_rest: bool, factor: float) -> Memory | None:
+        """Return larger idle memory, within a factor. If there is none, free a smaller one."""
+        lowest, highest = max(size / factor, _LOOSE_BYTES), size * factor
+        near = sorted(n for n, pile in list(self._idle.items()) if pile and lowest < n <= highest)
+        for larger in near:
+            if larger > size and (memory := self._taken(larger, at_rest)):
+                return memory
+        for smaller in reversed(near):
+            if smaller < size and (memory := self._taken(smaller, at_rest=False)):
+                with self.explaining():
+                    self.finish()
+                    self.release(memory.handle)
+                break
+        return None
 
     def _new(self, size: int) -> Memory:
         if size > self._all_bytes:
