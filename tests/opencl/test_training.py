@@ -9,6 +9,8 @@ from keras import layers
 
 import gingham
 from gingham.core.devices import using
+from gingham.gpu.device import GpuDevice
+from gingham.gpu.runtime.replay import GpuExecutable
 from gingham_opencl.building import Builder
 
 NETWORKS = {
@@ -54,23 +56,49 @@ def test_a_model_trains_alike_on_both_devices_and_moves_between_them(device, nam
         np.testing.assert_allclose(after, before, atol=1e-5)
 
 
-def test_new_lengths_soon_build_no_kernel(device, monkeypatch):
-    monkeypatch.setattr("gingham.gpu.device._MOST_OWN_BUILDS", 0)
-    built, build = [], Builder.build_program
-    monkeypatch.setattr(
-        Builder,
-        "build_program",
-        lambda self, kernels: built.extend(kernels) or build(self, kernels),
-    )
-    layer = layers.Conv1D(8, 3, padding="same")
+def builds_by_length(device, monkeypatch, lengths, look=lambda length: None):
+    """Return for each length how many graphs were compiled, and whether a kernel was built."""
+    built, compiled, build, compile = [], [], Builder.build_program, GpuDevice.compile
+    monkeypatch.setattr(Builder, "build_program", lambda x, k: built.extend(k) or build(x, k))
+    monkeypatch.setattr(GpuDevice, "compile", lambda *x: compiled.append(1) or compile(*x))
+    layer, counts = layers.Conv1D(8, 3, padding="same"), []
     layer.build((None, None, 4))
-    step = gingham.jit(lambda x: gingham.grad(lambda: (layer(x) ** 2).sum(), layer.weights)())
-    for length in (21, 27, 25):
+
+    @gingham.jit
+    def step(x):
+        look(x.shape[1])
+        return gingham.grad(lambda: (layer(x) ** 2).sum(), layer.weights)()
+
+    for length in lengths:
         x = np.random.default_rng(length).normal(size=(3, length, 4)).astype("float32")
-        built.clear()
+        del built[:], compiled[:]
         with using(device):
             found = step(x)
+        counts.append((len(compiled), bool(built)))
         with using("numpy"):
             for gradient, expected in zip(found, step(x), strict=True):
                 np.testing.assert_allclose(gradient, expected, 1e-4, 1e-4)
-        assert bool(built) == (length == 21)
+    return counts
+
+
+def test_after_two_lengths_a_new_one_compiles_and_builds_nothing(device, monkeypatch):
+    counts = builds_by_length(device, monkeypatch, (21, 32, 25, 4, 64, 131))
+    assert counts == [(1, True)] * 2 + [(0, False)] * 4
+
+
+def test_lengths_that_cannot_be_open_soon_build_no_kernel(device, monkeypatch):
+    monkeypatch.setattr("gingham.gpu.device._MOST_OWN_BUILDS", 0)
+    counts = builds_by_length(device, monkeypatch, (21, 27, 25), look=int)
+    assert counts == [(1, True), (1, False), (1, False)]
+
+
+def test_a_size_that_cannot_be_filled_in_is_compiled_by_itself(device, monkeypatch):
+    def refuse(executable, sizes):
+        if sizes == (25,) and executable._filled:
+            raise OverflowError
+        return at(executable, sizes)
+
+    at = GpuExecutable.at
+    monkeypatch.setattr(GpuExecutable, "at", refuse)
+    counts = builds_by_length(device, monkeypatch, (21, 32, 25, 40))
+    assert [compiles for compiles, _ in counts] == [1, 1, 1, 0]

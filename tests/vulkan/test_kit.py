@@ -10,7 +10,7 @@ from gingham.gpu.tiling import candidates
 from gingham.testing import Case, DeviceConformance
 from gingham.testing.cases import all_cases
 from opencl.graphs import COOPERATIVE, PRODUCT, check
-from vulkan.adapters import as_card, dispatches_of, plainest, require
+from vulkan.adapters import as_card, dispatches_of, plainest
 
 CASES = {case.name: case for case in all_cases()}
 FLIPPED = ops.Dot("km", "nk", "mn")
@@ -40,14 +40,6 @@ def test_functions_bytes_and_half_floats_need_no_feature(name):
 @pytest.mark.parametrize("build", COOPERATIVE)
 def test_each_template_in_groups_as_large_as_a_cards(build):
     check(as_card(), build)
-
-
-@pytest.fixture
-def with_matrices():
-    has_them = "float16 matrices" in as_card().adapter.features
-    require("matrices", "cooperative matrices, as in Mesa 26's lavapipe", has_them)
-    assert len(as_card().effective_traits().matrix_units) >= 2
-    return as_card()
 
 
 def half_attention(inputs):

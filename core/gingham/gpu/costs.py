@@ -41,6 +41,8 @@ class Costs(CostModel):
     """Each tile down computes it again. Past a few, writing it out once costs less."""
     most_scores: int = 2**27
     """Far longer work than its launches, in a small part of any GPU's memory."""
+    thinnest_part: int = 0
+    """An empty part gives zeros."""
     launch_cycles: float = 6000
     """Between the gap that a launch leaves on the device and the time that the host takes."""
     turn_cycles: float = 9000

@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import dataclass, replace
 
-from gingham.compiler.planning import allocated, plan, scheduled
-from gingham.compiler.program import Plan
+from gingham.compiler.planning import plan
 from gingham.core.devices import Executable, Roles, precision
 from gingham.core.ops import Graph
 from gingham.errors import DeviceError
@@ -48,16 +47,13 @@ class GpuDevice(Driver):
         traits = self.effective_traits()
         builds = roles.notes.of(_Builds)
         builds[self] += 1
-        if roles.is_open or builds[self] > _MOST_OWN_BUILDS:
+        if builds[self] > _MOST_OWN_BUILDS:
             traits = replace(traits, shapes_vary=True)
         while True:
             try:
                 target = GpuTarget(self, traits, is_recurrent(graph))
-                if not roles.is_open:
-                    return GpuExecutable(self, traits, plan(graph, roles, target), roles.updated)
-                before, main = scheduled(graph, roles, target)
-                planned = Plan(allocated(before, target), main)
-                return GpuExecutable(self, traits, planned, roles.updated, target)
+                planned = plan(graph, roles, target)
+                return GpuExecutable(self, traits, planned, roles.updated, roles.is_open)
             except GroupTooLarge as refusal:
                 if not 0 < refusal.limit < traits.group_size:
                     raise DeviceError(

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections import Counter
 from collections.abc import Collection, Hashable, Sequence
 from dataclasses import replace
 
 from gingham.compiler.kernels import Anchored, CompositeKernel, Kernel, Nest, Scattering, carried_as
 from gingham.compiler.program import Launch, Place
+from gingham.core.extents import common_divisor
 from gingham.gpu.passes.launches import (
     Chained,
     Instalment,
@@ -52,7 +52,7 @@ def _arrays(
             f"p{number}",
             carried_as(types[number]),
             "global",
-            math.gcd(VECTOR_BYTES, place.offset, *place.steps),
+            common_divisor(VECTOR_BYTES, place.offset, *place.steps),
             number in written,
             uses[place] > 1 or place.buffer in changing,
         )

@@ -11,11 +11,12 @@ from gingham.compiler.kernels import Anchored
 from gingham.compiler.lowered import Axis, Contract
 from gingham.core import dtypes
 from gingham.core.dtypes import DType
+from gingham.core.extents import common_divisor, example_of
 from gingham.core.ops.reductions import accumulator
 from gingham.gpu.costs import slowdown
 from gingham.gpu.micro_kernels.base import MicroKernel, Tile
 from gingham.gpu.micro_kernels.multiply_add import NARROW
-from gingham.gpu.sizes import ceiling
+from gingham.gpu.sizes import ceiling, typical
 from gingham.gpu.traits import Choice, GpuTraits
 from gingham.kernel.statements import VECTOR, VECTOR_BYTES
 
@@ -63,17 +64,15 @@ class Factor(NamedTuple):
 
         def merit(axes: Axes, other: Axes) -> tuple[int, float]:
             steps = (axes.extents[-1], *axes.strides[:-1], *other.strides, *self.batch.strides)
-            width = widest if axes.strides[-1] == 1 else 1
-            while any(step % width for step in (self.start, *steps)):
-                width //= 2
-            return width, -(abs(axes.strides[-1]) or float("inf"))
+            width = common_divisor(widest, self.start, *steps) if axes.strides[-1] == 1 else 1
+            return width, -(abs(example_of(axes.strides[-1])) or float("inf"))
 
         by_depth, by_own = merit(self.depth, self.own), merit(self.own, self.depth)
         return by_depth >= by_own, max(by_depth, by_own)[0]
 
 
 class Problem(NamedTuple):
-    """What a GEMM's tile depends on."""
+    """What a GEMM's tile depends on. Its sizes are never open, and it is aligned only if always."""
 
     batch: int
     rows: int
@@ -90,7 +89,8 @@ class Problem(NamedTuple):
 
     @classmethod
     def of_product(cls, product: Contract, dtype: DType) -> Problem:
-        (batch, rows, columns, depth), full = product.sizes, VECTOR_BYTES // dtypes.itemsize(dtype)
+        batch, rows, columns, depth = map(typical, product.sizes)
+        full = VECTOR_BYTES // dtypes.itemsize(dtype)
         is_aligned = all(Factor.of(product, side).vectors(full)[1] == full for side in range(2))
         is_aligned = is_aligned and not product.prologue
         return cls(batch, rows, columns, depth, product.parts, dtype, is_aligned)

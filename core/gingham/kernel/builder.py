@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from gingham.core import dtypes
 from gingham.core.dtypes import DType
+from gingham.core.extents import is_open
 from gingham.kernel import statements as ir
 from gingham.kernel.checker import check
 from gingham.kernel.matrices import Fragment, Matrix
@@ -19,7 +20,11 @@ _LARGEST_INT32_REACH = 2**31 - 2**24  # Loops overshoot by a step.
 
 
 class Builder:
-    """`reach` bounds the routine's positions, and so decides their dtype, `index`."""
+    """`reach` bounds the routine's positions, and so decides their dtype, `index`.
+
+    An open extent stays open as an `argument`, or as the count of groups. Anywhere else it would be
+    part of the source, so it is pinned to its example.
+    """
 
     def __init__(self, arrays: Sequence[Array] = (), reach: int = 0) -> None:
         self.arrays = tuple(arrays)
@@ -35,7 +40,7 @@ class Builder:
 
     def finish(self, kind: str, groups: int, threads: int) -> Routine:
         declared = self.arrays, tuple(self.arguments), tuple(self._locals)
-        routine = Routine(kind, groups, threads, self.index, *declared, self.body)
+        routine = Routine(kind, groups, int(threads), self.index, *declared, self.body)
         check(routine, (self.group, self.thread))
         return routine
 
@@ -77,6 +82,10 @@ class Builder:
         self.arguments.append(ir.Argument(name, value, role))
         return name
 
+    def size(self, value: int, hint: str) -> Value:
+        """Return a constant, or for an open extent an argument."""
+        return self.argument(value, hint) if is_open([value]) else constant(value, self.index)
+
     def split(self, flat: Value, inner_extents: Sequence[Number]) -> list[Value]:
         """Return the coordinates of a row-major position, given all extents but the first."""
         coordinates, flat = [], self.let(flat, "i")
@@ -111,7 +120,7 @@ class Builder:
     def loop(self, start: Number, stop: Number, step: int = 1, unroll: int = 1) -> Iterator[Value]:
         counter = Value("name", self.index, self._name("i"))
         bounds = typed(start, self.index), typed(stop, self.index)
-        self.emit(loop := ir.For(counter, *bounds, step, unroll, []))
+        self.emit(loop := ir.For(counter, *bounds, int(step), int(unroll), []))
         with self._inside(loop.body):
             yield counter
 
@@ -164,12 +173,12 @@ class Builder:
         """Load a matrix whose rows, or if `transposed` its columns, lie `stride` elements apart."""
         matrix = Matrix(self._name(fragment.role), fragment)
         source = self._lines(fragment, array, index, stride)
-        self.emit(ir.LoadMatrix(matrix, source, stride, transposed))
+        self.emit(ir.LoadMatrix(matrix, source, int(stride), transposed))
         return matrix
 
     def store_matrix(self, array: Array, index: Number, matrix: Matrix, stride: int) -> None:
         target = self._lines(matrix.fragment, array, index, stride)
-        self.emit(ir.StoreMatrix(matrix, target, stride))
+        self.emit(ir.StoreMatrix(matrix, target, int(stride)))
 
     def _lines(self, fragment: Fragment, array: Array, index: Number, stride: int) -> Address:
         held = "uint16" if fragment.dtype in dtypes.HALVES else fragment.dtype
@@ -198,7 +207,7 @@ class Builder:
         """Return `count` elements of local memory, from at least `after` bytes into it."""
         array = Array(self._name("shared"), dtype, "local", alignment)
         offset = -(-after // alignment) * alignment
-        self._locals.append(ir.Local(array, offset, count * dtypes.itemsize(dtype)))
+        self._locals.append(ir.Local(array, int(offset), int(count) * dtypes.itemsize(dtype)))
         return array
 
     def _address(self, array: Array, index: Number) -> Address:

@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 
 from gingham.core import dtypes
 from gingham.core.dtypes import DType
+from gingham.core.extents import common_divisor
 from gingham.kernel.matrices import Matrix
 from gingham.kernel.values import Number, Value, Variable, constant, scalar
 
@@ -36,10 +37,7 @@ class Array:
     def widest(self, *steps: int) -> int:
         """Return the most neighbours that are aligned at every sum of multiples of `steps`."""
         width = min(self.alignment, VECTOR_BYTES) // dtypes.itemsize(self.dtype)
-        for step in steps:
-            while step % width:
-                width //= 2
-        return width
+        return common_divisor(width, *steps)
 
 
 class Address(NamedTuple):

@@ -22,6 +22,7 @@ from gingham.gpu.runtime.building import GpuBuilder
 from gingham.gpu.runtime.copying import copy_in_threads
 from gingham.gpu.runtime.driver import Bound, Launcher, Turns
 from gingham.gpu.runtime.session import Buffer, GpuSession, Memory, OnFirstUse
+from gingham.gpu.runtime.sizing import Packing, Resize, Sizing
 from gingham.gpu.sizes import power_below
 from gingham.gpu.templates.launch import Dispatch
 from gingham.gpu.traits import GpuTraits
@@ -52,9 +53,12 @@ __all__ = [
     "MicroKernel",
     "OnFirstUse",
     "Pace",
+    "Packing",
     "Panel",
     "Renderer",
+    "Resize",
     "Run",
+    "Sizing",
     "Spacing",
     "Sums",
     "Tile",

@@ -6,12 +6,24 @@ import contextlib
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Any, ClassVar
 
 import numpy as np
 
 from gingham.plugin import DeviceError, Spec, dtypes
-from gingham.plugin.gpu import Bound, Buffer, CRenderer, Dispatch, GpuSession, GpuTraits, Launcher
+from gingham.plugin.gpu import (
+    Bound,
+    Buffer,
+    CRenderer,
+    Dispatch,
+    GpuSession,
+    GpuTraits,
+    Launcher,
+    Resize,
+    Sizing,
+)
+from gingham_metal.language import LONG_BYTES, packed_parameters
 
 BUFFER_SLOTS = 31  # Metal's limit for one kernel.
 
@@ -89,6 +101,21 @@ class MetalLauncher(Launcher):
     def __init__(self, opened: Callable[[], MetalSession], dispatches: Sequence[Dispatch]) -> None:
         self.opened, self.dispatches = opened, dispatches
         self._buffers: Mapping[int, Buffer] = {}
+        self.groups = [each.groups for each in dispatches]
+        self.cycles = [each.cycles for each in dispatches]
+        self.parameters = [packed_parameters(each) for each in dispatches]
+
+    def resizer(self, dispatches: Sequence[Dispatch], changing: Sequence[int]) -> Resize:
+        starts = list(accumulate([LONG_BYTES * len(x.arguments) for x in dispatches], initial=0))
+
+        def resize(sizing: Sizing) -> None:
+            self.groups, self.cycles = sizing.groups.tolist(), sizing.cycles.tolist()
+            groups, arguments = sizing.groups.tobytes(), sizing.arguments.tobytes()
+            for n in changing:
+                count = groups[LONG_BYTES * n : LONG_BYTES * (n + 1)]
+                self.parameters[n] = count + arguments[starts[n] : starts[n + 1]]
+
+        return resize
 
     @contextlib.contextmanager
     def running(self, buffers: Mapping[int, Buffer], bound: Bound) -> Iterator[None]:

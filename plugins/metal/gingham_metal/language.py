@@ -11,6 +11,7 @@ from gingham.plugin.gpu import C_TYPES, CRenderer, Dispatch, Turns
 from gingham.plugin.kernel import Kernel, Matrix
 from gingham.plugin.kernel import statements as ir
 
+LONG_BYTES = 8
 WIDEST_SIMD_GROUP = 64  # AMD's.
 INLINE = "static inline __attribute__((always_inline))"
 IN_GROUPS = (
@@ -59,10 +60,14 @@ using namespace metal;
 """
 
 
-def packed_parameters(dispatch: Dispatch, turns: Turns = ()) -> bytes:
+def packed_parameters(dispatch: Dispatch) -> bytes:
     values = [argument.value for argument in dispatch.arguments]
-    values[: len(turns)] = turns
     return struct.pack(f"={1 + len(values)}q", dispatch.groups, *values)
+
+
+def with_turns(parameters: bytes, turns: Turns) -> bytes:
+    packed = struct.pack(f"={len(turns)}q", *turns)
+    return parameters[:LONG_BYTES] + packed + parameters[LONG_BYTES + len(packed) :]
 
 
 def head(kernel: Kernel, name: str, positions: str, start: str, own_buffers: str = "") -> str:

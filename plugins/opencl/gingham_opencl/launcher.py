@@ -12,12 +12,14 @@ import ctypes
 import struct
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import accumulate
 from typing import Any
 
+import numpy as np
 import pyopencl as cl
 
 from gingham.plugin import dtypes
-from gingham.plugin.gpu import Bound, Buffer, Dispatch, Launcher
+from gingham.plugin.gpu import Bound, Buffer, Dispatch, Launcher, Packing, Resize, Sizing
 from gingham_opencl.building import Built
 from gingham_opencl.language import packed_order
 from gingham_opencl.loader import CallError, loader
@@ -54,14 +56,15 @@ class OpenCLLauncher(Launcher):
         built: Mapping[str, Built],
     ) -> None:
         self._session, self._built = session, built
-        self._kernels: list[tuple[cl.Kernel, tuple[int], tuple[int]]] = []
+        self._kernels: list[tuple[cl.Kernel, int]] = []  # With the threads of a group.
+        self._totals = (ctypes.c_size_t * len(dispatches))()  # The threads of each launch.
         self._calls: list[tuple[Any, ...]] = []
         self._uses: defaultdict[int, list[_Slot]] = defaultdict(list)
         self._turn_slots: list[list[_Slot]] = []
         self._serials: dict[int, int] = {}  # Of the memory that each buffer's uses point at.
         self._bound: object = None
         queue = ctypes.c_void_p(session().queue.int_ptr)
-        for dispatch in dispatches:
+        for index, dispatch in enumerate(dispatches):
             name, threads = dispatch.kernel[:2]
             if built[name].group_limit < threads:
                 self.group_limit = min(built[name].group_limit, self.group_limit or threads)
@@ -72,9 +75,40 @@ class OpenCLLauncher(Launcher):
             self._turn_slots.append([(handle, first + depth) for depth in range(dispatch.loops)])
             _set(self._turn_slots[-1], ctypes.c_int32(0))
             _set([(handle, first + dispatch.loops)], _packed(dispatch))
-            self._kernels.append((kernel, (dispatch.groups * threads,), (threads,)))
-            sizes = [ctypes.byref(ctypes.c_size_t(n)) for n in (dispatch.groups * threads, threads)]
+            self._kernels.append((kernel, threads))
+            self._totals[index] = dispatch.groups * threads
+            total = ctypes.byref(self._totals, index * ctypes.sizeof(ctypes.c_size_t))
+            sizes = total, ctypes.byref(ctypes.c_size_t(threads))
             self._calls.append((queue, handle, 1, None, *sizes, 0, None, None))
+
+    def resizer(self, dispatches: Sequence[Dispatch], changing: Sequence[int]) -> Resize:
+        """A launch takes its arguments as they are, so they may change while it is in the queue."""
+        structs = [_packed(each).raw for each in dispatches]
+        starts = list(accumulate(map(len, structs), initial=0))
+        table = np.frombuffer(bytearray().join(structs), np.uint8)
+        fields = [packed_order(each.arguments, each.loops) for each in dispatches]
+        packing = Packing(dispatches, [*zip(starts, fields, strict=False)])
+        totals = np.ctypeslib.as_array(self._totals)
+        threads = np.array([each.kernel.threads for each in dispatches], np.int64)
+        settings = [
+            (
+                ctypes.c_void_p(self._kernels[n][0].int_ptr),
+                len(dispatches[n].buffers) + dispatches[n].loops,
+                ctypes.c_size_t(len(structs[n])),
+                ctypes.c_void_p(table.ctypes.data + starts[n]),
+            )
+            for n in changing
+        ]
+
+        def resize(sizing: Sizing) -> None:
+            totals[:] = sizing.groups * threads
+            packing.write(table, sizing)
+            with self._session().explaining():
+                for setting in settings:
+                    if status := _set_argument(*setting):
+                        raise CallError("clSetKernelArg", status)
+
+        return resize
 
     @contextlib.contextmanager
     def running(self, buffers: Mapping[int, Buffer], bound: Bound) -> Iterator[None]:
@@ -110,6 +144,8 @@ class OpenCLLauncher(Launcher):
         session = self._session()
         self._set_turns(range(dispatch, dispatch + 1), turns)
         session.finish()
-        event = cl.enqueue_nd_range_kernel(session.timing_queue, *self._kernels[dispatch])
+        kernel, threads = self._kernels[dispatch]
+        sizes = (self._totals[dispatch],), (threads,)
+        event = cl.enqueue_nd_range_kernel(session.timing_queue, kernel, *sizes)
         event.wait()
         return (event.profile.end - event.profile.start) * session.seconds_per_tick

@@ -16,7 +16,7 @@ from itertools import accumulate
 import numpy as np
 
 from gingham.plugin import DeviceError
-from gingham.plugin.gpu import Bound, Buffer, Dispatch, Launcher, Turns
+from gingham.plugin.gpu import Bound, Buffer, Dispatch, Launcher, Packing, Resize, Sizing, Turns
 from gingham.plugin.support import Uninterrupted
 from gingham_vulkan.building import Builder, Built
 from gingham_vulkan.native import NULL, Handle, ffi, lib, new, vk
@@ -27,6 +27,7 @@ from gingham_vulkan.spirv.renderer import ADDRESS_BYTES, packed_numbers
 
 _NUMBERS_BYTES = 2**14  # The most that every driver lets a kernel see of a uniform buffer.
 _MOST_RECORDED = 2**16  # Dispatches of one program. A longer loop is recorded again as it goes.
+_MOST_GRIDS = 32  # Sizes of one program whose recordings are kept. Others are recorded again.
 _COMPUTE, _KERNELS = vk.PIPELINE_BIND_POINT_COMPUTE, vk.PIPELINE_STAGE_COMPUTE_SHADER_BIT
 _AFTER_WRITES = new(
     "MemoryBarrier",
@@ -91,6 +92,17 @@ class _Table:
         lib.vkUpdateDescriptorSets(gpu.device, 1, change, 0, NULL)
         return ffi.new("void **", own)
 
+    def packing(self, dispatches: Sequence[Dispatch]) -> Packing:
+        rows = [
+            (start[0] + ADDRESS_BYTES * len(each.buffers), each.arguments[each.loops :])
+            for start, each in zip(self.offsets, dispatches, strict=False)
+        ]
+        return Packing(dispatches, rows)
+
+    def resize(self, packing: Packing, sizing: Sizing) -> None:
+        self._is_stale = True
+        packing.write(self._words, sizing)
+
     def note(self, buffers: Mapping[int, Buffer]) -> None:
         for number, buffer in buffers.items():
             address = buffer.memory.handle.address
@@ -123,15 +135,33 @@ class VulkanLauncher(Launcher):
         if any(FIRST_TURN + each.loops > PUSHED_WORDS for each in dispatches):
             raise DeviceError(f"Loops on {session().name} may be {PUSHED_WORDS - FIRST_TURN} deep.")
         built = builder.build(dispatch.kernel for dispatch in dispatches)
-        self._kernels: list[tuple[Built, int, int]] = [
-            (built[each.kernel.name], each.groups, each.loops) for each in dispatches
+        self._kernels: list[tuple[Built, int]] = [
+            (built[each.kernel.name], each.loops) for each in dispatches
         ]
+        self._groups = [each.groups for each in dispatches]
         self._table, self._bound = _Table(self._session, builder, dispatches), object()
         self._cycles = list(accumulate([each.cycles for each in dispatches], initial=0.0))
         self._most_cycles = most_cycles
         self._calls: list[tuple[range, Turns]] = []
-        self._recordings: dict[_Calls, _Recording] = {}  # The most recently used comes last.
-        self._recorded = 0
+        # In both of these, the most recently used comes last.
+        self._recordings: dict[tuple[bytes, _Calls], _Recording] = {}
+        self._grids: dict[bytes, None] = {}
+        self._grid, self._recorded = b"", 0
+
+    def resizer(self, dispatches: Sequence[Dispatch], changing: Sequence[int]) -> Resize:
+        return partial(self._resize, self._table.packing(dispatches))
+
+    def _resize(self, packing: Packing, sizing: Sizing) -> None:
+        """A recording holds its counts of groups, so it serves only sizes with the same grid."""
+        self._table.resize(packing, sizing)
+        self._groups, self._grid = sizing.groups.tolist(), sizing.groups.tobytes()
+        self._cycles = list(accumulate(sizing.cycles.tolist(), initial=0.0))
+        self._grids[self._grid] = self._grids.pop(self._grid, None)
+        if len(self._grids) > _MOST_GRIDS:
+            with Uninterrupted():
+                del self._grids[oldest := next(iter(self._grids))]
+                for key in [key for key in self._recordings if key[0] == oldest]:
+                    self._recorded -= self._recordings.pop(key).length
 
     @contextlib.contextmanager
     def running(self, buffers: Mapping[int, Buffer], bound: Bound) -> Iterator[None]:
@@ -163,14 +193,14 @@ class VulkanLauncher(Launcher):
         with Uninterrupted():
             calls, self._calls = tuple(self._calls), []
             recordings, session = self._recordings, self._session
-            if (recording := recordings.pop(calls, None)) is None:
+            if (recording := recordings.pop((self._grid, calls), None)) is None:
                 commands = session.queue.record(partial(self._write, calls))
                 recording = _Recording(commands, sum(len(each) for each, _ in calls))
                 session.gpu.free_after(recording, partial(session.queue.discard, commands))
                 self._recorded += recording.length
                 while recordings and self._recorded > _MOST_RECORDED:
                     self._recorded -= recordings.pop(next(iter(recordings))).length
-            recordings[calls] = recording
+            recordings[self._grid, calls] = recording
             session.queue.replay(recording.commands)
 
     def _write(self, calls: _Calls, commands: Handle) -> None:
@@ -178,7 +208,7 @@ class VulkanLauncher(Launcher):
         pushed: tuple[int, ...] = ()
         for dispatches, turns in calls:
             for number in dispatches:
-                built, groups, loops = self._kernels[number]
+                (built, loops), groups = self._kernels[number], self._groups[number]
                 if pushed:
                     after = 0, 1, _AFTER_WRITES, 0, NULL, 0, NULL
                     lib.vkCmdPipelineBarrier(commands, _KERNELS, _KERNELS, *after)

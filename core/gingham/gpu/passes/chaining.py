@@ -15,6 +15,7 @@ from dataclasses import replace
 from gingham.compiler.kernels import Anchored, Nest
 from gingham.compiler.program import Block, Branch, Launch, Loop, Place, Step, relocated, walk
 from gingham.core import dtypes
+from gingham.core.extents import example_of
 from gingham.gpu.passes.launches import Chained, Looped, Parameters, gemv_of, members_of, writes_of
 from gingham.gpu.sizes import ceiling, rounded_up
 from gingham.gpu.traits import GpuTraits
@@ -103,7 +104,7 @@ class _Chainer:
         waves = ceiling(_groups(product), traits.units)
         for nest, _ in members_of(before[0]):
             assert isinstance(nest, Nest)
-            moved = nest.size * sum(
+            moved = example_of(nest.size) * sum(
                 dtypes.itemsize(x.dtype) for x in nest.code if x.at and any(x.at.strides)
             )
             cycles += costs.latency_cycles + waves * moved / costs.shared_bytes_per_cycle

@@ -9,6 +9,7 @@ from typing import Any, Self
 from gingham.compiler.kernels import Anchored, CompositeKernel, Kernel, Nest, Scattering
 from gingham.compiler.program import Block, Branch, Launch, Loop, Place, Step
 from gingham.core import dtypes
+from gingham.core.extents import is_open
 from gingham.gpu.templates import gemm, gemv, nest
 from gingham.gpu.traits import GpuTraits
 
@@ -110,6 +111,7 @@ class Parameters:
             size = gemv.argument_bytes(kernel)
         else:
             size = gemm.argument_bytes(kernel, traits)
+        size += 4 * is_open([nest_of(kernel).size])  # For its groups, if one runs them all.
         size += sum(1 + len(each.steps) for each in places) * dtypes.itemsize(traits.offset_dtype)
         return cls(frozenset([each.buffer for each in places]), size)
 

@@ -18,6 +18,7 @@ from gingham.compiler.lowered import Contract
 from gingham.compiler.program import Launch, Loop, Place, Step
 from gingham.core import dtypes
 from gingham.core.dtypes import DType
+from gingham.core.extents import common_divisor, divides, example_of, is_open
 from gingham.core.ops import Dot, Graph, Scan
 from gingham.gpu.costs import Costs, slowdown
 from gingham.gpu.passes.launches import Looped, Parameters, gemv_of, nest_of, written_by
@@ -68,17 +69,26 @@ def _product(kernel: Anchored) -> Contract:
     return kernel.op
 
 
-def _most_parts(kernel: Nest | Anchored) -> int:
-    """Return the number whose divisors a kernel's first axis can be cut into."""
+def _cut_extents(kernel: Nest | Anchored) -> list[int]:
+    """Return the numbers that a count of parts must divide, to cut a kernel's first axis."""
     nest = nest_of(kernel)
     counts = any(
         each.function == "position" and each.at and each.at.strides[0] for each in nest.code
     )
     if nest.reduced[0] or nest.parts > 1 or counts:
-        return 1
+        return [1]
     if isinstance(kernel, Anchored):
-        return math.gcd(nest.extents[0], _product(kernel).rows[0].extent)
-    return nest.extents[0]
+        return [nest.extents[0], _product(kernel).rows[0].extent]
+    return [nest.extents[0]]
+
+
+def _group_counts(extents: Sequence[int]) -> Iterator[int]:
+    """Yield what divides them all at any size. With an open batch, the count may be open too."""
+    for unit in dict.fromkeys([1, *[n // common_divisor(n) for n in extents if is_open([n])]]):
+        if all(divides(unit, n) for n in extents):
+            most = common_divisor(*[n // unit for n in extents])
+            factors = range(1, min(most, _MOST_GROUPS // example_of(unit)) + 1)
+            yield from [unit * factor for factor in factors if most % factor == 0]
 
 
 def _one_part(kernel: Nest | Anchored, groups: int) -> Nest | Anchored:
@@ -98,17 +108,21 @@ def _work(kernel: Nest | Anchored, costs: Costs) -> float:
     products = 0
     if isinstance(kernel, Anchored):
         products = math.prod(_product(kernel).sizes) * slowdown(kernel.input_dtypes[0])
+    moved, products = example_of(moved), example_of(products)
     return moved / costs.bytes_per_cycle + products / costs.streamed_products_per_cycle
 
 
 def _cycles_in_groups(kernel: Nest | Anchored, groups: int, traits: GpuTraits) -> float:
-    costs, waves = traits.costs, ceiling(groups, traits.units)
-    passes = ceiling(nest_of(kernel).size // groups, traits.group_size * VECTOR)
-    cycles = waves * _work(kernel, costs) / groups
     if isinstance(kernel, Anchored):
         _, rows, columns, depth = _product(kernel).sizes
-        if not recurrent.fits(rows // groups, depth, kernel.input_dtypes[0], traits):
+        sizes = rows // groups, columns, depth
+        if is_open(sizes) or not recurrent.fits(sizes[0], depth, kernel.input_dtypes[0], traits):
             return math.inf
+    costs, groups = traits.costs, example_of(groups)
+    waves = ceiling(groups, traits.units)
+    passes = ceiling(example_of(nest_of(kernel).size) // groups, traits.group_size * VECTOR)
+    cycles = waves * _work(kernel, costs) / groups
+    if isinstance(kernel, Anchored):
         pace = max(1 / costs.bytes_per_cycle, groups / traits.units / costs.shared_bytes_per_cycle)
         weights = columns * depth * dtypes.itemsize(kernel.input_dtypes[1])
         cycles = max(cycles, pace * (weights - costs.cached_bytes))
@@ -142,14 +156,14 @@ def as_one_launch(loop: Loop, traits: GpuTraits, depth: int) -> list[Step] | Non
     costs = traits.costs
     launching = costs.launch_cycles + costs.turn_cycles
     apart = sum(max(launching, _work(kernel, costs) / traits.units) for kernel in kernels)
-    most = math.gcd(*map(_most_parts, kernels))
     options = [
         (sum(_cycles_in_groups(kernel, groups, traits) for kernel in kernels), groups)
-        for groups in range(1, min(most, _MOST_GROUPS) + 1)
-        if most % groups == 0
+        for groups in _group_counts([n for kernel in kernels for n in _cut_extents(kernel)])
     ]
-    for cycles, groups in sorted(options):
-        if cycles >= min(apart, costs.most_cycles / loop.count):
+    size = sum(nest_of(kernel).size for kernel in kernels)
+    for cycles, groups in sorted(options, key=lambda option: option[0]):
+        # With open extents, a guard ends the plan where the launch would grow too long.
+        if cycles >= apart or loop.count * size >= costs.most_cycles / cycles * example_of(size):
             break
         if parts := _parts(body, written, groups, depth):
             return _looped(parts, (loop.count, groups, depth), traits)
@@ -166,7 +180,7 @@ def _parts(
         kernel = launch.kernel
         assert isinstance(kernel, Nest | Anchored)
         moved: dict[int, Place] = {}
-        for access in _accesses(kernel) if groups > 1 else ():
+        for access in _accesses(kernel) if is_open([groups]) or groups > 1 else ():
             place = launch.places[access.operand]
             steps = (*place.steps, *[0] * (depth + 1 - len(place.steps)), access.part_bytes(groups))
             place = place._replace(steps=steps)

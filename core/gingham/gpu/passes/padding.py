@@ -11,6 +11,7 @@ from collections.abc import Callable
 
 from gingham.compiler.lowered import source_and_layout
 from gingham.core import dtypes
+from gingham.core.extents import example_of, is_open
 from gingham.core.ops import Node, views
 from gingham.gpu.costs import Costs
 from gingham.kernel.statements import VECTOR_BYTES
@@ -23,14 +24,15 @@ def padded_product(node: Node, is_invariant: Callable[[Node], bool], costs: Cost
     """Return a `Dot` in terms of an aligned one, if it is large and is not aligned itself."""
     dot, unit = node.op, VECTOR_BYTES // dtypes.itemsize(node.inputs[0].dtype)
     extents = dot.extents(*[source.shape for source in node.inputs])
-    if not dtypes.is_float(node.dtype) or math.prod(extents.values()) < costs.fixed_products:
+    products = example_of(math.prod(extents.values()))
+    if not dtypes.is_float(node.dtype) or products < costs.fixed_products:
         return None
     factors = list(zip(node.inputs, (dot.left, dot.right), strict=True))
     contiguous = {
         label
         for factor, labels in factors
         for label, stride in zip(labels, source_and_layout(factor)[1].strides, strict=True)
-        if stride == 1
+        if example_of(stride) == 1 and not is_open([extents[label]])
     }
     odd = {c for c in contiguous if extents[c] >= _NARROWEST and extents[c] % unit}
     # A padded copy of weights that never change would be kept for good.

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 from gingham.compiler.kernels import CompositeKernel, Kernel, Nest
 from gingham.compiler.program import Block, Launch, Loop, Step, walk
+from gingham.core.extents import example_of
 from gingham.gpu.passes.launches import Looped, gemv_of, members_of, writes_of
 from gingham.gpu.templates.composites import is_decoding
 from gingham.gpu.traits import GpuTraits
@@ -46,5 +47,5 @@ def _may_start(step: Step, later: set[Hashable], traits: GpuTraits) -> bool:
 
 def _is_short(kernel: Kernel, traits: GpuTraits) -> bool:
     if isinstance(kernel, Nest):
-        return kernel.size < traits.costs.fixed_size
+        return example_of(kernel.size) < traits.costs.fixed_size
     return is_decoding(kernel) if isinstance(kernel, CompositeKernel) else bool(gemv_of(kernel))

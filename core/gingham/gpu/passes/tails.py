@@ -7,6 +7,7 @@ from dataclasses import replace
 from gingham.compiler.affine import Affine
 from gingham.compiler.kernels import Nest
 from gingham.compiler.program import Launch, Step
+from gingham.core.extents import divides, example_of, is_open
 from gingham.gpu.costs import Costs
 from gingham.gpu.templates.evaluation import widest_vector
 
@@ -16,7 +17,7 @@ def without_tail(step: Step, costs: Costs) -> list[Step]:
     if not (isinstance(step, Launch) and isinstance(nest := step.kernel, Nest)):
         return [step]
     *outer, length = nest.extents
-    if nest.size < costs.fixed_size or nest.phases:
+    if example_of(nest.size) < costs.fixed_size or nest.phases or is_open([length]):
         return [step]
     width = widest_vector(nest)
     dense = [at for each in nest.code if each.function == "store" and (at := each.at)]
@@ -36,4 +37,4 @@ def without_tail(step: Step, costs: Costs) -> list[Step]:
 
 
 def _misaligns(at: Affine, width: int) -> bool:
-    return any(step % width for step in (at.offset, *at.strides[:-1]))
+    return not all(divides(width, step) for step in (at.offset, *at.strides[:-1]))

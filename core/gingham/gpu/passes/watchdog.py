@@ -12,7 +12,7 @@ from gingham.compiler.program import Branch, Launch, Loop, Step
 from gingham.core import ops
 from gingham.gpu.costs import slowdown
 from gingham.gpu.passes.launches import Instalment, Looped, gemv_of, members_of
-from gingham.gpu.sizes import ceiling
+from gingham.gpu.sizes import ceiling, hold_below
 from gingham.gpu.tiling import Problem, choose_tilings
 from gingham.gpu.traits import GpuTraits
 
@@ -41,7 +41,13 @@ def _count(launch: Launch, traits: GpuTraits) -> int:
     problem = Problem.of(launch.kernel)
     cycles, (tiling,) = choose_tilings((problem,), traits)
     waves = tiling.groups(problem) // traits.units  # Less than a group a unit would be no shorter.
-    return min(math.ceil(cycles / max(1, traits.costs.most_cycles)), waves)
+    needed = cycles / max(1, traits.costs.most_cycles)
+    count = min(math.ceil(needed), waves)
+    product = launch.kernel.op
+    assert isinstance(product, Contract)
+    room = max(1, max(count, 1) / needed)  # Before the launches would be too long.
+    hold_below(math.prod(product.sizes), math.prod(problem.sizes) * room)
+    return count
 
 
 def rough_cycles(launch: Launch, traits: GpuTraits) -> float:

@@ -9,6 +9,7 @@ from gingham.compiler.kernels import View
 from gingham.compiler.lowered import Axis, Contract, MatrixProduct, source_and_layout
 from gingham.core import ops
 from gingham.core.dtypes import HALVES, DType
+from gingham.core.extents import example_of, is_open
 from gingham.core.ops import Node, views
 from gingham.core.ops.elementwise import cast
 from gingham.core.ops.indexing import clamp_index
@@ -24,7 +25,7 @@ _EXACT_DEPTH = 1024  # So many products of two bytes add up to 2**24 at most, wh
 
 def lower_dot(node: Node, traits: GpuTraits) -> Node | None:
     product = MatrixProduct.of(node)
-    if product is None or product.right.size < traits.costs.least_gemv_weights:
+    if product is None or example_of(product.right.size) < traits.costs.least_gemv_weights:
         return None
     weights, sources = _described(product.left, [product.right], product.right.shape[1], None)
     gemv = _gemv(product.left.shape[0], weights, traits)
@@ -45,7 +46,8 @@ def lower_quantized_dot(node: Node, traits: GpuTraits) -> Node | None:
     half = "float16" if taken & set(HALVES) == {"float16"} else "bfloat16"
     runs = _exact_runs(weights.depth) if x.dtype == "int8" else 1
     is_in_vectors = not (weights.is_transposed or op.packed_axis == 0 or op.columns % BLOCK)
-    if is_in_vectors and weights.depth % runs == 0 and x.shape[0] <= traits.costs.prologue_rows:
+    has_few_rows = example_of(x.shape[0]) <= traits.costs.prologue_rows
+    if is_in_vectors and weights.depth % runs == 0 and has_few_rows:
         left = cast(x, half) if x.dtype == "int8" else x
         sums = _gemm(left, weights, runs, traits)(left, *sources)
     elif x.dtype == "int8":
@@ -71,13 +73,11 @@ def _described(
 
 def _gemv(rows: int, weights: StoredWeights, traits: GpuTraits) -> Gemv | None:
     """Return the op, if the rows are few and the weights lie in whole blocks."""
-    costs, depth, columns, strides = (
-        traits.costs,
-        weights.depth,
-        weights.columns,
-        weights.views[0].strides,
-    )
-    if rows > costs.most_gemv_rows or depth % BLOCK or columns < BLOCK or min(strides) < 0:
+    costs, depth, columns = traits.costs, weights.depth, weights.columns
+    _, _, offset, strides = weights.views[0]
+    if example_of(rows) > costs.most_gemv_rows or is_open((depth, columns, offset), strides):
+        return None
+    if depth % BLOCK or columns < BLOCK or min(strides) < 0:
         return None
     if weights.is_transposed:
         fits = strides[0] == 1 and weights.packed_axis != 1
@@ -89,7 +89,8 @@ def _gemv(rows: int, weights: StoredWeights, traits: GpuTraits) -> Gemv | None:
         narrowest, widest = 2 * BLOCK, BLOCK * costs.most_gemv_threads_across
     busy_units = traits.units - traits.units // 8  # Leaving a few idle beats a second wave.
     width = min(max(power_below(columns // busy_units), narrowest), widest)
-    return Gemv(rows, weights, width) if fits else None
+    # Open rows get a guard here, since a thread holds sums for no more.
+    return Gemv(rows, weights, width) if fits and rows <= costs.most_gemv_rows else None
 
 
 def _gemm(x: Node, weights: StoredWeights, runs: int, traits: GpuTraits) -> Contract:

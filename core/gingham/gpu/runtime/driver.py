@@ -13,6 +13,7 @@ from gingham.core.devices import Buffer, Device
 from gingham.core.ops import Spec
 from gingham.gpu.render.renderer import BaseRenderer
 from gingham.gpu.runtime.session import GpuSession
+from gingham.gpu.runtime.sizing import Resize
 from gingham.gpu.templates.launch import Dispatch
 from gingham.gpu.traits import GpuTraits
 
@@ -48,6 +49,14 @@ class Launcher(ABC):
     @abstractmethod
     def time(self, dispatch: int, turns: Turns) -> float:
         """Run one dispatch after the work that has been started, and return its seconds."""
+
+    def resizer(self, dispatches: Sequence[Dispatch], changing: Sequence[int]) -> Resize | None:
+        """Return what gives the `changing` ones among its dispatches the numbers of other sizes.
+
+        That is called between runs, which may still be in the queue. Without it, each size gets
+        a launcher of its own.
+        """
+        return None
 
 
 @dataclass(eq=False)
@@ -85,9 +94,9 @@ class Driver(Device):
         """Return the renderer of a program, whose traits may be narrower than the device's."""
         return self.renderer
 
-    def allocate(self, size: int) -> Buffer:
+    def allocate(self, size: int, is_brief: bool = False) -> Buffer:
         """Return a buffer of `size` bytes, which may be none, or raise `OutOfMemoryError`."""
-        buffer = self.session().allocate(size)
+        buffer = self.session().allocate(size, is_brief=is_brief)
         if self.rubbish is not None and size:
             self.write(buffer, 0, np.full(size, self.rubbish, "uint8"))
         return buffer

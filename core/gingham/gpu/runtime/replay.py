@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import copy
+import functools
 import time
 from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
-from gingham.compiler import Target
-from gingham.compiler.planning import allocated
-from gingham.compiler.program import Branch, Call, Launch, Loop, Place, Plan, Program, Step
+from gingham.compiler.program import Branch, Call, Launch, Loop, Place, Plan, Program, Step, walk
 from gingham.compiler.report import profiles
 from gingham.core.devices import Buffer, Executable, Run, handwritten
 from gingham.core.devices.device import StepProfile
@@ -23,12 +23,17 @@ from gingham.core.ops.graph import run_reference
 from gingham.gpu.dispatch import to_dispatch
 from gingham.gpu.passes.speculation import Speculative
 from gingham.gpu.runtime.bundling import Bundle
-from gingham.gpu.runtime.driver import Bound, Driver, Turns
+from gingham.gpu.runtime.driver import Bound, Driver, Launcher, Turns
+from gingham.gpu.runtime.sizing import OpenNumbers
+from gingham.gpu.sizes import hold_below
+from gingham.gpu.templates.launch import Dispatch
 from gingham.gpu.traits import GpuTraits
 from gingham.support.collector import collector_paused
 
 _Outline = list[range | tuple[Step, list["_Outline"]]]
 """Runs of launches by their numbers, and other steps with the outlines of their bodies."""
+_Timed = list[tuple[int | Call, float]]
+"""The seconds of launches, by their numbers, and of calls."""
 
 
 def _outline(steps: Sequence[Step], launches: list[Launch]) -> _Outline:
@@ -40,9 +45,13 @@ def _outline(steps: Sequence[Step], launches: list[Launch]) -> _Outline:
                 outline[-1] = range(before.start, len(launches))
             else:
                 outline.append(range(len(launches) - 1, len(launches)))
+        elif isinstance(step, Loop):
+            outline.append((replace(step, body=()), [_outline(step.body, launches)]))
+        elif isinstance(step, Branch):
+            bodies = [_outline(body, launches) for body in step.branches]
+            outline.append((replace(step, branches=()), bodies))
         else:
-            bodies = [step.body] if isinstance(step, Loop) else getattr(step, "branches", ())
-            outline.append((step, [_outline(body, launches) for body in bodies]))
+            outline.append((step, []))
     return outline
 
 
@@ -53,7 +62,7 @@ class _Pass:
     device: Driver
     buffers: Mapping[int, Buffer]
     launch: Callable[[range, Turns], None]
-    timed: list[tuple[Launch | Call, float]] | None
+    timed: _Timed | None
 
     def run(self, outline: _Outline, turns: Turns) -> None:
         for item in outline:
@@ -128,77 +137,117 @@ class GroupTooLarge(Exception):
         self.limit = limit
 
 
+def _built(device: Driver, dispatches: Sequence[Dispatch]) -> Launcher:
+    launcher = device.build(dispatches)
+    if launcher.group_limit is not None:
+        raise GroupTooLarge(launcher.group_limit)
+    return launcher
+
+
+class _SharedLauncher:
+    """The launcher of a program with open extents, which its sizes take turns to use."""
+
+    def __init__(self, device: Driver, dispatches: Sequence[Dispatch]) -> None:
+        self._device, self.numbers = device, OpenNumbers(dispatches)
+        self._examples = self.numbers.sizing().applied(dispatches)
+        self.launcher = _built(device, self._examples)
+        self._resize = self.launcher.resizer(self._examples, self.numbers.changing)
+        self._last: np.ndarray | None = None
+
+    def at(self, values: np.ndarray) -> tuple[Launcher, Callable[[], None] | None]:
+        """Return the launcher for some values of the extents, and what to call before each run."""
+        if (resize := self._resize) is None:
+            return _built(self._device, self.numbers.sizing(values).applied(self._examples)), None
+
+        def take_turn() -> None:
+            if self._last is not values:
+                self._last = None  # In case Ctrl-C comes half way.
+                resize(self.numbers.sizing(values))
+                self._last = values
+
+        return self.launcher, take_turn
+
+
 class _Replay:
-    """One program, built."""
+    """One program, built. If it `is_open`, it runs as `at` gives it."""
 
     @collector_paused()
-    def __init__(self, device: Driver, traits: GpuTraits, program: Program) -> None:
+    def __init__(
+        self, device: Driver, traits: GpuTraits, program: Program, is_open: bool = False
+    ) -> None:
         self._device, self._inputs = device, len(program.inputs)
-        self._sizes = [*[spec.nbytes for spec in program.outputs], *program.arenas]
-        self._outputs = len(program.outputs)
-        self._launches: list[Launch] = []
-        self._outline = _outline(program.steps, self._launches)
+        self._sizes = [spec.nbytes for spec in program.outputs], program.arenas
+        launches: list[Launch] = []
+        self._outline = _outline(program.steps, launches)
         self._only_launches = all(isinstance(item, range) for item in self._outline)
+        self._resize: Callable[[], None] | None = None
         renderer = device.renderer_for(traits)
-        self._launcher = device.build([to_dispatch(x, traits, renderer) for x in self._launches])
-        if self._launcher.group_limit is not None:
-            raise GroupTooLarge(self._launcher.group_limit)
+        dispatches = [to_dispatch(each, traits, renderer) for each in launches]
+        if is_open:
+            self._shared = _SharedLauncher(device, dispatches)
+            self._filled = Filler((self._shared.numbers.extents, self._sizes, self._outline))
+        self._launcher = self._shared.launcher if is_open else _built(device, dispatches)
+
+    def at(self, sizes: Sizes) -> _Replay:
+        sized = copy.copy(self)
+        values, sized._sizes, sized._outline = self._filled(sizes)
+        sized._launcher, sized._resize = self._shared.at(np.array(values, "int64"))
+        return sized
 
     def bound(self, last_inputs: Sequence[Buffer]) -> Bound:
         return Bound(dict(enumerate(last_inputs, self._inputs - len(last_inputs))))
 
     def run(
-        self,
-        arguments: Sequence[Buffer],
-        bound: Bound,
-        timed: list[tuple[Launch | Call, float]] | None = None,
+        self, arguments: Sequence[Buffer], bound: Bound, timed: _Timed | None = None
     ) -> list[Buffer]:
         """Return the outputs. If given `timed`, append each step's seconds to it."""
-        fresh = [self._device.allocate(size) for size in self._sizes]
+        outputs = [self._device.allocate(size) for size in self._sizes[0]]
+        arenas = [self._device.allocate(size, is_brief=True) for size in self._sizes[1]]
         buffers = dict(enumerate(arguments))
-        buffers.update(enumerate(fresh, self._inputs))
+        buffers.update(enumerate(outputs + arenas, self._inputs))
 
         def launch_timed(numbers: range, turns: Turns) -> None:
             assert timed is not None
-            timed.extend((self._launches[n], self._launcher.time(n, turns)) for n in numbers)
+            timed.extend((n, self._launcher.time(n, turns)) for n in numbers)
 
         def start() -> None:
+            if self._resize:
+                self._resize()
             launch = self._launcher.launch if timed is None else launch_timed
             with self._launcher.running(buffers, bound):
                 everything = ChainMap(buffers, bound.buffers)  # type: ignore[arg-type]
                 _Pass(self._device, everything, launch, timed).run(self._outline, ())
 
         self._device.session().submit(start, may_wait=self._only_launches and timed is None)
-        return fresh[: self._outputs]
+        return outputs
 
 
 class GpuExecutable(Executable):
-    """With an `open_target`, the main program is not yet allocated: that is done for each size."""
+    """If it `is_open`, make it while the extents are. All its sizes share their kernels."""
 
     def __init__(
-        self,
-        device: Driver,
-        traits: GpuTraits,
-        plan: Plan,
-        updated: int = 0,
-        open_target: Target | None = None,
+        self, device: Driver, traits: GpuTraits, plan: Plan, updated: int = 0, is_open: bool = False
     ) -> None:
-        self._device, self._traits, self._target, self.plan = device, traits, open_target, plan
+        self._device, self._plan = device, plan
+        self._filled = Filler(plan) if is_open else None
+        self._sizes: Sizes = ()
         end = len(plan.main.inputs) - updated
         fixed = range(end - len(plan.prepare.inputs) - len(plan.prepare.outputs), end)
         self._bundle = Bundle(plan.main, fixed, traits.allocation_bytes)
         self._prepare = _Replay(device, traits, plan.prepare) if plan.prepare.outputs else None
-        if open_target is None:
-            self._main = _Replay(device, traits, self._bundle.used_by(plan.main))
-        else:
-            self._filled = Filler(plan.main)
+        self._main = _Replay(device, traits, self._bundle.used_by(plan.main), is_open)
+        for size in plan.main.arenas:
+            hold_below(size, traits.allocation_bytes)
+
+    @property
+    def plan(self) -> Plan:
+        return self._filled(self._sizes) if self._filled and self._sizes else self._plan
 
     def at(self, sizes: Sizes) -> Executable:
-        if self._target is None:
+        if self._filled is None:
             return self
-        sized, main = copy.copy(self), allocated(self._filled(sizes), self._target)
-        sized.plan = Plan(self.plan.prepare, main)
-        sized._main = _Replay(self._device, self._traits, self._bundle.used_by(main))
+        sized = copy.copy(self)
+        sized._sizes, sized._main = sizes, self._main.at(sizes)
         return sized
 
     def prepare(self, fixed: Sequence[Buffer]) -> Sequence[Buffer]:
@@ -206,12 +255,15 @@ class GpuExecutable(Executable):
         return self._bundle.filled(self._device, [*fixed, *prepared])
 
     def bind(self, prepared: Sequence[Buffer], updated: Sequence[Buffer]) -> Run:
+        return self.binder(prepared, updated)(self)
+
+    def binder(self, prepared: Sequence[Buffer], updated: Sequence[Buffer]) -> Callable[[Any], Run]:
         bound = self._main.bound([*prepared, *updated])
-        return lambda arguments: self._main.run(arguments, bound)
+        return lambda sized: functools.partial(sized._main.run, bound=bound)
 
     @property
     def prepared_bytes(self) -> int:
-        return self.plan.prepared_bytes + self._bundle.size
+        return self._plan.prepared_bytes + self._bundle.size
 
     @property
     def memory_bytes(self) -> int:
@@ -221,7 +273,9 @@ class GpuExecutable(Executable):
         self, arguments: Sequence[Buffer], fixed: Sequence[Buffer], updated: Sequence[Buffer]
     ) -> list[StepProfile]:
         bound = self._main.bound([*self.prepare(fixed), *updated])
-        timed: list[tuple[Launch | Call, float]] = []
+        timed: _Timed = []
         self._main.run(arguments, bound)
         self._main.run(arguments, bound, timed)
-        return profiles(self._device, timed)
+        launches = [step for step in walk(self.plan.main.steps) if isinstance(step, Launch)]
+        steps = [(launches[x] if isinstance(x, int) else x, seconds) for x, seconds in timed]
+        return profiles(self._device, steps)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from gingham.compiler.kernels import CompositeKernel
 from gingham.core import ops
+from gingham.core.extents import is_open
 from gingham.gpu.templates.attention.backward import write_key_value_gradient, write_query_gradient
 from gingham.gpu.templates.attention.blocking import KeyValueGradient, QueryGradient
 from gingham.gpu.templates.attention.blocks import blockings_for
@@ -35,12 +36,17 @@ class OwnKernel(CompositeKernel):
     write: Write
 
 
+def _has_few_queries(kernel: CompositeKernel) -> bool:
+    queries = kernel.inputs[0].shape[1]
+    return not is_open([queries]) and queries < _FEWEST_QUERIES
+
+
 def is_decoding(kernel: CompositeKernel) -> bool:
-    return type(kernel.op) is ops.Attention and kernel.inputs[0].shape[1] < _FEWEST_QUERIES
+    return type(kernel.op) is ops.Attention and _has_few_queries(kernel)
 
 
 def _fits_in_blocks(kernel: CompositeKernel, traits: GpuTraits) -> bool:
-    return bool(blockings_for(kernel, traits)) and kernel.inputs[0].shape[1] >= _FEWEST_QUERIES
+    return bool(blockings_for(kernel, traits)) and not _has_few_queries(kernel)
 
 
 def _accepts_attention(kernel: CompositeKernel, traits: GpuTraits) -> bool:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from gingham.compiler.affine import Affine
 from gingham.compiler.kernels import Instruction, Nest, needed_by
 from gingham.core.dtypes import itemsize
+from gingham.gpu.sizes import highest
 from gingham.gpu.templates.numbers import Numbers
 from gingham.kernel import functions
 from gingham.kernel.statements import VECTOR, Array
@@ -21,7 +22,7 @@ def reach_of(nest: Nest) -> int:
         for at in {each.at for each in nest.code}
         if at
     ]
-    return max(nest.size, nest.parts * nest.kept_size, *spans)
+    return highest(nest.size, nest.parts * nest.kept_size, *spans)
 
 
 def widest_vector(nest: Nest) -> int:

@@ -13,12 +13,13 @@ from collections.abc import Sequence
 from gingham.compiler.kernels import Anchored, Nest
 from gingham.compiler.lowered import Contract
 from gingham.core import dtypes
+from gingham.core.extents import common_divisor, example_of, is_open
 from gingham.core.ops.reductions import accumulator
 from gingham.gpu.micro_kernels.base import Copier, Sums
-from gingham.gpu.sizes import ceiling, power_below
+from gingham.gpu.sizes import ceiling, highest, power_below
 from gingham.gpu.templates.evaluation import Evaluation, reach_of, widest_vector
 from gingham.gpu.templates.loading import LINE_BYTES, Loader
-from gingham.gpu.templates.numbers import Numbers, bytes_for, has_many_numbers
+from gingham.gpu.templates.numbers import Numbers, bytes_for, count_of_arguments, has_many_numbers
 from gingham.gpu.tiling import Factor, Tiling
 from gingham.gpu.traits import GpuTraits
 from gingham.kernel.builder import Builder
@@ -40,7 +41,7 @@ def fixes_numbers(kernel: Anchored, traits: GpuTraits) -> bool:
     """Whether a GEMM is built for its own strides. Convolutions and prologues divide by them."""
     product = kernel.op
     assert isinstance(product, Contract)
-    is_large = math.prod(product.sizes) >= traits.costs.fixed_products
+    is_large = example_of(math.prod(product.sizes)) >= traits.costs.fixed_products
     gains = (is_large or len(product.depth) > 1) and not traits.shapes_vary
     return gains or product.prologue is not None or has_many_numbers(kernel.epilogue)
 
@@ -48,10 +49,24 @@ def fixes_numbers(kernel: Anchored, traits: GpuTraits) -> bool:
 def argument_bytes(kernel: Anchored, traits: GpuTraits) -> int:
     product, are_fixed = kernel.op, fixes_numbers(kernel, traits)
     assert isinstance(product, Contract)
-    axes = len(product.batch + product.rows + product.columns + product.depth)
-    factors = 0 if are_fixed else 4 * (3 * axes + 2)  # Extents, two strides each, and starts.
+    axes = product.batch + product.rows + product.columns + product.depth
+    numbers = [*[n for axis in axes for n in axis], product.left_offset, product.right_offset]
+    factors = 4 * count_of_arguments(numbers, are_fixed)
     nests = [each for each in (product.prologue, kernel.epilogue) if isinstance(each, Nest)]
     return _OWN_BYTES + factors + sum(bytes_for(nest, are_fixed) for nest in nests)
+
+
+def _span(product: Contract, tiling: Tiling) -> int:
+    """Return the depth of each part of a split-K. The last ones may have less, or none."""
+    return ceiling(product.sizes[3], product.parts * tiling.tile.depth) * tiling.tile.depth
+
+
+def _may_copy_nothing(product: Contract, tiling: Tiling) -> bool:
+    """Whether a part may be empty, and have no registers from which to stage its zeros."""
+    if product.parts == 1 or not tiling.micro_kernel.copier:
+        return False
+    depth = product.sizes[3]
+    return is_open([depth]) or (product.parts - 1) * _span(product, tiling) >= depth
 
 
 def write_gemm(
@@ -60,11 +75,12 @@ def write_gemm(
     product = kernel.op
     assert isinstance(product, Contract)
     factors = [Factor.of(product, side) for side in range(2)]
-    reach = max(reach_of(kernel.epilogue), *[each.reach for each in factors], *product.sizes)
+    reach = highest(reach_of(kernel.epilogue), *[each.reach for each in factors], *product.sizes)
     numbers = Numbers(Builder(arrays, reach), fixes_numbers(kernel, traits))
+    may_be_empty = _may_copy_nothing(product, tiling)
     loaders = [
-        Loader(numbers, tiling, factors[0], 0, None),
-        Loader(numbers, tiling, factors[1], 1, product.prologue),
+        Loader(numbers, tiling, factors[0], 0, None, may_be_empty),
+        Loader(numbers, tiling, factors[1], 1, product.prologue, may_be_empty),
     ]
     return _GemmWriter(numbers, tiling, product, loaders).routine(kernel.epilogue)
 
@@ -89,7 +105,7 @@ class _GemmWriter:
         self._worker = self._micro_kernel.worker(code, tile)
 
         part, batch = code.split(self._matrix, [code.argument(batches, "batches")])
-        span = code.argument(ceiling(depth, product.parts * tile.depth) * tile.depth, "span")
+        span = code.argument(_span(product, tiling), "span")
         self._start = code.position(part * span, "start")
         self._stop = code.position(
             minimum(self._start + span, code.argument(depth, "depth")), "stop"
@@ -108,7 +124,7 @@ class _GemmWriter:
         code, (downs, acrosses) = self._code, self._grid
         tall = code.argument(downs, "tiles")
         wide = self._numbers.one(acrosses, "tiles")
-        if acrosses <= _STRIPE or not self._numbers.are_fixed:
+        if example_of(acrosses) <= _STRIPE or not self._numbers.are_fixed:
             return code.split(code.group, [tall, wide])
         matrix, tile = code.split(code.group, [tall * wide])
         stripe, within = code.split(tile, [wide * _STRIPE])
@@ -173,9 +189,10 @@ class _GemmWriter:
         code, tile, micro_kernel = self._code, self._tile, self._micro_kernel
         running = int(micro_kernel.is_asynchronous and tile.stages > 3)
         ahead, ring = tile.stages - 1 - running, tile.stages * self._stage_size
+        may_be_empty = _may_copy_nothing(self._product, self._tiling)
 
         def copy(first: Value, stage: Number) -> None:
-            with code.when(first < self._stop):
+            with code.when((first < self._stop) | first.equals(self._start) & may_be_empty):
                 for loader, array in zip(self._loaders, self._arrays_at(stage), strict=True):
                     loader.copy(copier, code.position(first), self._stop, array)
             copier.commit(code)
@@ -247,8 +264,7 @@ class _GemmWriter:
     def _map(self, epilogue: Nest, results: Array, first_row: Value, rows: int) -> None:
         code, tiling, tile = self._code, self._tiling, self._tile
         width = min(widest_vector(epilogue), power_below(rows * tile.columns // tiling.threads))
-        while self._product.sizes[2] % width or tile.columns % width:
-            width //= 2
+        width = common_divisor(width, self._product.sizes[2], tile.columns)
         across = min(tile.columns // width, tiling.threads)
         down = tiling.threads // across
         own_row, vector = code.split(code.thread, [across])

@@ -14,8 +14,9 @@ from itertools import chain
 from gingham.compiler.kernels import Anchored
 from gingham.compiler.lowered import Anchor
 from gingham.core.dtypes import FLOATS, DType
+from gingham.core.extents import is_open
 from gingham.core.ops import Node, Spec
-from gingham.gpu.sizes import ceiling, power_below
+from gingham.gpu.sizes import ceiling, highest, power_below
 from gingham.gpu.templates.compensation import add_compensated, settle
 from gingham.gpu.templates.evaluation import Evaluation, reach_of
 from gingham.gpu.templates.numbers import Numbers, bytes_for
@@ -31,7 +32,7 @@ from gingham.gpu.templates.weights import (
 from gingham.gpu.traits import GpuTraits
 from gingham.kernel.builder import Builder
 from gingham.kernel.statements import Array, Routine
-from gingham.kernel.values import Value, Variable, call, constant, minimum
+from gingham.kernel.values import Value, Variable, call, constant, minimum, select
 
 BLOCK = 8
 """A thread's columns, and the fewest depths that it takes at a time: 16 bytes of half floats."""
@@ -59,7 +60,8 @@ class Gemv(Anchor):
 
 
 def argument_bytes(kernel: Anchored) -> int:
-    return 4 + bytes_for(kernel.epilogue, are_fixed=True)
+    assert isinstance(kernel.op, Gemv)
+    return 4 + 4 * is_open([kernel.op.rows]) + bytes_for(kernel.epilogue, are_fixed=True)
 
 
 def write_gemv(kernel: Anchored, arrays: Sequence[Array], traits: GpuTraits) -> Routine:
@@ -84,8 +86,15 @@ class _GemvWriter:
         x, stored, *others = arrays
         # A narrow strip has only a part of each line, and neighbouring groups have the rest.
         arrays = x, replace(stored, is_streamed=not stored.is_aliased), *others
-        self._code = code = Builder(arrays, max(reach_of(kernel.epilogue), *reaches))
+        self._code = code = Builder(arrays, highest(reach_of(kernel.epilogue), *reaches))
         self._numbers = Numbers(code, are_fixed=True)
+        # If the rows are open, a thread has sums for the most. Those past the end repeat the first.
+        count = self._numbers.one(op.rows, "rows")
+        held = traits.costs.most_gemv_rows if is_open([op.rows]) else op.rows
+        self._exists = [code.let(count > row) for row in range(held)]
+        self._rows = [
+            code.position(select(exists, row, 0)) for row, exists in enumerate(self._exists)
+        ]
         self._across = min(op.width // BLOCK, threads)
         self._down = threads // self._across
         # Neighbouring threads read neighbouring weights.
@@ -94,7 +103,7 @@ class _GemvWriter:
         else:
             self._line, self._vector = code.split(code.thread, [self._across])
         # Twice the depths of nibbles keep as many bytes on their way.
-        is_narrow = weights.packed_axis is not None and op.rows == 1
+        is_narrow = weights.packed_axis is not None and len(self._rows) == 1
         is_deep = weights.depth % (2 * BLOCK) == 0 and weights.depth >= 2 * BLOCK * self._down
         self._deep = 2 * BLOCK if is_narrow and is_deep else BLOCK
         self._partials = code.local(self._sums, threads * BLOCK)
@@ -107,18 +116,18 @@ class _GemvWriter:
         with code.loop(0, op.width, span) as passed:  # Once, unless groups are very small.
             left = code.position(code.group * op.width + passed, "left")
             column = code.position(left + self._vector * BLOCK, "column")
-            epilogues = [self._started_epilogues(row, left) for row in range(op.rows)]
+            epilogues = [self._started_epilogues(row, left) for row in self._rows]
             totals = self._zeros()
             with code.when(
                 (column < op.weights.columns) & (self._line * self._deep < op.weights.depth)
             ):
                 self._walk(totals, column)
-            for sums, own in zip(totals, epilogues, strict=True):
-                self._finish(sums, left, own)
+            for sums, own, exists in zip(totals, epilogues, self._exists, strict=True):
+                self._finish(sums, left, own, exists)
         return code.finish("gemv", op.groups, self._threads)
 
     def _zeros(self) -> _Sums:
-        rows = range(self._op.rows)
+        rows = self._rows
         return [[self._code.variable(self._sums, 0, "sum") for _ in range(BLOCK)] for _ in rows]
 
     def _walk(self, totals: _Sums, column: Value) -> None:
@@ -154,7 +163,7 @@ class _GemvWriter:
         groups = weights.fetch_groups(code, k, deep) if weights.is_scaled else []
         xs = [
             fetch(code, code.arrays[0], k + row * weights.depth, deep, weights.depth)
-            for row in range(self._op.rows)
+            for row in self._rows
         ]
         first, count = (k // 2, deep // 2) if weights.packed_axis == 0 else (k, deep)
         if weights.is_transposed:
@@ -175,7 +184,7 @@ class _GemvWriter:
         )
 
     def _block(self, totals: _Sums, fetched: list[list[Value]], column: Value) -> None:
-        code, (groups, *rest), rows = self._code, fetched, self._op.rows
+        code, (groups, *rest), rows = self._code, fetched, len(self._rows)
         weights_dtype = self._weights.views[0].dtype
         are_bytes = self._x_dtype == weights_dtype == "int8" and self._weights.packed_axis is None
         if self._has_dots and are_bytes and all(x.dtype == "uint32" for x in chain(*rest)):
@@ -243,7 +252,11 @@ class _GemvWriter:
         return [(scale, code.let(zero + excess)) for scale, zero in pairs]
 
     def _finish(
-        self, sums: Sequence[Value], left: Value, epilogues: list[tuple[Value, Evaluation]]
+        self,
+        sums: Sequence[Value],
+        left: Value,
+        epilogues: list[tuple[Value, Evaluation]],
+        exists: Value,
     ) -> None:
         """Add up the threads' sums in two rounds, and run the epilogue on them."""
         code, threads, span = self._code, self._threads, self._across * BLOCK
@@ -262,15 +275,16 @@ class _GemvWriter:
             code.store(self._totals, own, part)
         code.barrier()
         for own, epilogue in epilogues:
-            with code.when(own < minimum(span, self._weights.columns - left)):
+            with code.when(exists & (own < minimum(span, self._weights.columns - left))):
                 total = [total_of(self._totals, own, helpers, span)]
                 epilogue.values |= dict.fromkeys(self._epilogue.indices_of("product"), total)
                 epilogue.run(self._epilogue.indices_of("store"))
 
-    def _started_epilogues(self, row: int, left: Value) -> list[tuple[Value, Evaluation]]:
+    def _started_epilogues(self, row: Value, left: Value) -> list[tuple[Value, Evaluation]]:
         """Return a thread's places in a strip, each with what its epilogue loads on its way."""
         code, nest, span, started = self._code, self._epilogue, self._across * BLOCK, []
-        outer = code.split(code.position(row), nest.extents[1:-1]) if nest.extents[1:] else []
+        inner = self._numbers.row(nest.extents[1:-1], "extent")
+        outer = code.split(row, inner) if nest.extents[1:] else []
         for first in range(0, span, self._threads):
             own = code.position(code.thread + first)
             column = code.position(minimum(left + own % span, self._weights.columns - 1))

@@ -71,6 +71,8 @@ class KernelWriter:
         """Run one of `count` equal ranges of the only job's groups."""
         code, (job,) = self._code, self._jobs
         first, end = (job.routine.groups * each // count for each in (number, number + 1))
+        if end <= first:  # With open extents, this keeps the plan from sizes that would leave none.
+            raise ValueError(f"A kernel has too few groups for {count} launches.")
         self._run([job], code.group + code.argument(first, "first"), self._given(job, self._turns))
         return self._finish(job.routine.kind, end - first)
 
@@ -83,7 +85,7 @@ class KernelWriter:
         return self._finish("loop", groups)
 
     def _run_whole(self, job: Job, counters: Sequence[Value]) -> None:
-        with self._code.loop(0, job.routine.groups) as part:
+        with self._code.loop(0, self._code.size(job.routine.groups, "groups")) as part:
             self._run([job], part, self._given(job, counters))
         self._code.barrier(orders_global=True)
 

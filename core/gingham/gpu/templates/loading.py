@@ -8,6 +8,7 @@ from itertools import chain, islice
 
 from gingham.compiler.kernels import Nest, carried_as
 from gingham.core import dtypes
+from gingham.core.extents import common_divisor, divides
 from gingham.gpu.micro_kernels.base import Coordinate, Copier
 from gingham.gpu.sizes import power_above
 from gingham.gpu.templates.evaluation import Evaluation
@@ -43,6 +44,7 @@ class Loader:
         factor: Factor,
         side: int,
         prologue: Nest | StoredWeights | None,
+        may_be_empty: bool,
     ) -> None:
         self._numbers, self._tiling, self._factor, self._prologue = (
             numbers,
@@ -57,13 +59,13 @@ class Loader:
         if prologue:
             self._array = Array("computed", carried_as(tiling.dtype), "global")
         extent, depth, size = tiling.tile[side], tiling.tile.depth, dtypes.itemsize(tiling.dtype)
-        self._is_ragged = math.prod(factor.depth.extents) % depth != 0
+        self._is_ragged = may_be_empty or not divides(depth, math.prod(factor.depth.extents))
 
         # Half floats that are staged as they are travel in pairs, eight to a vector.
         self._is_converted = micro_kernel.staged_dtype(tiling.dtype) != "uint16"
         widest = min(VECTOR if self._is_converted else 2 * VECTOR, self._array.alignment // size)
-        while isinstance(prologue, Nest) and prologue.extents[-1] % widest:
-            widest //= 2
+        if isinstance(prologue, Nest):
+            widest = common_divisor(widest, prologue.extents[-1])
         self._along_depth, self._width = factor.vectors(widest)
         self.can_copy = self._width * size == VECTOR_BYTES and not (self._is_converted or prologue)
         self.panel = micro_kernel.panel(extent, depth, self._along_depth)
@@ -105,10 +107,10 @@ class Loader:
         """Yield each vector's steps in the tile, its position, and whether the depth has it."""
         code, axes = self._code, self._factor.depth
         inner_extent = axes.extents[-1] if axes.extents[1:] else 0
-        is_straight = inner_extent % self._tiling.tile.depth == 0
+        is_straight = divides(self._tiling.tile.depth, inner_extent)
         common = offset_of(self._numbers, axes, first) if is_straight else first
         stride = self._numbers.row(axes.strides, "stride")[-1]
-        together = self._run if axes.extents[-1] % self._run == 0 else 1
+        together = self._run if divides(self._run, axes.extents[-1]) else 1
         for step in self._depth_steps:
             for deep in range(step, step + self._run, together):
                 within = self._depth_place + deep

@@ -6,11 +6,13 @@ combine their folds, always in the same order. In a map, a team is one thread.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from gingham.compiler.kernels import COMBINERS, Instruction, Nest, needed_by
 from gingham.core import dtypes
+from gingham.core.extents import common_divisor, example_of, is_open
 from gingham.core.ops.reductions import identity
 from gingham.gpu.sizes import ceiling, power_above, power_below
 from gingham.gpu.templates.compensation import add_compensated, settle
@@ -48,7 +50,7 @@ def _held_for_each_element(nest: Nest) -> int:
 def _has_few_rows(nest: Nest, traits: GpuTraits) -> bool:
     """Whether it is a row kernel that only waits for one load after another, as in decoding."""
     is_plain = len(nest.phases) > 1 and sum(nest.reduced) == 1
-    return is_plain and nest.kept_size <= traits.costs.most_gemv_rows
+    return is_plain and example_of(nest.kept_size) <= traits.costs.most_gemv_rows
 
 
 def _may_store_over_a_load(nest: Nest) -> bool:
@@ -62,6 +64,8 @@ def _may_store_over_a_load(nest: Nest) -> bool:
 
 @dataclass(frozen=True)
 class _Layout:
+    """Any team is right at any size, so open extents get their example's. A width must divide."""
+
     width: int
     extents: tuple[int, ...]  # The last counts vectors.
     kept: int
@@ -71,32 +75,34 @@ class _Layout:
     @classmethod
     def of(cls, nest: Nest, traits: GpuTraits) -> _Layout:
         # In a small nest, more threads beat wider ones.
-        is_large = nest.size >= max(traits.busy_threads // 2, VECTOR * traits.group_size)
+        size, last = example_of(nest.size), nest.extents[-1]
+        is_large = size >= max(traits.busy_threads // 2, VECTOR * traits.group_size)
         is_dense = any(each.at and each.at.strides[-1] == 1 for each in nest.code)
         width = VECTOR if is_large and is_dense else 1
         neighbours = _NEIGHBOURS
-        if width > 1 and nest.size >= 2 * VECTOR * traits.busy_threads:
+        if width > 1 and size >= 2 * VECTOR * traits.busy_threads:
             if _held_for_each_element(nest) <= _MOST_HELD:
                 width = widest_vector(nest)
             neighbours *= widest_vector(nest) // width
         if is_dense and _has_few_rows(nest, traits):
-            width = min(power_above(ceiling(nest.extents[-1], traits.group_size)), 2 * VECTOR)
-        while nest.extents[-1] % width:
-            width //= 2
-        kept = nest.kept_size // (1 if nest.reduced[-1] else width)
-        length = nest.size // width // kept
-        teams = 1 if nest.reduced[-1] else min(neighbours, power_above(kept))
-        team = min(max(traits.group_size // teams, 1), power_above(length))
-        extents = (*nest.extents[:-1], nest.extents[-1] // width)
-        return cls(width, extents, kept, length, team if length * width > _SHORT_WALK else 1)
+            width = min(power_above(ceiling(example_of(last), traits.group_size)), 2 * VECTOR)
+        width = common_divisor(width, last)
+        extents = (*nest.extents[:-1], last // width)
+        axes = list(zip(extents, nest.reduced, strict=True))
+        kept, length = (math.prod(n for n, gone in axes if gone == x) for x in (False, True))
+        teams = 1 if nest.reduced[-1] else min(neighbours, power_above(example_of(kept)))
+        team = min(max(traits.group_size // teams, 1), power_above(example_of(length)))
+        is_short = example_of(length) * width <= _SHORT_WALK
+        return cls(width, extents, kept, length, 1 if is_short else team)
 
     def team(self, nest: Nest, traits: GpuTraits) -> int:
-        wanted = traits.busy_threads // (self.kept * nest.parts)
+        kept, length = example_of(self.kept), example_of(self.length)
+        wanted = traits.busy_threads // (kept * nest.parts)
         if nest.reduced[-1]:  # Short walks keep a row in the first cache for the next phase.
-            fewest = max(_NEIGHBOURS, min(traits.subgroup_size, self.length // 2))
-            wanted = max(wanted, fewest, self.length // nest.parts // _NEIGHBOURS)
+            fewest = max(_NEIGHBOURS, min(traits.subgroup_size, length // 2))
+            wanted = max(wanted, fewest, length // nest.parts // _NEIGHBOURS)
         else:
-            wanted = max(wanted, traits.group_size // power_above(self.kept))
+            wanted = max(wanted, traits.group_size // power_above(kept))
         return min(power_below(wanted), self.largest_team)
 
 
@@ -111,7 +117,7 @@ def reduction_parts(nest: Nest, traits: GpuTraits) -> int:
 
 def fixes_numbers(nest: Nest, traits: GpuTraits) -> bool:
     """Whether a nest is built for its own strides. A walk over several axes divides by them."""
-    gains = nest.size >= traits.costs.fixed_size or sum(nest.reduced) > 1
+    gains = example_of(nest.size) >= traits.costs.fixed_size or sum(nest.reduced) > 1
     return (gains and not traits.shapes_vary) or has_many_numbers(nest)
 
 
@@ -153,8 +159,9 @@ class _NestWriter:
             clamped = select(is_active | (self._team == 1), own, count - 1)
             outside = Evaluation(self._numbers, nest, layout.width, self._coordinates(clamped))
             start, stop = self._bounds(part) if nest.phases else (0, 0)
-            turns = power_above(ceiling(layout.length, self._team))
-            if _has_few_rows(nest, self._traits) and turns <= _HELD_TURNS:
+            turns = power_above(ceiling(example_of(layout.length), self._team))
+            fits = turns <= _HELD_TURNS and not is_open([layout.length])
+            if fits and _has_few_rows(nest, self._traits):
                 self._in_registers(outside, turns, is_active, stop)
             else:
                 for phase in nest.phases:
@@ -257,7 +264,8 @@ class _NestWriter:
                 take(totals, [flat])
 
         totals = {fold: self._identities(fold) for fold in folds}
-        is_long = self._layout.length > 2 * _CHUNK * self._team * nest.parts
+        length = self._layout.length
+        is_long = is_open([length]) or length > 2 * _CHUNK * self._team * nest.parts
         sums = [fold for fold in folds if is_long and _is_float_sum(instructions[fold])]
         with code.when(is_active):
             if sums:
@@ -277,11 +285,11 @@ class _NestWriter:
         """Return how many turns of a walk a thread takes at once."""
         nest, layout = self._nest, self._layout
         large = max(self._traits.costs.fixed_size, 2 * VECTOR * self._traits.busy_threads)
-        if nest.size < large and not _has_few_rows(nest, self._traits):
+        if example_of(nest.size) < large and not _has_few_rows(nest, self._traits):
             return 1
         loads = [nest.code[i] for i in needed if nest.code[i].function == "load" and nest.varies[i]]
         size = layout.width * sum(dtypes.itemsize(load.dtype) for load in loads)
-        turns = layout.length // (self._team * nest.parts)
+        turns = example_of(layout.length) // (self._team * nest.parts)
         most = _BATCHED_INSTRUCTIONS // (len(needed) * layout.width or 1)
         return power_below(min(ceiling(_BYTES_IN_FLIGHT, size or 1), turns, most, _NEIGHBOURS))
 

@@ -9,6 +9,8 @@ import numpy as np
 from gingham.compiler import forms
 from gingham.compiler.kernels import Nest
 from gingham.core import dtypes
+from gingham.core.dtypes import DType
+from gingham.core.extents import deferred, is_open
 from gingham.core.ops import Constant
 from gingham.kernel.builder import Builder
 from gingham.kernel.values import Value, constant
@@ -17,32 +19,46 @@ from gingham.kernel.values import Value, constant
 _MOST_NUMBERS, _MOST_LITERALS = 32, 48
 
 
-def count_of_numbers(nest: Nest) -> int:
-    """Return a bound on the extents, strides and offsets of a nest."""
+def _numbers_of(nest: Nest) -> list[int]:
+    """Return the extents, strides and offsets of a nest that may be arguments."""
     accesses = {(each.detail, each.at) for each in nest.code if each.at}
     patterns = {at.strides for _, at in accesses}
-    strides = sum(stride not in (0, 1) for pattern in patterns for stride in pattern)
-    return len(nest.extents) + strides + sum(at.offset != 0 for _, at in accesses)
+    strides = [n for pattern in patterns for n in pattern if is_open([n]) or n not in (0, 1)]
+    offsets = [at.offset for _, at in accesses if is_open([at.offset]) or at.offset]
+    return [*nest.extents, *strides, *offsets]
+
+
+def count_of_arguments(numbers: Sequence[int], are_fixed: bool) -> int:
+    """Return a bound on the arguments that `Numbers` makes of these."""
+    return len({n for n in numbers if is_open([n])}) if are_fixed else len(numbers)
 
 
 def has_many_numbers(nest: Nest) -> bool:
-    return count_of_numbers(nest) > _MOST_NUMBERS
+    return len(_numbers_of(nest)) > _MOST_NUMBERS
 
 
 def literal_arguments(nest: Nest) -> set[int]:
     """Return the literals that are arguments."""
     free = forms.literal_arguments(nest)
-    return free if len(free) <= _MOST_LITERALS else set()
+    if len(free) <= _MOST_LITERALS:
+        return free
+    return {index for index in free if is_open([nest.code[index].detail.bits])}
 
 
 def bytes_for(nest: Nest, are_fixed: bool) -> int:
     """Return a bound on the room that a nest's literals and numbers take as arguments."""
     literals = sum(max(4, dtypes.itemsize(nest.code[i].dtype)) for i in literal_arguments(nest))
-    return literals + (0 if are_fixed else 4 * count_of_numbers(nest))
+    return literals + 4 * count_of_arguments(_numbers_of(nest), are_fixed)
+
+
+def _as_word(bits: bytes, dtype: DType) -> int:
+    array = Constant(bits, dtype).reference()
+    word = f"int{8 * max(4, array.itemsize)}"
+    return int(np.asarray(array if dtypes.is_float(dtype) else array.astype(word)).view(word))
 
 
 class Numbers:
-    """The numbers of one routine. Even if they are fixed, its outermost extent is an argument."""
+    """The numbers of one routine. Its outermost extent, and any that is open, is never fixed."""
 
     def __init__(self, code: Builder, are_fixed: bool) -> None:
         self.code, self.are_fixed = code, are_fixed
@@ -51,9 +67,11 @@ class Numbers:
 
     def one(self, number: int, hint: str, owner: Hashable = None) -> Value:
         """Return a number. Equal ones of one owner share an argument."""
-        if self.are_fixed or number in (0, 1):
+        key: Hashable = (number, hint, owner)
+        if is_open([number]):
+            key = number
+        elif self.are_fixed or number in (0, 1):
             return constant(number, self.code.index)
-        key = (number, hint, owner)
         if key not in self._known:
             self._known[key] = self.code.argument(number, hint)
         return self._known[key]
@@ -70,11 +88,8 @@ class Numbers:
     def literal(self, literal: Constant) -> Value:
         """Return a constant that is given as an argument."""
         if literal not in self._known:
-            array = literal.reference()
-            size = max(4, array.itemsize)
-            if not dtypes.is_float(literal.dtype):
-                array = array.astype(f"int{8 * size}")
-            bits = int(np.asarray(array).view(f"int{8 * size}"))
+            size = max(4, dtypes.itemsize(literal.dtype))
+            bits = deferred(_as_word, literal.bits, literal.dtype)
             self._known[literal] = self.code.argument(bits, "bits", f"int{8 * size}", "literal")
         given = self._known[literal]
         return (

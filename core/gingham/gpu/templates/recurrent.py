@@ -18,7 +18,7 @@ from gingham.core import dtypes
 from gingham.core.dtypes import DType
 from gingham.core.ops.reductions import accumulator
 from gingham.core.ops.views import row_major
-from gingham.gpu.sizes import ceiling, power_above, rounded_up
+from gingham.gpu.sizes import ceiling, highest, power_above, rounded_up
 from gingham.gpu.templates.evaluation import reach_of
 from gingham.gpu.templates.gemm import begin_epilogue
 from gingham.gpu.templates.loading import offset_of
@@ -93,7 +93,7 @@ class _StreamWriter:
 
         weights = self._padded * self._vectors * VECTOR
         self._code = code = Builder(
-            arrays, max(reach_of(kernel.epilogue), self._left.reach, weights)
+            arrays, highest(reach_of(kernel.epilogue), self._left.reach, weights)
         )
         self._numbers = Numbers(code, are_fixed=True)
         self._is_backwards = (code.argument(0, "turn", "int32", "turn") & 1).equals(1)
@@ -134,7 +134,8 @@ class _StreamWriter:
             with code.when((flat < size) | (size % threads == 0)):
                 is_inside = step < self._depth
                 along = offset_of(self._numbers, left.depth, select(is_inside, step, 0))
-                at = offset_of(self._numbers, left.own, row) + along + left.start
+                at = offset_of(self._numbers, left.own, row) + along
+                at += self._numbers.one(left.start, "start")
                 value = self._widened(code.load(code.arrays[0], at))
                 code.store(self._shared, flat, select(is_inside, value, 0))
 

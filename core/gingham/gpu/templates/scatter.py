@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from gingham.compiler.kernels import COMBINERS, Scattering
 from gingham.core import dtypes
-from gingham.gpu.sizes import ceiling, power_above
+from gingham.gpu.sizes import ceiling, highest, power_above, typical
 from gingham.gpu.traits import GpuTraits
 from gingham.kernel import functions
 from gingham.kernel.builder import Builder
@@ -23,9 +23,9 @@ _BATCH = 8  # The updates that a thread fetches at once, so that a frequent inde
 
 def write_scatter(scatter: Scattering, arrays: Sequence[Array], traits: GpuTraits) -> Routine:
     threads, columns = traits.group_size, scatter.outer * scatter.inner
-    code = Builder(arrays, columns * max(scatter.rows, scatter.count))
+    code = Builder(arrays, columns * highest(scatter.rows, scatter.count))
     target, indices, updates = arrays
-    across = min(threads, power_above(columns))
+    across = min(threads, power_above(typical(columns)))
     blocks = ceiling(columns, across)
     span = ceiling(scatter.rows, ceiling(traits.busy_threads, threads * blocks))
 

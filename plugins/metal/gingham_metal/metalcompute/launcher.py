@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from gingham.plugin.gpu import Dispatch, GpuBuilder, KernelSource, Turns
 from gingham_metal.binding import MetalLauncher, MetalSession
-from gingham_metal.language import WIDEST_SIMD_GROUP, packed_parameters
+from gingham_metal.language import WIDEST_SIMD_GROUP, packed_parameters, with_turns
 from gingham_metal.metalcompute import api
 from gingham_metal.metalcompute.api import Function, Handle, Queue
 
@@ -54,7 +54,7 @@ class RehearsingLauncher(MetalLauncher):
         self._built = builder.build(dispatch.kernel for dispatch in dispatches)
         limits = [limit for dispatch in dispatches if (limit := self._limit(dispatch))]
         self.group_limit = min(limits, default=None)
-        self._parameters = [queue.constant(packed_parameters(each)) for each in dispatches]
+        self._sent = [(each, queue.constant(each)) for each in self.parameters]
 
     def _limit(self, dispatch: Dispatch) -> int | None:
         """Return the group size to write a kernel for, unless it gets the one that it has."""
@@ -75,13 +75,17 @@ class RehearsingLauncher(MetalLauncher):
 
     def launch(self, dispatches: range, turns: Turns) -> None:
         for number in dispatches:
-            dispatch, parameters = self.dispatches[number], self._parameters[number]
-            if any(own_turns := turns[: dispatch.loops]):  # The last turn's may be in use.
-                parameters = self._queue.constant(packed_parameters(dispatch, own_turns))
+            dispatch, packed = self.dispatches[number], self.parameters[number]
+            if any(own_turns := turns[: dispatch.loops]):  # The last turn's may be in use,
+                parameters = self._queue.constant(with_turns(packed, own_turns))
+            else:
+                if packed != self._sent[number][0]:  # and so may the last size's.
+                    self._sent[number] = packed, self._queue.constant(packed)
+                parameters = self._sent[number][1]
             function = self._built[dispatch.kernel.name].function
             # Metal orders launches that write to one buffer, so the status orders them all.
             buffers = [self._status, parameters, *self.operands(dispatch)]
-            self._queue.start(function, dispatch.groups * dispatch.kernel.threads, buffers)
+            self._queue.start(function, self.groups[number] * dispatch.kernel.threads, buffers)
 
     def time(self, dispatch: int, turns: Turns) -> float:
         """The binding has no timers, so this includes the cost of launching."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 from gingham.plugin.gpu import Dispatch, GpuBuilder, KernelSource, Turns
@@ -37,20 +38,20 @@ class QueueingLauncher(MetalLauncher):
         kernels = [dispatch.kernel for dispatch in dispatches]
         built = builder.build(kernels)
         self._queue, self._pipelines = queue, [built[kernel.name] for kernel in kernels]
-        self._parameters = [language.packed_parameters(each) for each in dispatches]
-        self._durations = [Duration() for _ in dispatches]
+        self._durations: defaultdict[tuple[int, int], Duration] = defaultdict(Duration)
         limits = ((built[kernel.name].most_threads, kernel.threads) for kernel in kernels)
         self.group_limit = min((most for most, wanted in limits if most < wanted), default=None)
 
     def launch(self, dispatches: range, turns: Turns) -> None:
         for number in dispatches:
-            self._add(number, turns, self._durations[number])
+            scale = int(self.cycles[number]).bit_length()  # A time holds for like sizes only.
+            self._add(number, turns, self._durations[number, scale])
 
     def _add(self, number: int, turns: Turns, duration: Duration) -> None:
-        dispatch, parameters = self.dispatches[number], self._parameters[number]
+        dispatch, parameters = self.dispatches[number], self.parameters[number]
         if any(own_turns := turns[: dispatch.loops]):
-            parameters = language.packed_parameters(dispatch, own_turns)
-        grid = dispatch.groups, dispatch.kernel.threads
+            parameters = language.with_turns(parameters, own_turns)
+        grid = self.groups[number], dispatch.kernel.threads
         launch = Launch(self._pipelines[number], parameters, self.operands(dispatch), *grid)
         self._queue.add(launch, duration)
 

@@ -9,9 +9,10 @@ from typing import NamedTuple
 
 from gingham.compiler.kernels import CompositeKernel, View
 from gingham.core import dtypes, ops
+from gingham.core.extents import example_of, is_open
 from gingham.core.ops.views import row_major
 from gingham.gpu.micro_kernels.base import Coordinate, Panel, Sums, Tile, by_runs
-from gingham.gpu.sizes import ceiling, power_above
+from gingham.gpu.sizes import ceiling, highest, power_above, typical
 from gingham.gpu.templates.attention.blocking import Blocking, KeyValueGradient, candidates
 from gingham.gpu.templates.attention.masks import MaskRows, visible_keys
 from gingham.gpu.templates.numbers import Numbers
@@ -37,7 +38,7 @@ def attention_of(kernel: CompositeKernel) -> ops.Attention:
 def blockings_for(kernel: CompositeKernel, traits: GpuTraits) -> list[Blocking]:
     query, _, value = kernel.inputs[:3]
     kind: type = type(kernel.op)
-    return candidates(kind, query.dtype, query.shape[3], value.shape[3], traits)
+    return candidates(kind, query.dtype, int(query.shape[3]), int(value.shape[3]), traits)
 
 
 class Operand(NamedTuple):
@@ -67,29 +68,31 @@ class Blocks:
         (batch, queries, self.heads, depth), (_, keys, key_heads, _) = (
             view.shape for view in kernel.inputs[:2]
         )
-        self._has_cache = keys > queries
+        self._has_cache = example_of(keys) > example_of(queries)
         self.heads_per_key = self.heads // key_heads
         rows, columns = (keys, queries) if self._rows_are_keys else (queries, keys)
-        is_large = batch * self.heads * queries * keys * depth >= traits.costs.fixed_products // 8
-        trims = is_large and not traits.shapes_vary
+        products = example_of(batch * self.heads * queries * keys * depth)
+        is_large = products >= traits.costs.fixed_products // 8
+        trims = is_large and not (traits.shapes_vary or is_open([columns]))
         options = [b.trimmed(columns) if trims else b for b in blockings_for(kernel, traits)]
-        allowed = _TOLERATED_PADDING * min(each.padded_scores(rows, columns) for each in options)
-        self.blocking = next(b for b in options if b.padded_scores(rows, columns) <= allowed)
+        scores = typical(rows), typical(columns)
+        allowed = _TOLERATED_PADDING * min(each.padded_scores(*scores) for each in options)
+        self.blocking = next(b for b in options if b.padded_scores(*scores) <= allowed)
         self.tile, self._micro_kernel = self.blocking.tile, self.blocking.micro_kernel
 
         dense = [View(each.shape, each.dtype, 0, row_major(each.shape)) for each in kernel.results]
         views = [*kernel.inputs, *dense]
-        self.code = code = Builder(arrays, max(map(_reach, views)))
+        self.code = code = Builder(arrays, highest(*map(reach_of, views)))
         self._numbers = Numbers(code, is_large)
         operands = list(map(self._operand, arrays, views))
         self.given, self.results = self.op.named(operands[: -len(dense)]), operands[-len(dense) :]
         self.queries, self.keys = self._numbers.row((queries, keys), "length")
 
         # Under a causal mask the last queries, and the first keys, have most to do, so go first.
-        matrices = batch * (key_heads if self._rows_are_keys else self.heads)
-        self._groups = matrices * (blocks := ceiling(rows, self.tile.rows))
+        heads = key_heads if self._rows_are_keys else self.heads
+        self._groups = batch * heads * (blocks := ceiling(rows, self.tile.rows))
         count = self._numbers.one(blocks, "blocks")
-        self.batch, self.head, block = code.split(code.group, [matrices // batch, count])
+        self.batch, self.head, block = code.split(code.group, [heads, count])
         block = block if self._rows_are_keys else count - 1 - block
         self.first_row = code.position(block * self.tile.rows, "first_row")
         self.offset = code.position(0)
@@ -386,7 +389,7 @@ class Blocks:
         return turn * self.tile.columns, key, value
 
 
-def _reach(view: View) -> int:
+def reach_of(view: View) -> int:
     return view.offset + sum(
         n * abs(step) for n, step in zip(view.shape, view.strides, strict=True)
     )

@@ -13,8 +13,9 @@ from collections.abc import Callable, Sequence
 
 from gingham.compiler.kernels import CompositeKernel, View
 from gingham.core.dtypes import HALVES
-from gingham.gpu.sizes import power_above
-from gingham.gpu.templates.attention.blocks import attention_of
+from gingham.core.extents import example_of
+from gingham.gpu.sizes import highest, power_above
+from gingham.gpu.templates.attention.blocks import attention_of, reach_of
 from gingham.gpu.templates.attention.masks import MaskRows, visible_keys
 from gingham.gpu.templates.numbers import Numbers
 from gingham.gpu.templates.weights import fetch, floats
@@ -52,12 +53,8 @@ class _DecodingWriter:
             self._op.named(x[: len(kernel.inputs)]) for x in (kernel.inputs, arrays)
         )
         self._results = arrays[len(kernel.inputs) :]
-        reach = max(
-            view.offset
-            + sum(n * abs(step) for n, step in zip(view.shape, view.strides, strict=True))
-            for view in kernel.inputs
-        )
-        self._code = code = Builder(arrays, max(reach, kernel.results[0].size))
+        reach = highest(*map(reach_of, kernel.inputs), kernel.results[0].size)
+        self._code = code = Builder(arrays, reach)
         self._numbers = Numbers(code, are_fixed=False)
         _, queries, heads, _ = self._views.query.shape
         self._batch, self._query, self._head = code.split(code.group, [queries, heads])
@@ -91,11 +88,11 @@ class _DecodingWriter:
         if self._op.causal:
             seen = self._query + 1
             if views.offset:
-                offset = code.load(self._arrays.offset, views.offset.offset)
+                offset = code.load(self._arrays.offset, code.size(views.offset.offset, "offset"))
                 seen += minimum(offset.cast(code.index), keys)
             keys = code.position(minimum(keys, seen), "keys")
         query = floats(code, self._fetch("query", self._query, self._head), views.query.dtype)
-        if self._op.masked and views.key.shape[1] > 2 * self._down * _IN_FLIGHT:
+        if self._op.masked and example_of(views.key.shape[1]) > 2 * self._down * _IN_FLIGHT:
             where = views.mask, self._batch, self._head, self._query
             row = MaskRows(
                 self._arrays.mask, views.mask, 1, lambda _, key: self._position(*where, key)
@@ -179,10 +176,10 @@ class _DecodingWriter:
     ) -> None:
         """Take some keys into the running softmax. A hidden one's value counts as zero."""
         code = self._code
-        highest: Value = peak
+        top: Value = peak
         for score in scores:  # Each is named, since C spells an operand out four times.
-            highest = code.let(_greater(highest, score))
-        base = self._base(highest)
+            top = code.let(_greater(top, score))
+        base = self._base(top)
         fading = code.let(self._exp(peak - base))
         for variable in (total, *sums):
             code.assign(variable, variable * fading)
@@ -192,7 +189,7 @@ class _DecodingWriter:
             with code.when(score.differs(-math.inf)):
                 for variable, value in zip(sums, vector, strict=True):
                     code.assign(variable, call("fma", weight, value, variable))
-        code.assign(peak, highest)
+        code.assign(peak, top)
 
     def _exp(self, x: Value) -> Value:
         """The kernel runs once, and waits for each of its instructions to arrive."""
@@ -217,8 +214,8 @@ class _DecodingWriter:
         with code.when(is_first):
             code.store(self._peaks, self._line, own_peak)
         code.barrier()
-        highest = self._down_lines(self._peaks, 0, 1, _greater)
-        peak = self._base(highest)
+        top = self._down_lines(self._peaks, 0, 1, _greater)
+        peak = self._base(top)
         factor = code.let(self._exp(own_peak - peak))
         code.store_vector(self._shared, code.thread * _VECTOR, [x * factor for x in own_sums])
         with code.when(is_first):
@@ -227,7 +224,7 @@ class _DecodingWriter:
         with code.loop(code.thread, self._depth, self._threads) as depth:
             total = self._down_lines(self._totals, 0, 1, operator.add)
             output = self._down_lines(self._shared, depth, self._across * _VECTOR, operator.add)
-            inverse_sum = code.let(select(highest.equals(-math.inf), 0.0, 1 / total))
+            inverse_sum = code.let(select(top.equals(-math.inf), 0.0, 1 / total))
             result = output * inverse_sum
             result = functions.pack(code, dtype, result) if dtype in HALVES else result
             code.store(self._results[0], code.group * self._depth + depth, result)
