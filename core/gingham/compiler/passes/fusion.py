@@ -17,7 +17,7 @@ from gingham.compiler.kernels import Instruction, Nest
 from gingham.compiler.lowered import Anchor, Assemble, Copy, Overwrite
 from gingham.compiler.passes.statements import Code, Statement
 from gingham.compiler.target import Target
-from gingham.core.extents import example_of, is_open
+from gingham.core.extents import example_of, is_open, same
 from gingham.core.ops import Node
 from gingham.support.lru import cached_property
 
@@ -62,7 +62,7 @@ class Space(NamedTuple):
 
     def translator(self, statement: Statement) -> Callable[[Affine | None], Affine | None]:
         """Return the function that restates an access of `statement` in this space."""
-        if statement.extents == self.extents:
+        if same(statement.extents, self.extents):
             return lambda at: at
         whole = statement.size == math.prod(self.extents)
         parts = iter(refinement(statement.extents, self.extents if whole else self.kept))
