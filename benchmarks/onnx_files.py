@@ -130,8 +130,32 @@ def llama(path: Path) -> None:
     narrowed.model.save_model_to_file(path)
 
 
-def export(net: nn.Module, given: tuple, path: Path, inputs: list, outputs: list) -> None:
-    names = {"input_names": inputs, "output_names": outputs}
+def distilgpt2(path: Path) -> None:
+    """As torch exports it, with a key/value cache that grows by one with each token."""
+    from transformers import DynamicCache, GPT2LMHeadModel
+
+    class Cached(nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.model = GPT2LMHeadModel.from_pretrained(
+                "distilbert/distilgpt2", attn_implementation="eager"
+            )
+
+        def forward(self, ids, mask, *past):
+            cache = DynamicCache(zip(past[::2], past[1::2], strict=True))
+            logits = self.model(ids, past_key_values=cache, attention_mask=mask).logits
+            return logits, *[x for layer in cache.layers for x in (layer.keys, layer.values)]
+
+    caches = [f"{part}{n}" for n in range(6) for part in ("key", "value")]
+    inputs = ["input_ids", "attention_mask", *[f"past_{name}" for name in caches]]
+    axes = {name: {0: "batch", 2: "past"} for name in inputs[2:]}
+    axes |= {"input_ids": {0: "batch", 1: "length"}, "attention_mask": {0: "batch", 1: "total"}}
+    given = torch.ones(2, 3).long(), torch.ones(2, 8).long(), *torch.rand(12, 2, 12, 5, 64)
+    export(Cached().eval(), given, path, inputs, ["logits", *caches], dynamic_axes=axes)
+
+
+def export(net: nn.Module, given: tuple, path: Path, inputs: list, outputs: list, **more) -> None:
+    names = {"input_names": inputs, "output_names": outputs, **more}
     torch.onnx.export(net, given, path, opset_version=17, dynamo=False, **names)
 
 
@@ -164,6 +188,7 @@ def main() -> None:
     quantization.quantize_static(folder / "resnet18.onnx", folder / "resnet18_qdq.onnx", Images())
     detector(folder / "detector.onnx")
     llama(folder / "llama_int4.onnx")
+    distilgpt2(folder / "distilgpt2.onnx")
 
     from transformers import WhisperModel
 
