@@ -1,10 +1,6 @@
-"""Random functions of a batch of signals or images, of any size but with fixed channels.
-
-As a script, it checks more of them: `python tests/shapes/random_models.py FIRST_SEED LAST_SEED`.
-"""
+"""Random functions of a batch of signals or images, of any size but with fixed channels."""
 
 import random
-import sys
 
 import keras
 import numpy as np
@@ -12,6 +8,7 @@ from keras import layers, ops
 
 import gingham
 from gingham.core.devices.choice import using
+from onnx_models.making import session
 
 
 def along(axis, key):
@@ -168,24 +165,44 @@ def assert_close(found, expected, place):
         np.testing.assert_allclose(ours, theirs, 0, 1e-3 * largest + 1e-5, err_msg=str(place))
 
 
-def check(seed):
-    """Compare one shared compile, and its gradient, with the references at each size."""
+def built(seed):
+    """Return a model, unless its moves leave nothing of even a large input."""
     model = RandomModel(seed)
+    with using("numpy"):
+        first = outcome(model, np.ones((2, *[64] * model.rank, model.channels), "float32"))
+    return built(seed + 10**6) if isinstance(first, Exception) else model
+
+
+def check(seed):
+    """Compare one shared compile, and its gradient, with a plain trace of each size in NumPy."""
+    model = built(seed)
 
     def both(x):
         return model(x), gingham.grad(lambda x: ops.sum(ops.sin(model(x))))(x)
 
-    shared, inputs = gingham.jit(both), model.inputs()
-    with using("numpy"):
-        if isinstance(outcome(model, np.ones((2, *[64] * model.rank, model.channels))), Exception):
-            return shared
-    for x in inputs:
+    shared = gingham.jit(both)
+    for x in model.inputs():
         with using("numpy"):
             expected = outcome(gingham.jit(both), x)
         assert_close(outcome(shared, x), expected, (seed, x.shape))
     return shared
 
 
-if __name__ == "__main__":
-    for each in range(*map(int, sys.argv[1:])):
-        check(each)
+def check_as_a_file(seed, path):
+    """Export it. gingham, with one load for all sizes, and ONNX Runtime must both agree with it."""
+    model = built(seed)
+    signature = keras.InputSpec(shape=(*[None] * (model.rank + 1), model.channels), dtype="float32")
+    model.export(path, format="onnx", verbose=False, input_signature=[signature])
+    loaded, runtime = gingham.onnx.load(path), session(path)
+    for x in model.inputs():
+        with using("numpy"):
+            expected = outcome(plain := gingham.jit(lambda x: model(x)), x)
+            if not x.size or isinstance(expected, Exception):  # An open axis is at least 1.
+                continue
+            has_empty_parts = not all(
+                node.size for node in plain.compiled_for(x).traced.graph.nodes
+            )
+        # ONNX Runtime refuses to convolve or pool an empty axis.
+        for each in [loaded] if has_empty_parts else [loaded, runtime]:
+            assert_close(each.run(None, {"input_0": x}), expected, (seed, x.shape, each))
+    return loaded.obstacles({"input_0": x})

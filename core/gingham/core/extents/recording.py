@@ -85,9 +85,10 @@ class Recording:
             return
         formula = extent.formula
         if type(extent.example) is int:
-            self.ask(subtract(formula, extent.example), "Equal", True)
+            gap = subtract(formula, extent.example)
         else:
-            self.ask(Formula("call", (operator.ne, formula, extent.example)), "Equal", True)
+            gap = Formula("call", (operator.ne, formula, extent.example))
+        self.guards[gap, "Equal", True] = ""
         if formula.is_float or formulas.greatest(formula) - formulas.least(formula) >= FEW:
             line = self._line()
             for axis in [each for each in formulas.parts_of([formula]) if each.op == "axis"]:

@@ -205,7 +205,7 @@ def columns_to_image(
     pixels, taps = math.prod(space), math.prod(window.sizes)
     # Padding is dropped.
     places = _taps(window, positions(pixels).reshape(1, *space, 1), -1).reshape(-1, taps).T
-    blocks = x.reshape(len(x), -1, *places.shape)
+    blocks = x.reshape(x.shape[0], -1, *places.shape)
     image = apply(
         ops.Scatter("sum", 2), full((*blocks.shape[:2], pixels), 0, x.dtype), places, blocks
     )

@@ -103,7 +103,7 @@ def roi_align(
         insides.append((place >= -1) & (place <= extent))
         counted.append(sample < samples)
         count = count * samples
-    images = checked(images, len(x)).reshape(-1, 1, 1, 1, 1)
+    images = checked(images, x.shape[0]).reshape(-1, 1, 1, 1, 1)
     terms = _corners(channels_last(widened(x)), images, places)
     is_counted, is_inside = (functools.reduce(and_, each)[..., None] for each in (counted, insides))
     if mode == "max":  # Of the weighted corners, as in ONNX Runtime and the standard's reference.
@@ -129,7 +129,7 @@ def deformed_conv(
 ) -> Tensor:
     """Samples are `[batch, *space, tap, group of offsets, channel]`."""
     op, (filters, channels, *sizes) = convolution_op(x, kernel, **window), kernel.shape
-    batch, rank, space, taps = len(x), len(sizes), offsets.shape[2:], math.prod(sizes)
+    batch, rank, space, taps = x.shape[0], len(sizes), offsets.shape[2:], math.prod(sizes)
 
     def by_tap(table: Tensor) -> Tensor:
         grouped = channels_last(widened(table)).reshape(batch, *space, offset_group, taps, -1)

@@ -34,7 +34,7 @@ def batch_normalization(
 ) -> tuple[Tensor, ...]:
     """Without `spatial`, each position is a channel. A vector has one channel."""
     if x.ndim == 1 or (x.ndim > 2 and not spatial):
-        rows = x.reshape(len(x), math.prod(x.shape[1:]))
+        rows = x.reshape(x.shape[0], math.prod(x.shape[1:]))
         flat = [each.flatten() for each in (scale, offset, mean, variance)]
         settings: Any = {"epsilon": epsilon, "momentum": momentum}
         y, *rest = batch_normalization(rows, *flat, **settings, training_mode=training_mode)
@@ -100,7 +100,7 @@ def group_normalization(
 ) -> Tensor:
     """The scale and the offset are for each group before opset 21, and then for each channel."""
     last = channels_last(_stashed(x, stash_type))
-    grouped = last.reshape(len(x), math.prod(x.shape[2:]), num_groups, x.shape[1] // num_groups)
+    grouped = last.reshape(x.shape[0], math.prod(x.shape[2:]), num_groups, x.shape[1] // num_groups)
     affine = [each.reshape(num_groups, -1).astype(last.dtype) for each in (scale, offset)]
     y = apply(ops.Normalize((1, 3), epsilon), grouped, *affine)
     return channels_first(y.reshape(last.shape).astype(x.dtype))

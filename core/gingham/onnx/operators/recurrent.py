@@ -75,8 +75,8 @@ def recur(
     names = activations or default_activations * directions
     gates = [activation_named(name, settings, clip) for name in names]
     if lengths is not None:
-        checked(lengths, len(x), check=require_length)
-    is_live = None if lengths is None else positions(len(x), 2) < lengths[:, None]
+        checked(lengths, x.shape[0], check=require_length)
+    is_live = None if lengths is None else positions(x.shape[0], 2) < lengths[:, None]
 
     def run(number: int) -> list[Tensor]:
         def product(h: Tensor, rows: slice = slice(None)) -> Tensor:

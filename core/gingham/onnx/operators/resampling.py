@@ -5,22 +5,23 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable
-from functools import reduce
+from functools import partial, reduce
 from operator import and_
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from gingham.core import dtypes, ops
+from gingham.core.extents import deferred, example_of, is_open
 from gingham.library.resizing import Filter, Resize
 from gingham.numerics import arrays
 from gingham.numerics.arguments import ordered_axes, positions, widened
 from gingham.numerics.arithmetic import where
 from gingham.numerics.subscripts import flat_index
-from gingham.onnx.elements import constant
 from gingham.onnx.operators.convolution import channels_first, channels_last
 from gingham.onnx.operators.registry import integers, operator, values
 from gingham.onnx.structure import Call
+from gingham.onnx.tables import tables
 from gingham.tensor import Tensor, apply
 from gingham.tensor.tensor import build
 
@@ -64,8 +65,38 @@ def _centres(mode: Coordinates, old: int, new: int, scale: float, crop: np.ndarr
     return (own + 0.5) / scale - 0.5
 
 
-def _along(x: Tensor, axis: int, values_: np.ndarray) -> Tensor:
-    return constant(values_.reshape(-1, *[1] * (x.ndim - 1 - axis)))
+class _Sampling(NamedTuple):
+    """All that the tables for one axis depend on, but its extents and scale."""
+
+    coordinates: Coordinates
+    crop: tuple[float, float]
+    filter: Filter
+    rounding: Rounding
+    dtype: dtypes.DType
+
+
+def _tables(how: _Sampling, old: int, new: int, factor: float) -> list[np.ndarray]:
+    """Return which new elements lie inside the old ones, and then the tables of `Resize`."""
+    centres = _centres(how.coordinates, old, new, factor, np.array(how.crop))
+    inside = (centres >= 0) & (centres <= old - 1)
+    if how.filter.method == "nearest":
+        return [inside, _ROUNDINGS[how.rounding](centres.astype("float32")).astype("int32")]
+    sources, weights = how.filter.tables(old, centres, factor)
+    return [inside, sources, weights.astype(how.dtype)]
+
+
+def _table_specs(how: _Sampling, old: int, new: int, factor: float) -> list[ops.Spec]:
+    if how.filter.method == "nearest":
+        return [ops.Spec((new,), "bool"), ops.Spec((new,), "int32")]
+    stretch = max(1 / factor, 1) if how.filter.antialias else 1
+    shape = how.filter.taps(old, stretch).count, new
+    return [ops.Spec((new,), "bool"), ops.Spec(shape, "int32"), ops.Spec(shape, how.dtype)]
+
+
+def _moves_nothing(how: _Sampling, old: int, new: int, factor: float) -> bool:
+    extent, scale = example_of(old), example_of(factor)
+    centres = partial(_centres, how.coordinates, extent, extent, scale, np.array(how.crop))
+    return old == new and np.array_equal(centres(), np.arange(extent))
 
 
 def _for_weighing(x: Tensor) -> Tensor:
@@ -81,17 +112,30 @@ def _rounded(x: Tensor, dtype: dtypes.DType) -> Tensor:
     return (arrays.round(x) if is_cut else x).astype(dtype)
 
 
+def _scaled(old: int, factor: float) -> int:
+    """In float32, as in ONNX Runtime. Where that is exact, an open extent keeps a plain formula."""
+    times, parts = factor.as_integer_ratio()
+    if is_open([old]) and old * times < 2**24 and min(times, parts) == 1:
+        return old * times // parts
+    return deferred(_in_float32, old, factor)
+
+
+def _in_float32(old: int, factor: float) -> int:
+    return int(np.float32(old) * np.float32(factor))
+
+
 def _sizes_and_scales(
-    olds: np.ndarray, scales: Any, sizes: Tensor | None, policy: str
-) -> tuple[np.ndarray, np.ndarray]:
+    olds: list[int], scales: Any, sizes: Tensor | None, policy: str
+) -> tuple[list[int], list[float]]:
     if sizes is None or not sizes.size:
-        factors = values(scales).astype("float32")  # As ONNX Runtime rounds them.
-        return (olds.astype("float32") * factors).astype(int), factors.astype("float64")
-    news = np.array(integers(sizes))
+        factors = values(scales).astype("float32").tolist()
+        return [_scaled(*pair) for pair in zip(olds, factors, strict=True)], factors
+    news = integers(sizes)
+    factors = [1.0 if new is old else new / old for new, old in zip(news, olds, strict=True)]
     if policy == "stretch":
-        return news, news / olds
-    factor = (min if policy == "not_larger" else max)(news / olds)
-    return (olds * factor + 0.5).astype(int), np.full(len(olds), factor)
+        return news, factors
+    factor = (min if policy == "not_larger" else max)(factors)
+    return [math.trunc(old * factor + 0.5) for old in olds], [factor] * len(olds)
 
 
 @operator("Resize", "Upsample", since=7)
@@ -116,28 +160,26 @@ def resize(
     if is_old := call.opset < 11:
         scales, coordinates = roi if scales is None else scales, "asymmetric"
     along = ordered_axes(range(x.ndim) if axes is None else axes, x.ndim)
-    olds = np.array([x.shape[axis] for axis in along])
+    olds = [x.shape[axis] for axis in along]
     news, factors = _sizes_and_scales(olds, scales, sizes, keep_aspect_ratio_policy)
     crops = values(roi if coordinates == "tf_crop_and_resize" else [0, 0] * len(along))
     if mode != "nearest":
         x = _for_weighing(x)
     filter_, inside = Filter(mode, bool(antialias), bool(exclude_outside), cubic_coeff_a), []
-    plans = list(zip(along, olds, news, factors, crops.reshape(2, -1).T.astype(float), strict=True))
+    plans = list(zip(along, olds, news, factors, crops.reshape(2, -1).T.tolist(), strict=True))
     # As in Pillow and ONNX Runtime, antialiased integers are rounded along each axis, last first.
     rounds_each = antialias and mode != "nearest" and not dtypes.is_float(dtype)
     for axis, old, new, factor, crop in sorted(plans)[::-1] if rounds_each else plans:
-        centres = _centres(coordinates, old, new, factor, crop)
-        if np.array_equal(centres, np.arange(old)):
+        is_shrunk = is_old and factor < 1
+        rounding: Rounding = "ceil" if is_shrunk else "floor" if is_old else nearest_mode
+        given = _Sampling(coordinates, tuple(crop), filter_, rounding, x.dtype), old, new, factor
+        if _moves_nothing(*given):
             continue
+        flags, *taps = tables(_table_specs(*given), _tables, *given)
         if coordinates == "tf_crop_and_resize":
-            inside.append(_along(x, axis, (centres >= 0) & (centres <= old - 1)))
-        if mode == "nearest":
-            rounding = ("ceil" if factor < 1 else "floor") if is_old else nearest_mode
-            tables = [_ROUNDINGS[rounding](centres.astype("float32")).astype("int32")]
-        else:
-            sources, weights = filter_.tables(int(old), centres, factor)
-            tables = [sources, weights.astype(x.dtype)]
-        x = apply(Resize((axis,), (int(new),), filter_), x, *map(constant, tables))
+            inside.append(flags.reshape(-1, *[1] * (x.ndim - 1 - axis)))
+        may_unroll = not is_open(taps[0].shape[:-1])
+        x = apply(Resize((axis,), (new,), filter_, may_unroll=may_unroll), x, *taps)
         x = apply(ops.Floor(), x + 0.5).astype(dtype).astype(x.dtype) if rounds_each else x
     for flags in inside:
         x = where(flags, x, extrapolation_value)

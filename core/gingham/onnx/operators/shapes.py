@@ -19,6 +19,7 @@ from gingham.numerics.arithmetic import broadcast_to, normalize_axis, where
 from gingham.onnx.elements import DTYPES, constant
 from gingham.onnx.operators.registry import Integers, integers, numbers, operator, values
 from gingham.onnx.structure import Call
+from gingham.onnx.tables import tables
 from gingham.tensor import Tensor, apply, as_tensor, scalar
 
 BlockMode = Literal["DCR", "CRD"]
@@ -192,9 +193,15 @@ def pad(
         return apply(ops.Pad(tuple(widths)), x, fill) if any(map(any, widths)) else x
     for axis, pair in enumerate(widths):
         if any(pair):
-            sources = np.pad(np.arange(x.shape[axis], dtype="int32"), pair, mode)
-            x = apply(ops.Gather(axis), x, constant(sources))
+            spec = ops.Spec((x.shape[axis] + sum(pair),), "int32")
+            x = apply(
+                ops.Gather(axis), x, *tables([spec], _padded_positions, x.shape[axis], *pair, mode)
+            )
     return x
+
+
+def _padded_positions(extent: int, low: int, high: int, mode: Any) -> list[np.ndarray]:
+    return [np.pad(np.arange(extent, dtype="int32"), (low, high), mode)]
 
 
 @operator("DepthToSpace")

@@ -24,21 +24,21 @@ def _padding_bias(mask: Tensor | None, batch: int, keys: int, value: float) -> T
     """A mask has flags for keys or for pairs, or each row's end, and then perhaps its start."""
     if mask is None:
         return None
-    if mask.ndim == 1 and len(mask) in (batch, 2 * batch):
+    if mask.ndim == 1 and mask.shape[0] in (batch, 2 * batch):
         seen = positions(keys) < mask[:batch, None]
-        seen = seen & (positions(keys) >= mask[batch:, None]) if len(mask) > batch else seen
+        seen = seen & (positions(keys) >= mask[batch:, None]) if mask.shape[0] > batch else seen
     elif mask.ndim in (2, 3):
         seen = mask > 0
     else:
         raise ShapeError(f"A mask of shape {mask.shape} is of no form that gingham knows.")
-    return where(seen, 0.0, value).astype("float32").reshape(len(seen), 1, -1, seen.shape[-1])
+    return where(seen, 0.0, value).astype("float32").reshape(seen.shape[0], 1, -1, seen.shape[-1])
 
 
 def _attend(
     heads: list[Tensor], mask: Any, bias: Any, filter_value: float, **settings: Any
 ) -> Tensor:
     query, key, _ = heads
-    padding = _padding_bias(mask, len(query), key.shape[1], filter_value)
+    padding = _padding_bias(mask, query.shape[0], key.shape[1], filter_value)
     biases = [widened(each) for each in (padding, bias) if each is not None]
     y = attended(*heads, bias=sum(biases[1:], biases[0]) if biases else None, **settings)
     return y.reshape(*y.shape[:2], math.prod(y.shape[2:]))

@@ -1,0 +1,42 @@
+"""Arrays that NumPy works out from extents, such as the positions that a resize reads."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from gingham.core.extents import is_open
+from gingham.core.ops import Fusion, Op, Spec
+from gingham.onnx.elements import constant
+from gingham.tensor import Tensor, apply
+
+Maker = Callable[..., list[np.ndarray]]
+
+
+@dataclass(frozen=True)
+class Tables(Op):
+    make: Maker
+    arguments: tuple[Hashable, ...]
+    specs: tuple[Spec, ...]
+    fusion = Fusion.HOST
+
+    def infer(self) -> list[Spec]:
+        return list(self.specs)
+
+    def reference(self) -> list[np.ndarray]:
+        return _made(self.make, *[x.__class__(x) if is_open([x]) else x for x in self.arguments])
+
+
+@functools.lru_cache(16)
+def _made(make: Maker, *arguments: Hashable) -> list[np.ndarray]:
+    return make(*arguments)
+
+
+def tables(specs: Sequence[Spec], make: Maker, *arguments: Hashable) -> list[Tensor]:
+    """Return `make(*arguments)`: as constants, or if an extent is open, as each run's own."""
+    if is_open(arguments):
+        return apply(Tables(make, arguments, tuple(specs)))
+    return list(map(constant, make(*arguments)))
