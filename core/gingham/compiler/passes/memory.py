@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import bisect
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from gingham.compiler.program import Block, Branch, Loop, Place, Step, relocated
-from gingham.core.extents import always, deferred, example_of, is_open, larger
+from gingham.core.extents import deferred, example_of, formula_of, is_open, larger
+from gingham.core.extents.formulas import least, terms_of
+
+_MOST_COMPARED = 8  # Ends that are not shown to be lower are only compared at each size.
 
 
 def _uses(steps: Sequence[Step]) -> Iterator[tuple[Place, ...]]:
@@ -79,11 +82,21 @@ def _choose(arenas: list[_Arena], size: int, most_bytes: float) -> int:
     return len(arenas) - 1
 
 
+def _covers(one: int, other: int) -> bool:
+    """Whether one end has every term of another. A full proof would take longer than the passes."""
+    gap = Counter(terms_of(formula_of(one)))
+    gap.subtract(terms_of(formula_of(other)))
+    atoms = [atom for each, factor in gap.items() if factor for atom in each]
+    return min(gap.values(), default=0) >= 0 and all(
+        x.operands[0] is max or least(x, 0) >= 0 for x in atoms
+    )
+
+
 def _highest(ends: Iterable[int], alignment: int) -> int:
     """Its formula shows that it is aligned, so that a kernel may use vectors there."""
     kept: list[int] = []
     for end in sorted(dict.fromkeys(ends), key=example_of, reverse=True):
-        if not any(always(other, end) for other in kept):
+        if not any(_covers(other, end) for other in kept[:_MOST_COMPARED]):
             kept.append(end)
     return alignment * deferred(max, *[x // alignment for x in kept]) if kept[1:] else sum(kept)
 

@@ -20,6 +20,7 @@ from gingham.compiler.passes.statements import Statement, StatementWriter, copy_
 from gingham.compiler.program import Block, Branch, Call, Launch, Loop, Place, Step
 from gingham.compiler.target import Target
 from gingham.core import ops
+from gingham.core.extents import is_open
 from gingham.core.ops import Graph, Node
 from gingham.core.ops.control import HigherOrder
 from gingham.core.ops.node import Parameter, Result, on_behalf_of, parameter
@@ -297,9 +298,10 @@ class _Scheduler:
             epilogue, places = self._numbered(nest, group.node.inputs)
             dtypes = tuple([source.dtype for source in group.node.inputs])
             return [Launch(Anchored(group.node.op, dtypes, epilogue), places, nodes)]
-        parts = (
-            decided(self._target.reduction_parts, nest, nest.size) if len(nest.phases) == 1 else 1
-        )
+        parts = 1
+        if len(nest.phases) == 1:  # Filling a nest in would follow its operands through the graph.
+            subject = self._numbered(nest, ())[0] if is_open([nest.size]) else nest
+            parts = decided(self._target.reduction_parts, subject, nest.size)
         launches: list[Step] = []
         for stage in split_reduction(nest, parts) if parts > 1 else [nest]:
             kernel, places = self._numbered(stage, ())
