@@ -7,9 +7,12 @@ open extents compiles it once for each wide range of sizes, and fills the number
 
 from __future__ import annotations
 
+import contextlib
+import copy
+import itertools
 import logging
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from gingham.core.devices import Executable, Notes, current_device
@@ -172,8 +175,21 @@ class Families:
             self.obstacles[line] = obstacle
             logging.getLogger("gingham").info("Shapes do not share one compile: %s", obstacle)
 
-    def axes_to_open(self, extents: Extents, rows: Collection[int]) -> Axes:
-        """Note a shape that no family serves. `rows` are the places of the arrays' first axes."""
+    @contextlib.contextmanager
+    def unless_refused(self) -> Iterator[None]:
+        """Learn nothing from a call whose arguments the function turns out to refuse."""
+        before = copy.deepcopy(
+            (self._first, self._varied, self._pinned, self.obstacles, self._kept.tries)
+        )
+        try:
+            yield
+        except Exception:
+            self._first, self._varied, self._pinned, self.obstacles, self._kept.tries = before
+            raise
+
+    def axes_to_open(self, shapes: list[Extents]) -> Axes:
+        """Note the shapes of a call that no family serves."""
+        extents, rows = sum(shapes, ()), {*itertools.accumulate(map(len, shapes), initial=0)}
         first = self._first = self._first or extents
         changed = {at for at, n in enumerate(extents) if n != first[at]}
         # A second shape is most often an epoch's short last batch, after which no other comes.

@@ -126,29 +126,40 @@ class Jitted:
     ) -> Compiled | Sized:
         if key in version.impure:
             raise ImpureError(version.impure[key])
-        outline = tuple(map(_outline, key))
-        extents = tuple([n for signature in key for n in _extents(signature)])
-        families = version.families.get(outline, Families)
-        if found := families.find(extents):
+        families = version.families.get(tuple(map(_outline, key)), Families)
+        shapes = list(map(_extents, key))
+        if found := families.find(sum(shapes, ())):
             return found
-        rows = {*itertools.accumulate([len(_extents(signature)) for signature in key], initial=0)}
-        axes = families.axes_to_open(extents, rows)
-        # Tools look at a function's first graph. A thousand would slow Python's collector down.
-        is_first = not version.compiled.values()
         try:
-            with opening():
-                is_checked = axes and not self._is_own
-                plain = self._trace(leaves, structure, version) if is_checked else None
-                opened = functools.partial(self._open, leaves, structure, version, plain)
-            while axes:
-                if found := families.found(extents, axes, opened):
+            with families.unless_refused():
+                if found := self._shared(leaves, structure, version, families, shapes):
                     return found
-                axes = families.axes_to_open(extents, rows)
-            traced = self._trace(leaves, structure, version)
+                traced = self._trace(leaves, structure, version)
         except ImpureError as error:
             version.impure[key] = str(error)
             raise
+        # Tools look at a function's first graph. A thousand would slow Python's collector down.
+        is_first = not version.compiled.values()
         return Compiled(self._name, traced, current_device(), version.notes, keeps_graph=is_first)
+
+    def _shared(
+        self,
+        leaves: list[Any],
+        structure: trees.Structure,
+        version: Version,
+        families: Families,
+        shapes: list[Shape],
+    ) -> Compiled | Sized | None:
+        """Start a family, if some axes have changed and can be open."""
+        plain = None
+        while axes := families.axes_to_open(shapes):
+            if plain is None and not self._is_own:
+                with opening():
+                    plain = self._trace(leaves, structure, version)
+            trace = functools.partial(self._open, leaves, structure, version, plain)
+            if found := families.found(sum(shapes, ()), axes, trace):
+                return found
+        return None
 
     @timing.spent(timing.COMPILING)
     @collector_paused()
