@@ -90,7 +90,7 @@ def test_the_cache_is_not_copied(preset, sampler):
     cache = Cache(tiny.load(preset, sampler), 1, 2**14)
     run, zero, rest = np.zeros((1, 2), "int32"), np.int32(0), [np.int32([1]), np.bool([False])]
     writing = cache._write.compiled_for(cache._model.sampler, run, zero, zero, *rest)
-    for program in (cache._read.compiled_for(run, zero, zero), writing):
+    for program in (cache._reads[32].compiled_for(run, zero, zero), writing):
         assert program.executable.plan.main.arena_bytes < cache._parts[0].spec.nbytes
 
 

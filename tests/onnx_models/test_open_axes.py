@@ -123,10 +123,7 @@ def test_random_slices(tmp_path, seed):
         (lambda x: sum(x[:, n] for n in range(x.shape[1])), r"`\(lambda x: sum\(x.*plain number"),
         (lambda x: x + np.random.default_rng(0).random(x.shape[1:], "float32"), "plain number"),
         (lambda x: x * 2 if x.shape[1] in {14, 50} else x, r"test_open_axes\.py, line \d+"),
-        (
-            lambda x: ops.image.resize(x[..., None], (4, 2), "lanczos3") * len(x),
-            "plain number",
-        ),
+        (lambda x: ops.rfft(x[..., 0])[0], "plain number"),
         (lambda x: x[0] if x.shape[1] > 40 else x, "different ranks"),
         (lambda x: ops.squeeze(x), "different ranks"),
         pytest.param(

@@ -43,7 +43,7 @@ class Filter:
     def taps(self, old: int, stretch: float) -> Taps:
         """Return the op for an axis of `old` samples, for a filter widened by up to `stretch`."""
         count = 2 * math.ceil(_RADII[self.method] * min(stretch, 2**31))
-        return Taps(self, old, min(count, old) if self.excludes_outside else count)
+        return Taps(self, old, old if self.excludes_outside and old < count else count)
 
     def tables(self, old: int, centres: np.ndarray, scale: float) -> list[np.ndarray]:
         """Return what `Taps` gives, at once: a compiled step gets these as constants."""
