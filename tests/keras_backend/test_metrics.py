@@ -5,6 +5,8 @@ import numpy as np
 import pytest
 from keras import layers, metrics, ops
 
+import gingham
+
 NOISE = np.random.default_rng(0).normal(size=(2, 500, 2))
 WEIGHTS = np.random.default_rng(1).uniform(size=500) * (np.arange(500) > 40)
 TARGETS = {
@@ -107,3 +109,59 @@ def test_errors_of_pixels_and_samples_do_not_wrap_around(dtype):
     gap = limits.max - limits.min
     assert keras.losses.mean_absolute_error(y, y[:, ::-1]) == gap
     assert float(metrics.MeanSquaredError()(y, y[:, ::-1])) == pytest.approx(gap**2, 1e-6)
+
+
+@pytest.mark.parametrize("run", [lambda f: f, gingham.jit], ids=["eager", "compiled"])
+def test_totals_keep_small_additions(run):
+    total, mean = metrics.Sum(), metrics.Mean()
+    counts = metrics.TruePositives(), metrics.AUC(3), metrics.MeanIoU(2, dtype="float32")
+
+    @run
+    def update(weight, value):
+        total.update_state(weight)
+        mean.update_state(value, weight)
+        for each in counts:
+            each.update_state(np.ones(1), np.ones(1), weight)
+
+    update(np.float32([2**25]), np.float32([0]))
+    for _ in range(400):
+        update(np.float32([1]), np.float32([1]))
+    assert total.result() == mean.count.value == counts[0].result() == 2**25 + 400
+    assert counts[1].true_positives[0] == counts[2].total_cm[1, 1] == 2**25 + 400
+    update(np.float32([1]), np.float32([1]))
+    total.reset_state()
+    assert total([0.25]) == 0.25
+    assert total([np.inf]) == total([1]) == np.inf
+    assert len(total.variables) == 1
+
+
+def test_the_mean_of_a_long_evaluation():
+    y = np.full((20_000, 1), 0.1, "float32")
+    found = evaluated(metrics.MeanAbsoluteError(), y, 0 * y, batch=1)
+    assert found == pytest.approx(0.1, 2e-7)
+
+
+@pytest.mark.parametrize(("start", "addend"), [(2**30 + 1, 2.0), (5, -1.5), (-5, 1.5), (1, -2.5)])
+def test_an_integer_total_takes_floats(start, addend):
+    count = metrics.Metric().add_variable((), "zeros", "int32")
+    count.assign(start)
+    count.assign_add(addend)
+    assert count.numpy() == int(start + addend)
+
+
+def test_iou_from_another_backends_file_keeps_fractions():
+    metric = metrics.MeanIoU.from_config({"num_classes": 2, "dtype": "int32"})
+    y, predicted, weights = np.array([0, 1, 1]), np.array([0, 1, 0]), np.array([0.2, 0.3, 0.4])
+    with pytest.warns(UserWarning, match="other backends"):
+        assert float(metric(y, predicted, weights)) == pytest.approx(
+            iou(y, predicted, weights), 1e-5
+        )
+
+
+def test_a_sum_that_is_assigned_later_keeps_its_value():
+    total = metrics.Sum().total
+    total.assign(5)
+    later = total + 1.0
+    total.assign(0)
+    total.assign(later)
+    assert total.numpy() == 6

@@ -15,7 +15,7 @@ PRIVATE = {
     "keras.src.layers.layer:Layer": (
         "call_has_mask_arg call_has_training_arg clear_losses flatten_layers layers "
         "non_trainable_variables quantization_geometry quantized_weight seed_generators "
-        "trainable_variables"
+        "tracker trainable_variables"
     ),
     "keras.src.layers.preprocessing.feature_space:FeatureSpace": (
         "check_if_built cross_features is_adapted list_adaptable_preprocessors merge_features "

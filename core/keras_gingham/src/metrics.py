@@ -1,5 +1,6 @@
 """Metrics whose totals, as Keras keeps them, cancel, overflow or are truncated."""
 
+import warnings
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
@@ -26,6 +27,7 @@ def install() -> None:
     patches.R2_UPDATE.wrap(_update_r2)
     patches.R2_RESULT.wrap(_r2)
     patches.MAKE_IOU.wrap(_make_iou)
+    patches.UPDATE_IOU.wrap(_update_iou)
     patches.CONFUSION_MATRIX.replace(lambda _: _confusion_matrix)
 
 
@@ -93,8 +95,24 @@ def _make_iou(
     *args: Any,
     **kwargs: Any,
 ) -> None:
-    dtype = dtype or dtypes.promote("float32", dtypes.default_float())
-    original(metric, num_classes, name, dtype, *args, **kwargs)
+    """int32 is Keras's default, so it is also what other backends' files name."""
+    counts = dtypes.promote("float32", dtypes.default_float())
+    is_default = dtype in (None, "int32")
+    original(metric, num_classes, name, counts if is_default else dtype, *args, **kwargs)
+    metric.is_int_elsewhere = is_default
+
+
+def _update_iou(
+    original: Function, metric: Any, y_true: Any, y_pred: Any, sample_weight: Any = None
+) -> Any:
+    if metric.is_int_elsewhere and "float" in str(getattr(sample_weight, "dtype", "")):
+        warnings.warn(
+            f"The sample weights of {metric.name!r} are floats. gingham keeps their fractions, but "
+            "other backends count in int32 and lose them in casting. For the same result on all, "
+            'give the metric dtype="float32".',
+            stacklevel=3,
+        )
+    return original(metric, y_true, y_pred, sample_weight)
 
 
 def _confusion_matrix(

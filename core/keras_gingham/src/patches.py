@@ -104,6 +104,18 @@ BACK_UP = Patch(
     "The same, for a backup, whose weights and epoch must be replaced together.",
     ("keras.src.callbacks.backup_and_restore:BackupAndRestore._save_model",),
 )
+LOAD_WEIGHTS = Patch(
+    "A file that is refused leaves the model partly loaded. See `undoing`.",
+    ("keras.src.saving.saving_lib:load_weights_only",),
+)
+LOAD_LEGACY_WEIGHTS = Patch(
+    "The same, for Keras 2's files.",
+    (
+        "keras.src.legacy.saving.legacy_h5_format:load_weights_from_hdf5_group",
+        "keras.src.legacy.saving.legacy_h5_format:load_weights_from_hdf5_group_by_name",
+    ),
+)
+SET_WEIGHTS = Patch("The same, for a list.", ("keras.src.layers.layer:Layer.set_weights",))
 X64_MODE = Patch(
     'Keras holds outside backends to "off", which narrows what is declared as 64-bit.',
     ("keras.src.backend.config:x64_mode",),
@@ -122,6 +134,10 @@ CONVERT_INPUT = Patch(
 SEQUENTIAL_DTYPE = Patch(
     "A Sequential with no Input rounds its data to float32, even for float64 layers.",
     ("keras.src.models.sequential:Sequential.input_dtype",),
+)
+SEQUENTIAL_BUILD = Patch(
+    "Its input takes the first layer's dtype, which in a half-float Embedding rounds the ids.",
+    ("keras.src.models.sequential:Sequential.build",),
 )
 LOSS_CALL = Patch(
     "A loss that was given no dtype rounds float64 outputs to float32.",
@@ -208,17 +224,34 @@ MAKE_IOU = Patch(
     "It counts in int32, which truncates sample weights and overflows on 8,192 images of 512x512.",
     ("keras.src.metrics.iou_metrics:_IoUBase.__init__",),
 )
+UPDATE_IOU = Patch(
+    "Keras's warning of float weights goes with int32, but other backends still truncate them.",
+    ("keras.src.metrics.iou_metrics:_IoUBase.update_state",),
+)
 CONFUSION_MATRIX = Patch(
     "In float32, its one running sum for each cell would drift on a large batch.",
     ("keras.src.metrics.iou_metrics:confusion_matrix",),
 )
 NORMALIZE = Patch(
-    "In float16 its squares overflow at a length of 256, and its epsilon's square is 0.",
+    "Its squares overflow, in float16 at a length of 256, where its epsilon's square is 0 too.",
     ("keras.src.ops.nn:_normalize",),
 )
-MATCH_RANKS = Patch(
-    "Losses' functions subtract and square integers, such as pixels, which wrap around.",
-    ("keras.src.losses.losses:squeeze_or_expand_to_same_rank",),
+CLIP_GRADIENTS = Patch(
+    "The square of a norm beyond 2e19 overflows, and gradients become 0 or NaN.",
+    ("keras.src.optimizers.base_optimizer:BaseOptimizer._clip_gradients",),
+)
+SSIM = Patch(
+    "Its variances cancel at a large offset, and it truncates the score of integer images.",
+    ("keras.src.ops.image:_ssim",),
+)
+SSIM_DTYPE = Patch("The other half of SSIM.", ("keras.src.ops.image:SSIM.compute_output_spec",))
+DISCRETIZATION_DTYPE = Patch(
+    "A float64 layer rounds its input to float32.",
+    _in_layers("discretization", "Discretization", "input_dtype"),
+)
+LOSS_OPS = Patch(
+    "Losses' functions truncate targets to the dtype of integer predictions, whose squares wrap.",
+    ("keras.src.losses.losses:ops",),
 )
 
 # Once KerasHub is imported. Their wrappers are in `hub`.

@@ -1,4 +1,4 @@
-"""Keras writes straight into the file that it replaces. These have it write a draft."""
+"""Keras writes straight into the file, or the model, that it replaces. These make failure safe."""
 
 import copy
 import os
@@ -9,14 +9,19 @@ from typing import Any
 
 from keras.src.utils import file_utils
 
+from gingham.errors import ShapeError
 from gingham.support.files import replacing
 from keras_gingham.src import patches
+from keras_gingham.src.undoing import all_or_nothing
 
 
 def install() -> None:
     patches.SAVE.wrap(_save)
     patches.SAVE_EDITED.wrap(_save)
     patches.BACK_UP.wrap(_back_up)
+    patches.LOAD_WEIGHTS.wrap(_load)
+    patches.LOAD_LEGACY_WEIGHTS.wrap(_load_legacy)
+    patches.SET_WEIGHTS.wrap(_set_weights)
 
 
 def _is_local(path: Any) -> bool:
@@ -44,3 +49,24 @@ def _back_up(original: Callable[..., Any], callback: Any) -> Any:
             if callback.double_checkpoint and path.exists():
                 shutil.copy(path, draft / Path(getattr(callback, f"_prev{name}")).name)
         return original(drafter)
+
+
+def _load(original: Callable[..., Any], model: Any, *args: Any, **kw: Any) -> Any:
+    with all_or_nothing(model):
+        return original(model, *args, **kw)
+
+
+def _load_legacy(original: Callable[..., Any], group: Any, model: Any, *a: Any, **kw: Any) -> Any:
+    with all_or_nothing(model):
+        return original(group, model, *a, **kw)
+
+
+def _set_weights(original: Callable[..., Any], layer: Any, weights: Any) -> Any:
+    if len(variables := layer.weights) == len(weights):
+        for variable, value in zip(variables, weights, strict=True):
+            if variable.shape != value.shape:
+                raise ShapeError(
+                    f"Layer {layer.name} weight shape {variable.shape} is not compatible with "
+                    f"provided weight shape {value.shape}, for {variable.path}."
+                )
+    return original(layer, weights)

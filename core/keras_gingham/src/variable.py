@@ -18,6 +18,10 @@ from gingham.tensor.context import context, set_aside
 from gingham.transforms.changes import note_edit, note_read
 from keras_gingham.src.distribution_lib import require_no_sharding
 from keras_gingham.src.ops.core.tensors import convert_to_tensor
+from keras_gingham.src.totals import Total
+from keras_gingham.src.undoing import journal
+
+_TOTALLED = ("float16", "bfloat16", "float32", "int32", "int64")
 
 
 class _Setting:
@@ -42,6 +46,7 @@ class Variable(KerasVariable):
 
     __array_priority__ = 100  # So that `array * variable` is a tensor.
     _state: State | None = None  # None until the StatelessScope that made the variable ends.
+    _total: Total | None = None  # Of a metric's variable.
     _trainable, _regularizer, _constraint = _Setting(), _Setting(), _Setting()
 
     def __init__(self, initializer: Any, *args: Any, **kwargs: Any) -> None:
@@ -60,6 +65,8 @@ class Variable(KerasVariable):
     @_value.setter
     def _value(self, value: Any) -> None:
         self._state = None if value is None else State(convert_to_tensor(value, self._dtype))
+        is_total = self.synchronization == "on_read" and self._dtype in _TOTALLED
+        self._total = Total(self._state) if self._state and is_total else None
 
     @property
     def value(self) -> Tensor:
@@ -86,8 +93,24 @@ class Variable(KerasVariable):
     def _direct_assign(self, value: Tensor) -> None:
         if self._state is None:
             self._initialize(value)
-        else:
-            self._state.write(value)
+            return
+        if assignments := journal.get():
+            assignments.keep(self._state)
+        self._state.write(value)
+        if self._total:
+            self._total.forget()
+
+    def __add__(self, other: Any) -> Any:
+        """Metrics add by `assign(total + x)`, so such a sum remembers its parts."""
+        result = super().__add__(other)
+        if self._total and type(result) is Tensor and not get_stateless_scope():
+            self._total.mark(result, other)
+        return result
+
+    def assign(self, value: Any) -> Any:
+        if self._total and self._total.has_marked(value) and not get_stateless_scope():
+            return self._total.take(value)
+        return super().assign(value)
 
     def _convert_to_tensor(self, value: Any, dtype: Any = None) -> Tensor:
         return convert_to_tensor(value, dtype)

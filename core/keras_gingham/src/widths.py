@@ -1,5 +1,6 @@
 """What the user declares as 64-bit stays so, and nothing else becomes so."""
 
+import functools
 import os
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -42,14 +43,38 @@ def patch_ops_and_losses() -> None:
     patches.METRIC_UPDATE.wrap(_update_metric)
     patches.LOSS_CALL.wrap(_call_loss)
     patches.LOSS_DTYPE.replace(lambda _: property(_loss_dtype))
+    patches.DISCRETIZATION_DTYPE.replace(lambda _: property(_discretization_dtype))
 
 
 def patch_models() -> None:
     def input_dtype(stock: property, model: Any) -> str:
         is_wide = any(layer.input_dtype == "float64" for layer in inside(model).layers[:1])
-        return "float64" if is_wide else stock.__get__(model)
+        return "float64" if is_wide else "float32" if _takes_ids(model) else stock.__get__(model)
 
+    patches.SEQUENTIAL_BUILD.replace(_building_for_ids)
     patches.SEQUENTIAL_DTYPE.replace(lambda stock: property(lambda x: input_dtype(stock, x)))
+
+
+def _building_for_ids(stock: Function) -> Function:
+    from keras.src.layers.core.input_layer import InputLayer  # Keras has its layers only by now.
+
+    @functools.wraps(stock)
+    def build(model: Any, input_shape: Any = None) -> Any:
+        is_flat = isinstance(input_shape, tuple | list) and not any(
+            map(tree.is_nested, input_shape)
+        )
+        if is_flat and _takes_ids(model):
+            entry = InputLayer(batch_shape=input_shape, dtype="float32")
+            inside(model).layers = [entry, *inside(model).layers]
+        return stock(model, input_shape)
+
+    return build
+
+
+def _takes_ids(model: Any) -> bool:
+    """Whether a Sequential begins with a half-float layer that wants its input as it comes."""
+    first = inside(model).layers[:1]
+    return any(not layer.autocast and layer.compute_dtype in dtypes.HALVES for layer in first)
 
 
 def declared_in(model: Any) -> frozenset[str]:
@@ -105,3 +130,7 @@ def _loss_dtype(loss: Any) -> str:
         not inside(loss).initial_dtype and dtypes.default_float() == "float64" != config.floatx()
     )
     return "float64" if is_widened else inside(loss).dtype
+
+
+def _discretization_dtype(layer: Any) -> str:
+    return "float64" if layer.compute_dtype == "float64" else config.floatx()

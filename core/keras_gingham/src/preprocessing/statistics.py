@@ -99,16 +99,25 @@ def discretization_adapt(original: Any, layer: Any, data: Any, steps: int | None
 
 
 def summarize(layer: Any, batches: Iterable[np.ndarray]) -> None:
-    """Adapt a `Discretization` by Keras's own summaries, which depend on the batches' sizes."""
+    """Adapt a `Discretization` by Keras's own summaries, which depend on the batches' sizes.
+
+    They are float32, so a float64 layer's values are measured from the first batch's median.
+    """
     layer.reset_state()
+    is_wide, origin = layer.compute_dtype == "float64", 0.0
     for batch in batches:
-        values = np.asarray(batch[...], np.float32).ravel()
+        values: Any = np.asarray(batch[...], np.float64 if is_wide else np.float32).ravel()
         values = values[~np.isnan(values)] if np.isnan(values.max(initial=0)) else values
+        if is_wide and len(values) and not layer.summary.size:
+            origin = float(np.nan_to_num(np.median(values), posinf=0, neginf=0))
         if len(values):
-            layer.update_state(values)
+            layer.update_state(values - origin if origin else values)
     if not layer.summary.size:
         raise FeedError(f"In the data for {layer.name!r}: there are no values to make bins of.")
     layer.finalize_state()
+    if origin:
+        layer.summary = layer.summary + np.array([[origin], [0]])
+        layer.bin_boundaries = [origin + each for each in layer.bin_boundaries]
 
 
 def _numbers(layer: Any, data: Any, steps: int | None = None) -> Iterator[tuple[Any, Source]]:

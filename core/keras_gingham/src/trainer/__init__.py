@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from gingham.distributed import current_world
-from keras_gingham.src import corrections, metrics, preprocessing, saving, widths
+from keras_gingham.src import corrections, losses, metrics, preprocessing, saving, widths
 
 if TYPE_CHECKING or current_world() is None:
     from keras_gingham.src.trainer.loops import Trainer
@@ -14,6 +14,7 @@ else:
 
 # Keras imports its trainer once it has defined what these replace.
 corrections.install()
+losses.install()
 preprocessing.install()
 saving.install()
 widths.patch_ops_and_losses()

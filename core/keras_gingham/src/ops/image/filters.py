@@ -22,7 +22,7 @@ def _filtered(batch: Tensor, down: Tensor, across: Tensor) -> Tensor:
     return batch
 
 
-def _bell(size: int, sigma: Tensor) -> Tensor:
+def bell(size: int, sigma: Tensor) -> Tensor:
     heights = exp(-0.5 * ((positions(size).astype(sigma.dtype) - (size - 1) / 2) / sigma) ** 2)
     return heights / heights.sum()
 
@@ -33,7 +33,7 @@ def gaussian_blur(
     batch, layout = as_batch(images, data_format)
     wide, sizes = widened(floats(batch)[0]), integers(kernel_size)
     sigma = convert_to_tensor(sigma, wide.dtype).flatten()
-    blurred = _filtered(wide, _bell(sizes[0], sigma[0]), _bell(sizes[-1], sigma[-1]))
+    blurred = _filtered(wide, bell(sizes[0], sigma[0]), bell(sizes[-1], sigma[-1]))
     return layout.restore(blurred.astype(batch.dtype))
 
 

@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from keras.src.backend.common.variables import standardize_dtype
 
 from gingham.core import dtypes, ops
@@ -115,7 +116,7 @@ def linspace(
 ) -> Any:
     if (num := as_index(num)) < 0:
         raise ShapeError(f"The number of samples must not be negative, but num={num}.")
-    start, stop = _ends(start, stop, dtype)
+    ends, (start, stop) = (start, stop), _ends(start, stop, dtype)
     dtype = start.dtype if dtype is None else _named(dtype)
     start, stop = widened(start), widened(stop)
     intervals = num - 1 if endpoint else num
@@ -126,8 +127,30 @@ def linspace(
     else:
         values = arithmetic.broadcast_to(start, (num, *step.shape))
     values = floor(values) if dtypes.is_integer(dtype) else values
+    if dtypes.is_integer(dtype) and values.dtype != "float64":
+        values = _whole_steps(ends, num, endpoint, dtype, values)
     values = shapes.moveaxis(values, 0, axis).astype(dtype)
     return (values, step) if retstep else values
+
+
+def _whole_steps(
+    ends: tuple[Any, Any], num: int, endpoint: bool, dtype: DType, rounded: Tensor
+) -> Tensor:
+    """Return `linspace` in integers, which float32 would round. Float tensors keep `rounded`."""
+    if all(isinstance(x, int | float | np.ndarray | np.generic) for x in ends):
+        wide = [np.asarray(each, "float64") for each in ends]
+        return convert_to_tensor(np.floor(np.linspace(wide[0], wide[1], num, endpoint)), dtype)
+    start, stop = map(convert_to_tensor, ends)
+    if dtypes.is_float(start.dtype) or dtypes.is_float(stop.dtype):
+        return rounded
+    count, index = max(num - endpoint, 1), positions(num, rounded.ndim - 1)
+    start, stop = (x if dtypes.itemsize(x.dtype) >= 4 else x.astype("int32") for x in (start, stop))
+    whole = (stop // count).astype(dtype) - (start // count).astype(dtype)
+    rest = (stop % count).astype("int32") - (start % count).astype("int32")
+    # `index * rest` may wrap around, but not its gap from a close guess.
+    guess = (index * (rest / count)).astype("int32")
+    part = guess + (index * rest - guess * count) // count
+    return start.astype(dtype) + index.astype(dtype) * whole + part.astype(dtype)
 
 
 def logspace(

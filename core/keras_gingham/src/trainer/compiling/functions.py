@@ -40,9 +40,12 @@ def _patch_models() -> None:
 class Functions(Steps):
     _step_type = Step
 
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        _patch_models()  # Before Keras binds the model's `build`.
+        return super().__new__(cls, *args, **kwargs)
+
     def __init__(self) -> None:
         super().__init__()
-        _patch_models()
         self.train_function: Any = None
         self.test_function: Any = None
         self.predict_function: Any = None
