@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -27,7 +28,8 @@ class Tables(Op):
         return list(self.specs)
 
     def reference(self) -> list[np.ndarray]:
-        return _made(self.make, *[x.__class__(x) if is_open([x]) else x for x in self.arguments])
+        given: tuple[Any, ...] = self.arguments
+        return _made(self.make, *[x.__class__(x) if is_open([x]) else x for x in given])
 
 
 @functools.lru_cache(16)

@@ -160,5 +160,5 @@ def _zero_padded_axis(value: Node) -> int | None:
         return None
     widths = value.op.widths
     padded = [axis for axis, pair in enumerate(widths) if any(map(example_of, pair))]
-    is_alone = len(padded) == 1 and not any(map(any, views.replaced(widths, padded[0])))
+    is_alone = len(padded) == 1 and not any(any(x) for n, x in enumerate(widths) if n != padded[0])
     return padded[0] if is_alone else None
