@@ -126,6 +126,24 @@ def test_custom_and_subclassed_models_load_with_import(sandbox):
     assert sandbox.report("check", "m.keras", "--import", "mine.py")["inputs"] == ["float32[2, 5]"]
 
 
+@keras.saving.register_keras_serializable()
+class Weighing(layers.Layer):
+    def call(self, x):
+        return x * np.linspace(0, 1, x.shape[1], dtype="float32")[:, None]
+
+    def compute_output_shape(self, shape):
+        return shape
+
+
+def test_explain_names_the_line_that_stops_shapes_from_sharing(command, tmp_path):
+    path = tmp_path / "m.keras"
+    keras.Sequential([keras.Input((None, 2)), layers.Dense(3)]).save(path)
+    assert "Shapes:  those that were tried share one compile" in command("explain", path)
+    keras.Sequential([keras.Input((None, 2)), Weighing(name="weighing")]).save(path)
+    (obstacle,) = command("explain", path, "--json")["shape_obstacles"]
+    assert all(each in obstacle for each in ("weighing", "test_models.py", "np.linspace"))
+
+
 def test_explain_shows_what_was_fused(command, model_path, tmp_path):
     trace = tmp_path / "trace.json"
     arguments = ("explain", model_path, "--device", "llvm_cpu", "--batch-size", 4)
