@@ -21,7 +21,7 @@ from gingham_llvm_cpu import native, system
 from gingham_llvm_cpu.costs import Costs
 from gingham_llvm_cpu.depthwise import Depthwise
 from gingham_llvm_cpu.device import CpuDevice
-from gingham_llvm_cpu.gemm.blocking import Gemm, gemm_numbers, has_long_rows
+from gingham_llvm_cpu.gemm.blocking import Gemm, blocking_of, gemm_numbers
 from gingham_llvm_cpu.units import unit_for
 from gingham_llvm_cpu.winograd.lowering import WinogradConv, WinogradGradient
 from llvm_cpu.guard_pages import guarded
@@ -86,7 +86,7 @@ def test_long_rows_by_packed_weights(sizes, dtype):
     product = ops.Dot("bmk", "kn", "bmn")(x, weights) + inputs.normal((rows, columns), dtype)
     trial = inputs.trial([product])
     (step,) = walk(device.compile(trial.graph, trial.roles).plan.main.steps)
-    assert has_long_rows(step.kernel.op, device.costs)
+    assert blocking_of(step.kernel.op, device.costs).has_long_rows
     with guarded():
         trial.check(device)
 

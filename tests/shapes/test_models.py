@@ -103,12 +103,12 @@ def test_a_file_meets_new_extents_with_no_trace(text, work):
 
 def test_a_bad_request_does_not_stop_sharing(work):
     loaded = gingham.onnx.load(parsed(CACHE))
-    loaded.run(FILES[CACHE](9))
-    for size in (10, 11, 12):
+    loaded.run(FILES[CACHE](29))  # An axis that is shorter than a vector has a plan of its own.
+    for size in (30, 31, 32):
         with pytest.raises(ValueError, match="cannot broadcast"):
             loaded.run(FILES[CACHE](size) | {"mask": normal(1, 50)})
-    for size in (13, 14):
+    for size in (33, 34):
         loaded.run(FILES[CACHE](size))
     work.clear()
-    loaded.run(FILES[CACHE](15))
+    loaded.run(FILES[CACHE](35))
     assert not work
