@@ -138,7 +138,7 @@ def distilgpt2(path: Path) -> None:
         def __init__(self) -> None:
             super().__init__()
             self.model = GPT2LMHeadModel.from_pretrained(
-                "distilbert/distilgpt2", attn_implementation="eager"
+                "distilbert/distilgpt2", attn_implementation="eager", use_kernels=False
             )
 
         def forward(self, ids, mask, *past):
@@ -193,7 +193,7 @@ def main() -> None:
     from transformers import WhisperModel
 
     encoder = WhisperModel.from_pretrained(
-        "openai/whisper-tiny", attn_implementation="eager"
+        "openai/whisper-tiny", attn_implementation="eager", use_kernels=False
     ).encoder
     export(encoder, (torch.rand(1, 80, 3000),), folder / "whisper_encoder.onnx", ["mel"], ["y"])
 
