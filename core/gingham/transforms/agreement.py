@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 
 import numpy as np
 
-from gingham.core.ops import Fusion, Graph, Node, Pad, Slice
+from gingham.core.ops import Fusion, Graph, Node, Op, Pad, Slice
 from gingham.core.ops.callback import Callback
 from gingham.core.ops.control import CustomGradient, HigherOrder
 from gingham.core.ops.graph import run_reference
 from gingham.errors import TracingError
 from gingham.tensor.sizes import MOST_NUMBERS
+from gingham.tensor.storage import Storage
 from gingham.transforms.compiled import Traced
 
 _Known = np.ndarray | int
@@ -20,10 +21,14 @@ _Known = np.ndarray | int
 
 def require_agreement(filled: Traced, plain: Traced | None) -> None:
     """`filled` is the open trace at the sizes of `plain`. With none, it is only looked over."""
-    numbering = _Numbering()
-    expected = numbering.outputs_of(plain or filled)
+    if _calls_back(filled.graph):
+        raise TracingError("a callback's Python may hold a size.")
+    if plain is None:
+        return
+    numbering = _Numbering({*filled.constants} & {*plain.constants})
+    expected = numbering.outputs_of(plain)
     numbering.new.clear()
-    if plain is not None and (
+    if (
         numbering.outputs_of(filled) != expected
         or (filled.writes, filled.structure) != (plain.writes, plain.structure)
         or not all(map(_are_equal, filled.results, plain.results))
@@ -33,6 +38,17 @@ def require_agreement(filled: Traced, plain: Traced | None) -> None:
             f"its Python does something else when a size is not a true int{place}. It may test "
             "`type(n) is int`, or make a NumPy array from a shape."
         )
+
+
+def _calls_back(graph: Graph) -> bool:
+    def bodies(op: Op) -> Sequence[Graph]:
+        is_custom = isinstance(op, CustomGradient)
+        return op.graphs if isinstance(op, HigherOrder) else [op.backward] if is_custom else []
+
+    return any(
+        isinstance(node.op, Callback) or any(map(_calls_back, bodies(node.op)))
+        for node in graph.nodes
+    )
 
 
 def _are_equal(one: object, other: object) -> bool:
@@ -49,20 +65,24 @@ def _is_identity(node: Node) -> bool:
 class _Numbering:
     """Gives equal computations one number. Small constants count by value, however made."""
 
-    def __init__(self) -> None:
+    def __init__(self, shared: Collection[Storage]) -> None:
+        """Both traces have the `shared` constants, which need not be read if they are large."""
+        self._shared = shared
         self._numbers: dict[Hashable, int] = {}
         self.new: list[Node] = []
         """Those that were the first of their kind."""
 
     def outputs_of(self, traced: Traced) -> list[int]:
-        constants = [self._constant(each.array()) for each in traced.constants]
+        constants = [self._constant(each) for each in traced.constants]
         states = [self._number(state) for state in (*traced.reads, *traced.writes)]
         count = len(traced.graph.inputs) - len(constants) - len(states)
         arguments = [self._number(("argument", n)) for n in range(count)]
         return self._outputs(traced.graph, [*arguments, *constants, *states])
 
-    def _constant(self, array: np.ndarray) -> _Known:
-        return array if array.size <= MOST_NUMBERS else self._number(array)
+    def _constant(self, storage: Storage) -> _Known:
+        if storage.spec.size <= MOST_NUMBERS:
+            return storage.array()
+        return self._number(storage if storage in self._shared else storage.array())
 
     def _number(self, key: Hashable | np.ndarray) -> int:
         if isinstance(key, np.ndarray):
@@ -84,8 +104,6 @@ class _Numbering:
 
     def _node(self, node: Node, given: list[_Known]) -> _Known:
         op = node.op
-        if isinstance(op, Callback):
-            raise TracingError("a callback's Python may hold a size.")
         if isinstance(op, Pad | Slice) and _is_identity(node):
             return given[0]
         if isinstance(op, HigherOrder):
