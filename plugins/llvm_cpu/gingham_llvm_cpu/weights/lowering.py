@@ -14,6 +14,7 @@ from gingham.plugin.compiler import (
     source_and_layout,
     unreshaped,
 )
+from gingham.plugin.extents import example_of
 from gingham.plugin.nodes import cast, clamp_index
 from gingham_llvm_cpu.costs import Costs
 from gingham_llvm_cpu.ir import ceil_divide
@@ -49,10 +50,8 @@ def lower_dot(node: Node, costs: Costs) -> Node | None:
     if (product := MatrixProduct.of(node)) is None:
         return None
     _, x, weights = product
-    rows = x.shape[0]
-    is_wanted = (
-        rows <= costs.most_gemv_rows and weights.spec.nbytes >= costs.least_gemv_bytes * rows
-    )
+    repaid = example_of(weights.spec.nbytes) // costs.least_gemv_bytes
+    is_wanted = x.shape[0] <= min(costs.most_gemv_rows, repaid)
     total = _product(x, weights, weights.shape[1], costs) if is_wanted else None
     return None if total is None else product.result(total)
 
