@@ -45,7 +45,8 @@ def _count(launch: Launch, traits: GpuTraits) -> int:
     count = min(math.ceil(needed), waves)
     product = launch.kernel.op
     assert isinstance(product, Contract)
-    room = max(1, max(count, 1) / needed)  # Before the launches would be too long.
+    # How much the product can grow before its launches would be too long.
+    room = max(1, max(count, 1) / needed) if needed else math.inf
     hold_below(math.prod(product.sizes), math.prod(problem.sizes) * room)
     return count
 
