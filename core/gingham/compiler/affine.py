@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
-from gingham.core.extents import divided, divides, example_of, identical
+from gingham.core.extents import divided, divides, example_of, identical, same
 from gingham.core.ops.views import row_major
 
 Extents = tuple[int, ...]
@@ -77,7 +77,7 @@ def compose(extents: Extents, at: Affine, shape: Sequence[int], view: Affine) ->
             return None
         if abs(move) * (extent - 1) >= sizes[along]:
             inner, leftover = divmod(sizes[along], abs(move))
-            if leftover or inner == 1 or extent % inner:
+            if not same((leftover, extent % inner if inner else 0), (0, 0)) or inner == 1:
                 return None
             raise NeedsSplit(axis, inner)
         (highest if move > 0 else lowest)[along] += move * (extent - 1)

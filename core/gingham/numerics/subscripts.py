@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from gingham.core import dtypes, ops
-from gingham.core.extents import Span, as_index, same
+from gingham.core.extents import Span, as_index, identical
 from gingham.core.ops.indexing import clamp_index
 from gingham.errors import DTypeError
 from gingham.numerics import arithmetic
@@ -176,7 +176,7 @@ def subscript(x: Tensor, key: Any) -> Tensor:
         else:
             raise IndexError(f"Index {part} is outside axis {len(spans)} of shape {x.shape}.")
         shape.append(spans[-1].length)
-    if not all(same(s, Span(0, n)) for s, n in zip(spans, x.shape, strict=True)):
+    if not all(identical(s, Span(0, n)) for s, n in zip(spans, x.shape, strict=True)):
         x = apply(ops.Slice(*zip(*spans, strict=True)), x)
     x = arithmetic.reshape(x, shape)
     return _gather(x, picks, min(picks) if together else 0) if picks else x

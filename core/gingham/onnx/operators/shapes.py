@@ -184,15 +184,18 @@ def pad(
     along, listed = range(x.ndim) if axes is None else integers(axes), integers(pads)
     widths = [(0, 0)] * x.ndim
     for axis, low, high in zip(along, listed[: len(along)], listed[len(along) :], strict=True):
-        size = x.shape[axis]
+        size, widths[axis] = x.shape[axis], (low, high)
+        if low >= 0 and high >= 0:
+            continue
         x = sliced(x, axis, max(-low, 0), max(size + min(high, 0), 0))
         # A cut that is longer than the axis goes on into the other end's padding.
         widths[axis] = max(low + min(size + high, 0), 0), max(high + min(size + low, 0), 0)
     if mode == "constant":
         fill = value.reshape(()) if isinstance(value, Tensor) else scalar(value or 0, x.dtype)
-        return apply(ops.Pad(tuple(widths)), x, fill) if any(map(any, widths)) else x
+        may_pad = is_open(*widths) or any(map(any, widths))
+        return apply(ops.Pad(tuple(widths)), x, fill) if may_pad else x
     for axis, pair in enumerate(widths):
-        if any(pair):
+        if is_open(pair) or any(pair):
             spec = ops.Spec((x.shape[axis] + sum(pair),), "int32")
             x = apply(
                 ops.Gather(axis), x, *tables([spec], _padded_positions, x.shape[axis], *pair, mode)
