@@ -149,6 +149,31 @@ def test_errors_give_the_sizes_at_hand_and_sharing_goes_on(work):
     assert not work
 
 
+def longest_so_far(state, x):
+    state.length = max(state.length, x.shape[1])
+    return x / state.length
+
+
+def first_long_one(state, x):
+    if not state.length and x.shape[1] > 42:
+        state.length = x.shape[1]
+    return x * state.length
+
+
+def cached_by_length(state, x):
+    if state.length != x.shape[1]:
+        state.length, state.scale = x.shape[1], 1 / x.shape[1]
+    return x * state.scale
+
+
+@pytest.mark.filterwarnings("ignore:.*compiled again whenever")
+@pytest.mark.parametrize("function", [longest_so_far, first_long_one, cached_by_length])
+def test_a_value_that_one_shape_changes_is_new_to_the_others(function):
+    compiled, state = gingham.jit(functools.partial(function, Box(0))), Box(0)
+    for length in (37, 43, 37, 41, 64, 43, 12, 37, 64):
+        np.testing.assert_allclose(compiled(ramp(length)), function(state, ramp(length)), 1e-6)
+
+
 def test_a_callback_sees_its_own_size():
     seen = []
 

@@ -29,7 +29,7 @@ from gingham.tensor.context import context, opening
 from gingham.tensor.evaluation import close_over
 from gingham.tensor.state import state_of
 from gingham.tensor.tensor import Tensor, as_tensor, flush
-from gingham.transforms.changes import Effects, Readings, Tracked
+from gingham.transforms.changes import Effects, Outdated, Readings, Tracked
 from gingham.transforms.changes.places import Place
 from gingham.transforms.compiled import Compiled, Traced
 from gingham.transforms.control import Procedures
@@ -118,8 +118,14 @@ class Jitted:
     def _find(self, leaves: list[Any], structure: trees.Structure) -> Compiled | Sized:
         device, rules = current_device(), (dtypes.default_float(), dtypes.narrows())
         key = (device, rules, structure, *map(_signature, leaves))
-        version = self.versions.current()
-        return version.compiled.get(key, lambda: self._make(leaves, structure, key, version))
+        for _ in range(2):
+            version = self.versions.current()
+            make = functools.partial(self._make, leaves, structure, key, version)
+            try:
+                return version.compiled.get(key, make)
+            except Outdated as error:
+                names = str(error)
+        raise ImpureError(f"Its Python keeps changing {names}. Keep that in a keras.Variable.")
 
     def _make(
         self, leaves: list[Any], structure: trees.Structure, key: tuple[Any, ...], version: Version
@@ -174,9 +180,10 @@ class Jitted:
     ) -> Family:
         """Trace with `extents` for the arguments' own. It must agree with the `plain` trace."""
         flush()
-        with version.readings.recording(self.__wrapped__, _static(leaves)) as effects, opening():
-            traced, _ = self._trace_once(leaves, structure, version.notes, extents)
-        effects.undo()
+        with (readings := version.readings).extending():
+            with readings.recording(self.__wrapped__, _static(leaves)) as effects, opening():
+                traced, _ = self._trace_once(leaves, structure, version.notes, extents)
+            effects.undo()
         return Family(self._name, traced, plain, recording, extents, version.notes)
 
     @timing.spent(timing.COMPILING)
@@ -193,18 +200,19 @@ class Jitted:
             return traced, trace, effects
 
         flush()
-        traced, first, effects = attempt()
-        if first.created:  # Variables that the first call made are state from now on.
-            traced, _, effects = attempt()
-            first.rewind(traced.writes)
-        if effects:
-            try:
-                again, _, repeated = attempt()
-            except TracingError:  # Such as for a tensor that the first trace left behind.
-                _refuse_changes(effects.given_tensors)
-                raise
-            _require_pure(effects, repeated, _are_alike(traced, again))
-            traced = again
+        with version.readings.extending():
+            traced, first, effects = attempt()
+            if first.created:  # Variables that the first call made are state from now on.
+                traced, _, effects = attempt()
+                first.rewind(traced.writes)
+            if effects:
+                try:
+                    again, _, repeated = attempt()
+                except TracingError:  # Such as for a tensor that the first trace left behind.
+                    _refuse_changes(effects.given_tensors)
+                    raise
+                _require_pure(effects, repeated, _are_alike(traced, again))
+                traced = again
         return traced
 
     def _trace_once(

@@ -7,6 +7,7 @@ keeps a snapshot of its value. `Tracked` tests them before every use of what was
 
 from gingham.transforms.changes.libraries import watch
 from gingham.transforms.changes.readings import (
+    Outdated,
     Readings,
     Tracked,
     effects_of,
@@ -18,6 +19,7 @@ from gingham.transforms.changes.search import Effects
 
 __all__ = [
     "Effects",
+    "Outdated",
     "Readings",
     "Tracked",
     "effects_of",

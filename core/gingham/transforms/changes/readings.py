@@ -11,7 +11,7 @@ from gingham.errors import warn
 from gingham.transforms.changes import reports
 from gingham.transforms.changes.libraries import watched
 from gingham.transforms.changes.places import Poll
-from gingham.transforms.changes.search import Effects, Findings, Search
+from gingham.transforms.changes.search import Effects, Findings, Search, is_setting
 
 Product = TypeVar("Product")
 
@@ -61,6 +61,10 @@ def effects_of(function: Callable[..., Any], *arguments: Any) -> tuple[Any, Effe
         return function(*arguments), effects
 
 
+class Outdated(Exception):
+    """A trace has changed a value that earlier ones baked in, so it belongs to a new version."""
+
+
 class Readings:
     """All that some traces have read."""
 
@@ -90,13 +94,33 @@ class Readings:
                 yield effects
         finally:
             before, places = self._usual.nbytes, self._findings.places.values()
-            self._usual, self._thorough = Poll(places), Poll(places, announced_too=True)
+            self._poll_anew()
             if before < _BYTES_BEFORE_WARNING <= self._usual.nbytes:
                 warn(
                     f"A compiled function reads {max(places, key=lambda each: each.nbytes).name}, "
                     f"so each call compares {self._usual.nbytes >> 20:,} MB of arrays with a copy, "
                     "to notice changes. Hold a large constant in a tensor or a keras.Variable."
                 )
+
+    @contextlib.contextmanager
+    def extending(self) -> Iterator[None]:
+        """Around the recordings of one trace, which forget the places that they change."""
+        earlier = dict(self._findings.places)
+        try:
+            yield
+        finally:
+            now = self._findings.places
+            lost = {key: x for key, x in earlier.items() if now.get(key) is not x and is_setting(x)}
+            if lost:
+                now.update(lost)
+                self._poll_anew()
+                self._edit_seen = None
+        if not all(each.holds() for each in lost.values()):
+            raise Outdated(", ".join(self.changes()))
+
+    def _poll_anew(self) -> None:
+        places = self._findings.places.values()
+        self._usual, self._thorough = Poll(places), Poll(places, announced_too=True)
 
 
 class Tracked(Generic[Product]):

@@ -88,7 +88,7 @@ class Search:
         changed = {key: place for key, place in found.places.items() if not place.holds()}
         for key, place in changed.items():
             del found.places[key]
-            if place.is_users and not _is_traced(place.now()):
+            if is_setting(place):
                 effects.changed[key] = place
             elif place.is_users and place.now() is not place.value:
                 effects.given_tensors.append(place)
@@ -279,6 +279,11 @@ class Search:
                         place = _in_class(kind.__name__, kind, name)
                         if place and is_users(place.holder.__module__) and not _is_special(name):
                             self._read(place, paths, by_user=True)
+
+
+def is_setting(place: Place) -> bool:
+    """Whether the user's code read it, and it is no scratch for a trace's tensors."""
+    return place.is_users and not _is_traced(place.now())
 
 
 def _in_class(name: str, kind: type, key: str) -> Place | None:
