@@ -99,3 +99,27 @@ def test_threads_meet_new_shapes_in_every_stage():
             list(pool.map(run, range(0, 2100, 7)))
     finally:
         sys.setswitchinterval(interval)
+
+
+REPEATS = """repeats (float[n] x, bool c) => (float[n] y, float[n] b, float[n] z, float[n] w) {
+    plus = Constant <value = float {0.0}> () minus = Constant <value = float {-0.0}> ()
+    again = Constant <value = float {0.0}> () a = Div (x, plus) b = Div (x, again)
+    d = Div (x, minus) e = Div (x, again) first = Sign (a) second = Sign (d) y = Sub (first, second)
+    z = If (c) <then_branch = yes () => (float[n] p) { p = Sign (e) },
+                else_branch = no () => (float[n] q) { q = Neg (x) }>
+    slow = LeakyRelu <alpha = 0.1> (x) fast = LeakyRelu <alpha = 0.2> (x) w = Sub (slow, fast)
+}"""
+
+
+def test_only_true_repeats_of_a_node_are_dropped():
+    feed = {"x": normal(7), "c": np.array(True)}
+    found = load(parsed(REPEATS)).run(feed)
+    for ours, theirs in zip(found, session(parsed(REPEATS)).run(None, feed), strict=True):
+        np.testing.assert_allclose(ours, theirs, 1e-6)
+
+
+def test_equal_random_nodes_draw_apart():
+    text = """noise (float[n] x) => (float[n] y) {
+        a = RandomUniformLike (x) b = RandomUniformLike (x) y = Sub (a, b)
+    }"""
+    assert load(parsed(text)).run({"x": normal(50)})[0].any()

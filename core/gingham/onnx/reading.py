@@ -21,6 +21,7 @@ from gingham.onnx.elements import DTYPES, NARROW_RANGES, constant
 from gingham.onnx.inlining import Function, Reference, inlined
 from gingham.onnx.phases import with_true_phases
 from gingham.onnx.preparing import prepared
+from gingham.onnx.repeats import without_repeats
 from gingham.onnx.structure import Body, Call, Declared, needed_for
 from gingham.onnx.wire import without_weights
 from gingham.tensor import Tensor
@@ -87,7 +88,7 @@ class Reader:
                 functions[op] = reader.function(defined.pop(op))
                 pending.append(functions[op].body)
                 pending += [x for x in functions[op].defaults.values() if isinstance(x, Body)]
-        body = prepared(with_true_phases(inlined(body, functions)), {})
+        body = prepared(without_repeats(with_true_phases(inlined(body, functions))), {})
         if body.captured:
             names = ", ".join(map(repr, body.captured))
             raise OnnxError(f"The graph is broken: nothing in it gives {names}.")
