@@ -146,8 +146,7 @@ class ArgumentCheck:
 
     def __call__(self, argument: Any) -> None:
         values = np.asarray(argument)
-        least, greatest = _ends(values)
-        if self.allowed.holds(least, greatest) and (least >= 0 or not self._drops_signs):
+        if self._allows_all(values) or self._allows_all(self._viewed(values)):
             return
         source = parameter(ops.Spec(values.shape, dtypes.name_of(values.dtype)))
         index = functools.reduce(lambda node, op: op(node), self.moves, source)
@@ -159,6 +158,16 @@ class ArgumentCheck:
         any_is_bad, found = Graph([source], _verdict(is_bad, index)).evaluate([values])
         if any_is_bad:
             raise self.allowed(found.item())
+
+    def _allows_all(self, values: np.ndarray) -> bool:
+        least, greatest = _ends(values)
+        return self.allowed.holds(least, greatest) and (least >= 0 or not self._drops_signs)
+
+    def _viewed(self, values: np.ndarray) -> np.ndarray:
+        """The columns of an array of positions each have their own limit."""
+        for op in self.moves:
+            values = values if isinstance(op, ops.Cast) else op.reference(values)
+        return values
 
     @property
     def _drops_signs(self) -> bool:
