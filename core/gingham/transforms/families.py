@@ -11,7 +11,6 @@ import contextlib
 import copy
 import itertools
 import logging
-import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -112,12 +111,16 @@ class Family:
                 recording.ask(formulas.subtract(formula, axis), "Equal", True)
             traced = self.traced.reopened(recording, axes)
             plan = OpenCompiled(self._name, traced, self._device, self._notes)
-        used = formulas.parts_of(axes.get(x, x) for x in map(Recording.axis, range(len(sizes))))
-        holds, free = recording.test(), [each.operands[0] for each in used if each.op == "axis"]
+            measures = [formula_of(each.size) for each in traced.graph.inputs]
+        measures += [axes.get(x, x) for x in map(Recording.axis, range(len(sizes)))]
+        holds, measure = recording.test(), formulas.evaluator([*dict.fromkeys(measures)])
+        own = measure(sizes)
 
         def serves(other: Sizes) -> bool:
-            ratio = math.prod([other[n] / sizes[n] for n in free])
-            return 1 / REACH <= ratio <= REACH and holds(other)
+            """No axis and no input may be far from the example's."""
+            return holds(other) and all(
+                a <= b * REACH and b <= a * REACH for a, b in zip(own, measure(other), strict=True)
+            )
 
         self._plans.add((serves, plan))
         return plan
