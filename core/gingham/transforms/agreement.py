@@ -42,8 +42,9 @@ def require_agreement(filled: Traced, plain: Traced | None) -> None:
 
 def _calls_back(graph: Graph) -> bool:
     def bodies(op: Op) -> Sequence[Graph]:
-        is_custom = isinstance(op, CustomGradient)
-        return op.graphs if isinstance(op, HigherOrder) else [op.backward] if is_custom else []
+        if isinstance(op, CustomGradient):
+            return [op.backward]
+        return op.graphs if isinstance(op, HigherOrder) else []
 
     return any(
         isinstance(node.op, Callback) or any(map(_calls_back, bodies(node.op)))

@@ -41,6 +41,7 @@ class Commands:
         self._invocations = [code for code in distinct if isinstance(code, Invocation)]
         self._recipes = [code for code in distinct if isinstance(code, Recipe)]
         maker.load([*self._invocations, *map(_example, self._recipes)])
+        self._addressed: set[object] = set()  # Keeps the code and the tables of one size alive.
         self._pauses = pauses
         self._words: list[Any] = []
         self._launches: list[tuple[int, int, int]] = []  # A position, its code's id, and the round.
@@ -99,7 +100,8 @@ class Commands:
         sized = copy.copy(self)
         sized._array = np.concatenate([self._array, np.array(numbers, "int64")])
         sized._array[self._positions] = np.array(words, "int64")[self._sources]
-        sized._invocations, sized.stops = [*self._invocations, *made], dict(stops)
+        sized._addressed = {n for n in (*words, *numbers) if type(n) is not int}
+        sized.stops = dict(stops)
         sized._settle()
         return sized
 

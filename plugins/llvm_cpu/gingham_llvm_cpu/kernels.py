@@ -84,6 +84,8 @@ class Recipe(NamedTuple):
 class _Table:
     """Stands for the address of some numbers among a kernel's own, and keeps them in memory."""
 
+    __slots__ = ("_array",)
+
     def __init__(self, numbers: Sequence[int]) -> None:
         self._array = np.array(numbers, "int64")
 

@@ -58,7 +58,13 @@ class Filler:
                 for node in ancestors(value.inputs, lambda node: id(node) in self._places):
                     self._visit(node)
             parts, rebuild = _taken_apart(value)
-            visited = [(at, self._visit(x)) for at, x in enumerate(parts) if type(x) not in _PLAIN]
+            kind: Any = type(value)
+            kept = _kept_fields(kind)
+            visited = [
+                (at, self._visit(x))
+                for at, x in enumerate(parts)
+                if type(x) not in _PLAIN and at not in kept
+            ]
             changed = [each for each in visited if each[1] is not None]
             self._places[id(value)] = len(self._recipes) if changed else None
             self._seen.append(value)
@@ -96,25 +102,41 @@ def _taken_apart(value: Any) -> tuple[Sequence[Any], _Rebuild]:
     """Return the parts of a value, and the function that makes a like one from others."""
     kind: Any = type(value)
     if issubclass(kind, tuple):
-        return value, functools.partial(tuple.__new__, kind)
+        return value, _tuple_maker(kind)
     if kind is Node:
         return (value.op, value.inputs, value.spec), lambda x: on_behalf_of(value, Node, *x)
     if kind is Graph:
         return (value.inputs, value.outputs), lambda parts: Graph(*parts)
     if kind is Size:
         return (value.value, value.dtype), _scalar
-    if not dataclasses.is_dataclass(kind):
+    if not hasattr(kind, "__dataclass_fields__"):
         return (value if kind is list else ()), list
-    fields = dataclasses.fields(kind)
-    kept = {each.name: getattr(value, each.name) for each in fields if each.metadata == KEPT}
-    names = [each.name for each in fields if each.name not in kept]
+    names, make = _dataclass_maker(kind)
+    return [getattr(value, name) for name in names], make
 
-    def rebuild(parts: list[Any]) -> Any:
-        copy = object.__new__(type(value))
-        vars(copy).update(zip(names, parts, strict=True), **kept)
+
+@functools.cache
+def _tuple_maker(kind: type[tuple[Any, ...]]) -> _Rebuild:
+    return functools.partial(tuple.__new__, kind)
+
+
+@functools.cache
+def _dataclass_maker(kind: Any) -> tuple[list[str], _Rebuild]:
+    names = [each.name for each in dataclasses.fields(kind)]
+
+    def make(parts: list[Any]) -> Any:
+        copy = object.__new__(kind)
+        vars(copy).update(zip(names, parts, strict=True))
         return copy
 
-    return [getattr(value, name) for name in names], rebuild
+    return names, make
+
+
+@functools.cache
+def _kept_fields(kind: Any) -> frozenset[int]:
+    """Return the positions of a dataclass's fields that are not filled."""
+    fields = dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ()
+    return frozenset([at for at, each in enumerate(fields) if each.metadata == KEPT])
 
 
 def _scalar(parts: list[Any]) -> Size | Constant:
