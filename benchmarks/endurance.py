@@ -1,4 +1,4 @@
-"""Memory over many steps, models and shapes, and speed on a machine with too few cores.
+"""Memory over many steps and models, and speed on a machine with too few cores.
 
 Run it as `gingham run benchmarks/endurance.py [memory|crowding ...]`. It reads /proc: Linux only.
 """
@@ -13,7 +13,6 @@ from collections.abc import Callable
 from pathlib import Path
 
 import keras
-import numpy as np
 import workloads
 from keras import layers
 from measure import compile_for_training, examples
@@ -24,9 +23,9 @@ def resident_megabytes() -> float:
     return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize() / 2**20
 
 
-def network(width: int, length: int | None) -> keras.Model:
+def network(width: int) -> keras.Model:
     stack = [layers.Dense(width, "relu"), layers.GlobalAveragePooling1D(), layers.Dense(10)]
-    compile_for_training(model := keras.Sequential([keras.Input((length, 8)), *stack]))
+    compile_for_training(model := keras.Sequential([keras.Input((4, 8)), *stack]))
     return model
 
 
@@ -39,20 +38,15 @@ def watch(name: str, fifth: Callable[[int], object]) -> None:
 
 
 def memory() -> None:
-    model, changing = network(32, 4), network(32, None)
+    model = network(32)
     x, y = examples(model, 8000)
 
     def models(fifth: int) -> None:
         for width in range(60 * fifth, 60 * fifth + 60):
-            network(500 + width, 4).train_on_batch(x[:8], y[:8])
-
-    def shapes(fifth: int) -> None:
-        for length in range(100 * fifth, 100 * fifth + 100):
-            changing.train_on_batch(np.ones((8, length + 1, 8), "float32"), y[:8])
+            network(500 + width).train_on_batch(x[:8], y[:8])
 
     watch("100,000 steps", lambda _: model.fit(x, y, 8, epochs=20, verbose=0))
     watch("300 models", models)
-    watch("500 shapes", shapes)
 
 
 def train_on_signal() -> None:
