@@ -57,6 +57,7 @@ def caught(x):
 
 EXACT = {
     "long_cut": lambda x: x[:, :16000],
+    "one_over_a_size": lambda x: x + (1 // x.shape[1]) * x.shape[1] + ops.roll(x, -1, 1),
     "rounded": lambda x: x[:, : round(x.shape[1] / 4) + 1],
     "builtins": lambda x: x[:, : min(int(x.shape[1] * 0.7), 5000)] * len(x) / float(x.shape[1]),
     "math": lambda x: x / math.sqrt(x.shape[1]) + np.log(x.shape[1]) + np.prod(x.shape),

@@ -11,7 +11,11 @@ from gingham.core.devices.choice import using
 from onnx_models.making import assert_agrees, normal, parsed
 from shapes import random_models
 
-SEEDS = [*range(6), *[pytest.param(n, marks=pytest.mark.full) for n in (*range(6, 60), 109, 320)]]
+ONCE_WRONG = 109, 320, 1035, 2367
+SEEDS = [
+    *range(6),
+    *[pytest.param(n, marks=pytest.mark.full) for n in (*range(6, 60), *ONCE_WRONG)],
+]
 
 
 @pytest.fixture(autouse=True)

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 import onnx
@@ -42,6 +42,10 @@ class Fixed:
 Symbol = str | Fixed
 
 
+def _is_integer_one(x: Symbol) -> TypeGuard[Fixed]:
+    return isinstance(x, Fixed) and x.array.dtype.kind == "i" and x.array.ravel().tolist() == [1]
+
+
 def integers(values: Sequence[int] | int) -> Fixed:
     return Fixed(np.array(values, "int64"))
 
@@ -75,6 +79,10 @@ class Builder:
         return self._names[key]
 
     def add(self, type_: str, *inputs: Symbol, **attributes: Any) -> str:
+        if type_ == "Div" and _is_integer_one(inputs[0]):
+            # ONNX Runtime's optimiser turns `1 / x * y` into `y / x`, even for integers.
+            minus_one = Fixed(np.negative(inputs[0].array))
+            return self.add("Neg", self.add("Div", minus_one, inputs[1]))
         return self.add_several(type_, inputs, 1, **attributes)[0]
 
     def add_several(

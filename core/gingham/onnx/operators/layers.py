@@ -212,5 +212,5 @@ def attention(
     extra = {"mask" if is_masked else "bias": mask}
     offset = past if is_causal else None
     y = attended(query, key, value, **extra, offset=offset, scale=scale, soft_cap=softcap)
-    y = y.reshape(*y.shape[:2], -1) if rank == 3 else arrays.swapaxes(y, 1, 2)
+    y = y.reshape(*y.shape[:2], y.shape[2] * y.shape[3]) if rank == 3 else arrays.swapaxes(y, 1, 2)
     return y, arrays.swapaxes(key, 1, 2), arrays.swapaxes(value, 1, 2)
