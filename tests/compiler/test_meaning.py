@@ -79,6 +79,13 @@ def channels_first(inputs):
     return [ops.Reduce("sum", (2,))(y), convolved(inputs, views.move_axis(y, 1, 3), 1)]
 
 
+def two_orders(inputs):
+    """Neither result's order can give way to the other's."""
+    a, b = (convolved(inputs, inputs.normal((2, 4, 4, 4)), 1) for _ in range(2))
+    swapped, moved = views.transpose(b, (0, 2, 1, 3)), views.move_axis(a, 3, 1)
+    return [a + swapped, moved * swapped, views.concatenate([a, swapped], 3)]
+
+
 def embedding(inputs):
     return inputs.with_gradients(
         ops.Gather()(inputs.normal((90, 16)), inputs.of([3, 8, 3], "int32"))
@@ -106,6 +113,7 @@ PASSES = {
     "cropping": (last_token, lowering, "crop"),
     "cropping of convolutions": (strided_pixels, lowering, "crop"),
     "layout": (channels_first, lowering, "sink_transposes"),
+    "layout of a sum": (two_orders, None, None),
     "products": (dense_then_mean, lowering, "lower_dot"),
     "stacks": (swapped_halves, lowering, "joined_view"),
     "loops": (recurrence, lowering, "batch_products"),

@@ -11,6 +11,7 @@ from dataclasses import replace
 from typing import Any
 
 from gingham.core import ops
+from gingham.core.extents import same
 from gingham.core.ops import Fusion, Graph, Node, views
 from gingham.core.ops.rewrite import rewrite
 from gingham.library.resizing import Resize
@@ -30,12 +31,21 @@ def sink_transposes(graph: Graph, leader: type[ops.Op] = ops.Conv) -> Graph:
     def is_transposed(node: Node) -> bool:
         return isinstance(node.op, ops.Transpose) and node.inputs[0] in ordered
 
+    def is_disputed(node: Node) -> bool:
+        """Whether operands were made in different orders, so that each would undo the other."""
+        is_joined = isinstance(node.op, ops.Concatenate)
+        whole = [x for x in node.inputs if is_joined or same(x.shape, node.shape)]
+        orders = {x.op.axes for x in whole if is_transposed(x)}
+        return len(orders) + any(x in ordered for x in whole) > 1
+
     def rule(node: Node) -> Node | None:
         if isinstance(node.op, ops.Transpose):
             return _merged(node)
         for source in filter(is_transposed, node.inputs):
             if isinstance(node.op, ops.Reduce) and not node.op.first_wins:
                 return _reduced_in_place(node.op, source)
+            if is_disputed(node):
+                break
             if (moved := _before_transpose(node, source)) is not None:
                 return views.transpose(moved, source.op.axes)
         note(node)
