@@ -416,6 +416,10 @@ ADAPT_NUMBERS = Patch(
     _in_layers("normalization", "Normalization", "adapt")
     + _in_layers("discretization", "Discretization", "adapt"),
 )
+SUMMARIZE_BINS = Patch(
+    "It copies a float32 array twice before the copy that it sorts.",
+    _in_layers("discretization", "Discretization", "update_state"),
+)
 FEATURE_SPACE = Patch(
     "They turn every column into a TensorFlow tensor.",
     _in_layers("feature_space", "FeatureSpace", "adapt __call__"),

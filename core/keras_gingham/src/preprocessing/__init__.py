@@ -27,5 +27,6 @@ def install() -> None:
     patches.TEXT_METHODS.wrap_each(words)
     patches.HASHING_METHODS.wrap_each(hashing)
     patches.ADAPT_NUMBERS.wrap_each(statistics)
+    patches.SUMMARIZE_BINS.wrap(statistics.update_summary)
     patches.FEATURE_SPACE.wrap_each(features)
     patches.LOADERS.wrap_each(loaders)

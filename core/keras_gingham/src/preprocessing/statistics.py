@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
+from keras.src.layers.preprocessing import discretization
 from keras.src.trainers import data_adapters
 
 from gingham.core import feeds
@@ -96,6 +97,14 @@ def discretization_adapt(original: Any, layer: Any, data: Any, steps: int | None
     if layer.num_bins is None:
         original(layer, data, steps)  # It refuses.
     summarize(layer, (array for array, _ in _numbers(layer, data, steps)))
+
+
+def update_summary(original: Any, layer: Any, data: Any) -> None:
+    if type(data) is not np.ndarray or data.dtype != np.float32:
+        original(layer, data)
+        return
+    summary = discretization.summarize(data, layer.epsilon)
+    layer.summary = discretization.merge_summaries(summary, layer.summary, layer.epsilon)
 
 
 def summarize(layer: Any, batches: Iterable[np.ndarray]) -> None:
