@@ -1,5 +1,7 @@
 """Each pass keeps a program's meaning, on data with zeros, outliers, NaN and infinities."""
 
+from random import Random
+
 import keras
 import numpy as np
 import pytest
@@ -8,12 +10,14 @@ import gingham
 from gingham.compiler.passes import lowering, products
 from gingham.core import ops
 from gingham.core.devices import find_device
+from gingham.core.dtypes import HALVES
 from gingham.core.ops import views
 from gingham.core.ops.composites.filled import FilledAttention
 from gingham.core.ops.elementwise import cast, select
 from gingham.library.recognisers.recognition import recognized
 from gingham.testing import Inputs, Trial
 from gingham.testing.cases import control
+from gingham.testing.cases.composites import attention_operands
 from gingham.testing.fuzz import check_seed
 from gingham.testing.generator import with_hostile_data
 
@@ -169,6 +173,30 @@ def test_a_recognised_quantized_product_keeps_the_meaning(device):
 def test_random_graphs_on_hostile_data(seeds):
     for seed in seeds:
         check_seed(find_device("llvm_cpu"), seed, hostile=True)
+
+
+def random_attention(seed):
+    """Its scores may lie hundreds apart, and span several blocks of keys."""
+    choice, inputs = Random(seed).choice, Inputs(seed)
+    causal, biased, masked, has_offset = (choice([False, False, True]) for _ in range(4))
+    settings = choice([0.25, 3.0, 12.0]), causal, biased, masked, causal and has_offset
+    settings += choice([0, 0, 0.25, 0.9]), choice([0, 0, 0, 2.0])
+    op = ops.Attention(*settings)
+    if fill := choice([None, None, None, -2.0, -1e9, -np.inf]):
+        op = FilledAttention(*settings, fill=fill, zeroes_hidden=choice([False, True]))
+    queries, keys = choice([1, 2, 9, 70]), choice([1, 3, 40, 300, 1100])
+    sizes = 2, queries, keys, choice([2, 4]), choice([1, 2]), choice([5, 16]), choice([3, 16])
+    given = attention_operands(op, sizes, choice(["float32", *HALVES]), inputs)
+    output = op(*given.present()).results()[0]
+    return inputs.trial(inputs.with_gradients(output) if keys < 1000 else [output])
+
+
+@pytest.mark.parametrize("seeds", [range(2), pytest.param(range(2, 20), marks=pytest.mark.full)])
+@pytest.mark.parametrize("device", DEVICES)
+def test_attention_on_hostile_data(device, seeds):
+    for seed in seeds:
+        for data in range(3):
+            with_hostile_data(random_attention(seed), 3 * seed + data).check(find_device(device))
 
 
 def test_adding_zero_clears_the_sign_of_a_zero():

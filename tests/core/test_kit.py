@@ -182,6 +182,22 @@ def test_an_op_is_uncovered_until_it_supplies_a_case(monkeypatch):
         case.check(faulty(Halve, lambda op, x: x / 2.001))
 
 
+@pytest.mark.parametrize(
+    ("score", "value", "right", "wrong"),
+    [
+        (-110, 1e30, [0, np.exp(-110.0) * 1e30], [1e-17, np.nan]),  # The weight underflows.
+        (-95, np.inf, [np.inf, np.nan], []),  # It is subnormal, and may be flushed.
+        (-80, np.inf, [np.inf], [np.nan, 0]),
+        (-np.inf, np.inf, [np.nan], [np.inf, 0]),
+    ],
+)
+def test_a_vanishing_weight_may_count_as_zero_or_as_itself(score, value, right, wrong):
+    scores, values = (parameter(ops.Spec((1,), "float32")) for _ in range(2))
+    graph = ops.Graph([scores, values], [ops.Dot("k", "k", "")(ops.Exp()(scores), values)])
+    (bound,) = evaluate(graph, [Bounded.exact(np.float32([x])) for x in (score, value)])
+    assert not bound.excludes(np.float32(right)).any() and bound.excludes(np.float32(wrong)).all()
+
+
 def run_fuzzer(*arguments):
     app = typer.Typer()
     app.command()(fuzz.main)

@@ -1,6 +1,7 @@
 """Functions on nodes, for writing decompositions and lowerings, and what ops mean."""
 
 from gingham.core.ops.composites.attention import Operands
+from gingham.core.ops.composites.attention_parts import AttentionPart, joined_attention
 from gingham.core.ops.composites.fourier import prime_factors, roots_of_unity
 from gingham.core.ops.elementwise import cast, select
 from gingham.core.ops.graph import run_reference
@@ -23,6 +24,7 @@ from gingham.core.ops.views import (
 )
 
 __all__ = [
+    "AttentionPart",
     "Operands",
     "SafeArithmetic",
     "accumulator",
@@ -34,6 +36,7 @@ __all__ = [
     "constant",
     "full",
     "identity",
+    "joined_attention",
     "move_axis",
     "narrow",
     "parameter",

@@ -212,8 +212,23 @@ def _radius(node: Node, value: np.ndarray, operands: list[Bounded]) -> Any:
             widest = apply(op, [a + b for a, b in zip(sizes, radii, strict=True)])
         is_whole = is_exact and all(np.array_equal(each, np.rint(each)) for each in sizes)
         storing = _flushing(value, node.dtype) + _storing(value, node.dtype)
-        return widest - size + _regrouping(node, widest, is_whole) + storing
+        radius = widest - size + _regrouping(node, widest, is_whole) + storing
+        if not is_exact and isinstance(op, ops.Dot | ops.Conv | ops.KernelGradient):
+            return np.where(_infinity_meets_doubt(op, *operands), UNKNOWN, radius)
+        return radius
     return _opaque(value, operands)
+
+
+def _infinity_meets_doubt(op: ops.Op, left: Bounded, right: Bounded) -> np.ndarray:
+    """Return where a product has an infinity times what may be 0, and so may be NaN or not."""
+    infinite = [np.isinf(each.value).astype("float64") for each in (left, right)]
+    doubtful = [
+        ((radius > 0) & (_magnitude(value) <= radius) & np.isfinite(value)).astype("float64")
+        for value, radius in (left, right)
+    ]
+    if not any(each.any() for each in infinite):
+        return np.array(False)
+    return op.reference(infinite[0], doubtful[1]) + op.reference(doubtful[0], infinite[1]) > 0
 
 
 def _regrouping(node: Node, size: np.ndarray, is_whole: bool) -> Any:
@@ -260,6 +275,11 @@ def _elementwise(node: Node, value: np.ndarray, operands: list[Bounded]) -> np.n
             radius = np.maximum(radius, _distance(run_reference(node, corner), value))
     if not dtypes.is_float(node.dtype):
         return np.where(radius > 0, UNKNOWN, 0)
+    if node.op.name in ("exp", "multiply", "divide") and not value.all():
+        # Where the reference underflows to 0, a regrouped formula may keep the true result.
+        wide = [Bounded(x.astype("float64"), spread) for x, spread in operands]
+        for corner in itertools.product(*map(_ends, wide)):
+            radius = np.maximum(radius, np.where(value == 0, np.abs(node.op.reference(*corner)), 0))
     if ulps := _ULPS.get(node.op.name, _OTHER_ULPS):
         rounding = ulps * _epsilon(accumulator(node.dtype)) * (_magnitude(value) + radius)
         return radius + rounding + _flushing(value, node.dtype) + _storing(value, node.dtype)

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import functools
 import math
-import operator
 from collections.abc import Callable
 
 from gingham.compiler.kernels import CompositeKernel
 from gingham.compiler.lowered import composite_kernel
 from gingham.core.extents import example_of
 from gingham.core.ops import Node, views
-from gingham.core.ops.elementwise import Exp, Maximum, cast, select
+from gingham.core.ops.composites.attention_parts import AttentionPart, joined_attention
+from gingham.core.ops.elementwise import cast
 from gingham.gpu.sizes import power_below
 from gingham.gpu.templates.attention.decoding import AttentionParts
 from gingham.gpu.templates.composites import is_decoding
@@ -33,21 +32,11 @@ def lower_attention(
     parts = power_below(min(traits.units // rows, worthwhile, _MOST_PARTS))
     if parts == 1 or keys < _FEWEST_KEYS:
         return None
-    sums, tops, totals = (
-        [views.reshape(views.narrow(x, 0, part, 1), x.shape[1:]) for part in range(parts)]
-        for x in AttentionParts(**vars(node.op), parts=parts)(*node.inputs).results()
+    stacks = AttentionParts(**vars(node.op), parts=parts)(*node.inputs).results()
+    output, *statistics = joined_attention(
+        [
+            AttentionPart(*[views.reshape(views.narrow(x, 0, n, 1), x.shape[1:]) for x in stacks])
+            for n in range(parts)
+        ]
     )
-    top = functools.reduce(Maximum(), tops)
-    sees_none = top.equals(-math.inf)
-    peak = select(sees_none, 0, top)
-    factors = [Exp()(each - peak) for each in tops]
-    inverse_sum = select(sees_none, 0, 1 / _weighted(factors, totals))
-    statistics = [
-        views.transpose(views.reshape(x, query.shape[:3]), (0, 2, 1))
-        for x in (peak, inverse_sum * node.op.HEADROOM)
-    ]
-    return [cast(_weighted(factors, sums) * inverse_sum, query.dtype), *statistics]
-
-
-def _weighted(factors: list[Node], terms: list[Node]) -> Node:
-    return functools.reduce(operator.add, map(operator.mul, factors, terms))
+    return [cast(output, query.dtype), *statistics]

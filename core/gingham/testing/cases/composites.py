@@ -11,6 +11,7 @@ import numpy as np
 from gingham.core import dtypes, ops
 from gingham.core.dtypes import DType
 from gingham.core.ops import Attention, Node, Shape, views
+from gingham.core.ops.autodiff import backpropagate
 from gingham.core.ops.composites.attention import Operands
 from gingham.core.ops.composites.filled import FilledAttention
 from gingham.core.ops.composites.fourier import roots_of_unity
@@ -107,6 +108,32 @@ def _no_data_attention(inputs: Inputs) -> list[Node]:
     return [_PLAIN(inputs.normal((1, n, 1, 16)), key, value).results()[0] for n in (1, 40)]
 
 
+def _faint_attention(inputs: Inputs) -> list[Node]:
+    """A weight just above the smallest float meets a huge value, and a weight of 1 a tiny one."""
+    bias, values = np.full((1, 1, 1, 80), -200.0), np.zeros((1, 80, 1, 16))
+    bias[..., [3, 70]], values[0, 3, 0, 0], values[0, 70, 0, 1] = (-87, 0), 3e38, 1e-35
+    key, others = inputs.of(np.zeros(values.shape)), [inputs.of(values), inputs.of(bias)]
+    op = replace(_PLAIN, biased=True)
+    return [op(inputs.normal((1, n, 1, 16)), key, *others).results()[0] for n in (1, 40)]
+
+
+def _dropped_nans(keys: int, dropout: float, inputs: Inputs) -> list[Node]:
+    """A query of NaN gives 0 if all its weights are dropped, and else NaN, even for hidden ones."""
+    op = replace(_CAUSAL, dropout=dropout)
+    given = attention_operands(op, (1, 70, keys, 2, 2, 8, 8), "float32", inputs)
+    inputs.arrays[given.query][:, :, 1] = np.nan
+    return [op(*given.present()).results()[0]]
+
+
+def _infinite_upstream(inputs: Inputs) -> list[Node]:
+    """The last query's infinity must not become NaN in a block's padding."""
+    given = attention_operands(_PLAIN, (1, 9, 7, 1, 1, 16, 16), "float32", inputs).present()
+    upstream = inputs.random.normal(size=given[0].shape)
+    upstream[0, -1, 0, 2] = np.inf
+    found = backpropagate([_PLAIN(*given).results()[0]], [inputs.of(upstream)], given)
+    return list(filter(None, found))
+
+
 def _attention_in_a_loop(inputs: Inputs) -> list[Node]:
     def step(x: Node, memory: Node) -> list[Node]:
         return [_CAUSAL(x, memory, memory).results()[0]]
@@ -201,6 +228,10 @@ def cases() -> Iterator[Case]:
     yield Case("composite/attention/strided", _strided_attention)
     yield Case("composite/attention/extreme", _extreme_attention)
     yield Case("composite/attention/no_data", _no_data_attention)
+    yield Case("composite/attention/faint", _faint_attention)
+    yield Case("composite/attention/dropped_nans/few_keys", partial(_dropped_nans, 3, 0.7))
+    yield Case("composite/attention/dropped_nans/many_keys", partial(_dropped_nans, 300, 0.997))
+    yield Case("composite/attention/infinite_upstream", _infinite_upstream)
     yield Case("composite/attention/in_a_loop", _attention_in_a_loop)
     for dtype in dtypes.FLOATS:
         yield Case(f"composite/activations/{dtype}", partial(_activations, dtype), dtype)

@@ -114,7 +114,7 @@ class _Backward(BlockTask):
         (product, to_weight), (peak, inverse_sum, delta) = products, statistics
         weight = used = maths.decaying_exp(self.score_at(product, span, key) - peak) * inverse_sum
         if self.op.dropout:
-            is_kept = self.is_kept(span, key)
+            is_kept = self.is_kept(span.counters, key)
             used, to_weight = (
                 self.function.select(is_kept, x * self.kept_scale, 0) for x in (weight, to_weight)
             )

@@ -80,7 +80,7 @@ class BlockTask(AttentionTask):
             self._weight_rows = self.row_space(tiles, sides, self.unit.words(sides))
         self._lines, self._depths = self.table(longest), self.table(longest)
         self.times, self.row_heads, self._limits = (self.table(given.block_rows) for _ in range(3))
-        self._keys_seen, self._counters = (self.floats(given.block_rows) for _ in range(2))
+        self._keys_seen, self.counters = (self.floats(given.block_rows) for _ in range(2))
         self.queries = self.transposed_space(given.depth)
         self.key_rows = self.rows_of_keys(given.depth)
         self._bias = self.take(self.key_stride)
@@ -113,7 +113,7 @@ class BlockTask(AttentionTask):
                 self._keys_seen.at(row, "int32").store(self.keys_seen(time.get()).resized("int32"))
             if self.op.dropout:
                 counter = self.statistic_index(row) * given.keys
-                self._counters.at(row, "uint32").store(counter.resized("uint32"))
+                self.counters.at(row, "uint32").store(counter.resized("uint32"))
             wraps = (member.get() + 1).equals(given.group)
             member.set(function.select(wraps, 0, member.get() + 1))
             time.set(time.get() + wraps.resized(INDEX))
@@ -266,7 +266,7 @@ class BlockTask(AttentionTask):
                 lane,
                 row,
                 vector_at(self._keys_seen, row, self.span, "int32") - first_key,
-                vector_at(self._counters, row, self.span, "uint32") + first_key.bits_as("uint32"),
+                vector_at(self.counters, row, self.span, "uint32") + first_key.bits_as("uint32"),
                 self.panel_of(self._mask, panel),
             )
 
@@ -291,11 +291,12 @@ class BlockTask(AttentionTask):
         bias = self.place(self._bias, span, key).load(FLOAT, self.span) if self.op.biased else None
         return self.score(product, bias, functools.reduce(operator.and_, tests) if tests else None)
 
-    def is_kept(self, span: Span, key: Value) -> Value:
+    def is_kept(self, counters: Value, key: Value) -> Value:
         """Whether dropout keeps each weight."""
         low, high = (self.arrays.seed.at(word).load("uint32") for word in range(2))
-        counters = span.counters + key.resized("uint32")
-        bits = threefry(low, high, counters, self.function.constant(0, "uint32"))
+        bits = threefry(
+            low, high, counters + key.resized("uint32"), self.function.constant(0, "uint32")
+        )
         return bits >= self.given.threshold.resized("uint32")
 
     def write_rows(

@@ -12,7 +12,14 @@ from gingham.plugin import DType, dtypes, ops
 from gingham.plugin.compiler import carried_as
 from gingham_llvm_cpu import maths
 from gingham_llvm_cpu.attention.lowering import FLOAT
-from gingham_llvm_cpu.attention.scores import Array, AttentionTask, finite_peak, highest, vector_at
+from gingham_llvm_cpu.attention.scores import (
+    Array,
+    AttentionTask,
+    finite_peak,
+    highest,
+    shares,
+    vector_at,
+)
 from gingham_llvm_cpu.body import first_lanes, lanes_of, load
 from gingham_llvm_cpu.functions import unpack
 from gingham_llvm_cpu.ir import INDEX, Module, Value
@@ -43,8 +50,8 @@ class _Decoding(AttentionTask):
         self.instructions, self.dtype, self.lanes = instructions, dtype, lanes_of(instructions)
         function, given = self.function, self.given
         self.batch, self.key_head, self.part = self.locate(given.parts)
-        self.peaks, self.totals = self.floats(self.rows), self.floats(self.rows * self.lanes)
-        self.sums = self.floats(self.rows * given.value_depth)
+        self.peaks, self.totals = self.floats(self.rows), self.floats(self.rows)
+        self.means = self.floats(self.rows * given.value_depth)
         self.weights = self.floats(function.constant(self.lanes))
         deepest = function.greatest(given.depth, given.value_depth)
         self.zeros = self.floats(deepest)
@@ -58,8 +65,8 @@ class _Decoding(AttentionTask):
     def write(self) -> None:
         function, given, lanes = self.function, self.given, self.lanes
         self.fill(self.peaks, self.rows, -math.inf, lanes)
-        self.fill(self.totals, self.rows * lanes, 0, lanes)
-        self.fill(self.sums, self.rows * given.value_depth, 0, lanes)
+        self.fill(self.totals, self.rows, 0, lanes)
+        self.fill(self.means, self.rows * given.value_depth, 0, lanes)
         end, size = self.keys_seen(given.queries - 1), given.block_keys
         with (
             function.loop(self.part * size, end, given.parts * size) as block,
@@ -134,32 +141,32 @@ class _Decoding(AttentionTask):
         scores = self.score(self._products(row), bias, is_seen)
         before = vector_at(self.peaks, row, 1)
         peak = highest(before, scores.folded(highest))
-        factor, weights = (maths.decaying_exp(x - finite_peak(peak)) for x in (before, scores))
-        weights, totals = weights * self.op.HEADROOM, self.totals.at(row * lanes, FLOAT)
-        totals.store(function.fma(totals.load(FLOAT, lanes), factor, weights))
+        fading, weights = (maths.decaying_exp(x - finite_peak(peak)) for x in (before, scores))
+        earlier = vector_at(self.totals, row, 1) * fading
+        grown = earlier + weights.folded(Value.__add__)
+        factor, inverse = shares(earlier, grown)
         self.peaks.at(row, FLOAT).store(peak)
-        self.weights.store(weights)
+        self.totals.at(row, FLOAT).store(grown)
+        self.weights.store(weights * inverse)
         each = [self.weights.at(key, FLOAT).load(FLOAT).spread(lanes) for key in range(lanes)]
-        sums = self.sums.at(row * self.given.value_depth, FLOAT)
+        means = self.means.at(row * self.given.value_depth, FLOAT)
         with function.loop(0, self.given.value_depth, lanes) as column:
             (weight, value), *others = zip(each, self._stored(self.values, column), strict=True)
             total = weight * value
             for weight, value in others:
                 total = function.fma(weight, value, total)
-            sums.at(column, FLOAT).store(
-                function.fma(vector_at(sums, column, lanes), factor, total)
+            means.at(column, FLOAT).store(
+                function.fma(vector_at(means, column, lanes), factor, total)
             )
 
     def _finish(self) -> None:
         function, given, lanes = self.function, self.given, self.lanes
-        sums, peaks, totals = self.results
+        means, peaks, totals = self.results
         with function.loop(0, self.rows) as row:
             sample = self.part * given.batches + self.batch
             index = (sample * given.queries + self.times[row]) * self.heads + self.row_heads[row]
             peaks.at(index, FLOAT).store(vector_at(self.peaks, row, 1))
-            totals.at(index, FLOAT).store(
-                vector_at(self.totals, row * lanes, lanes).folded(Value.__add__)
-            )
+            totals.at(index, FLOAT).store(vector_at(self.totals, row, 1))
             with function.loop(0, given.value_depth, lanes) as column:
-                found = vector_at(self.sums, row * given.value_depth + column, lanes)
-                sums.at(index * given.value_depth + column, FLOAT).store(found)
+                found = vector_at(self.means, row * given.value_depth + column, lanes)
+                means.at(index * given.value_depth + column, FLOAT).store(found)

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 
 from gingham.plugin import Node, Spec, nodes, ops
 from gingham.plugin.compiler import Dense, source_and_layout
 from gingham.plugin.extents import example_of, is_open
-from gingham.plugin.nodes import Operands, cast, select
+from gingham.plugin.nodes import Operands, cast
 from gingham_llvm_cpu.costs import Costs
 from gingham_llvm_cpu.ir import ceil_divide
 from gingham_llvm_cpu.units import unit_for
@@ -54,7 +53,7 @@ class FlashGradient(Flash):
 class FlashDecoding(Flash):
     """A few queries over keys and values as they are stored. Each part takes some of the keys.
 
-    The results are each part's weighted values, highest score and sum of weights, not yet divided.
+    The results are the fields of an `AttentionPart`, stacked.
     """
 
     def infer(self, query: Node, key: Node, value: Node, *others: Node) -> list[Spec]:
@@ -118,16 +117,8 @@ def _decoded(op: ops.Attention, given: Operands, costs: Costs) -> list[Node]:
     parts = min(tasks_wanted(given, costs), ceil_divide(most, DECODED_KEYS))
     query = cast(given.query, FLOAT)
     given = given._replace(query=query if _is_contiguous(query) else Dense()(query))
-    sums, peaks, totals = FlashDecoding(op, parts)(*given.present()).results()
-
-    highest = ops.Reduce("max", (0,))(peaks)
-    sees_none = highest.equals(-math.inf)
-    peak = select(sees_none, 0, highest)
-    factors = ops.Exp()(peaks - peak)
-    inverse_sum = select(sees_none, 0, 1 / ops.Reduce("sum", (0,))(totals * factors))
-    statistics = [nodes.reshape(x, x.shape[:3]) for x in (peak, inverse_sum * op.HEADROOM)]
-    output = ops.Reduce("sum", (0,))(sums * factors) * inverse_sum
-    return [output, *[nodes.transpose(x, (0, 2, 1)) for x in statistics]]
+    stacks = FlashDecoding(op, parts)(*given.present()).results()
+    return nodes.joined_attention([nodes.AttentionPart(*stacks)])
 
 
 def _gradients(op: ops.Attention, given: Operands, costs: Costs) -> list[Node]:

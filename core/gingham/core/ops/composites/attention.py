@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 from gingham.core.dtypes import FLOATS
 from gingham.core.ops import views
@@ -72,6 +72,9 @@ class Attention(Composite):
 
     Dropout keeps the weight whose flat position in (batch, heads, queries, keys), modulo 2**32, is
     n if `RandomBits(seed[0], seed[1], n, 0) >= threshold`, and divides it by `1 - dropout`.
+
+    A kernel that streams the keys holds the weighted mean of the values so far. Their sum, to be
+    divided last, would overflow on huge values, and if scaled down would lose the smallest weights.
     """
 
     scale: float
@@ -81,9 +84,6 @@ class Attention(Composite):
     has_offset: bool = False
     dropout: float = 0.0
     soft_cap: float = 0.0
-
-    HEADROOM: ClassVar[float] = 2.0**-16
-    """The largest weight in a kernel that divides by their sum last, so that no sum overflows."""
 
     @property
     def threshold(self) -> int:

@@ -66,7 +66,9 @@ def _each(function: Callable[..., Value], *grids: Grid) -> Grid:
 def _to_products(scores: Scores, weights: Grid, to_weights: Grid, deltas: Grid) -> Grid:
     """Return the gradients of a block's scaled products."""
     to_scores = _each(operator.mul, weights, _each(operator.sub, to_weights, deltas))
-    return _each(operator.mul, to_scores, scores.slopes) if any(scores.slopes) else to_scores
+    if any(scores.slopes):
+        to_scores = _each(operator.mul, to_scores, scores.slopes)
+    return scores.within_end(to_scores)
 
 
 def _scaled(blocks: Blocks, sums: Sums) -> Grid:
@@ -130,7 +132,7 @@ class _KeyRows:
         weights = _each(partial(_weight, blocks), products, [peaks] * rows, [shares] * rows)
         dropout = scores.dropout()
         if self.to_values:
-            dropped = dropout(weights)
+            dropped = scores.within_end(dropout(weights))
             blocks.add_weighted(self.to_values, blocking.value_depth, tile, dropped, upstream)
         if not self.to_keys:
             return []

@@ -179,6 +179,7 @@ class Blocks:
         if sharers <= self._traits.subgroup_size:
             return [code.across_lanes(value, sharers, combine) for value in own]
         starts = [row * sharers for row in self._own_rows]
+        code.barrier()  # The last exchange may still be being read.
         for start, value in zip(starts, own, strict=True):
             code.store(self._exchange, start + code.thread % sharers, value)
         code.barrier()

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from gingham.compiler.kernels import CompositeKernel, View
@@ -20,6 +20,7 @@ from gingham.core.ops import Node, Spec
 from gingham.gpu.sizes import highest, power_above
 from gingham.gpu.templates.attention.blocks import attention_of, reach_of
 from gingham.gpu.templates.attention.masks import MaskRows, visible_keys
+from gingham.gpu.templates.attention.means import base_of, higher, inverse_of, share_of
 from gingham.gpu.templates.lanes import flips_between, store_sums
 from gingham.gpu.templates.numbers import Numbers
 from gingham.gpu.templates.weights import fetch, floats
@@ -33,16 +34,12 @@ _VECTOR = 8  # Sixteen bytes of half floats.
 _FEWEST_IN_FLIGHT, _IN_FLIGHT = 2, 8  # Keys, and values, that a thread asks for at once.
 _TURNS = 8  # Over a full cache, if that takes no more at once.
 
-_Combine = Callable[[Value, Value], Value]
-_greater: _Combine = functools.partial(call, "max_or_nan")
-
 
 @dataclass(frozen=True)
 class AttentionParts(ops.Attention):
     """Attention over each of `parts` sets of the keys, which take turns in short runs.
 
-    The results have the part as a first axis, and are float32: the sums of weighted values, the
-    highest scores, and the sums of weights. A weight is `exp(score - highest) * HEADROOM`.
+    The results are the fields of an `AttentionPart`, stacked.
     """
 
     parts: int = 1
@@ -129,7 +126,7 @@ class _DecodingWriter:
             end = visible_keys(code, row, keys, self._threads, 0, self._traits)
             keys = code.position(minimum(keys, end), "keys")
         peak = code.variable("float32", -math.inf, "peak")
-        total, *sums = (code.variable("float32", 0, "sum") for _ in range(1 + _VECTOR))
+        total, *means = (code.variable("float32", 0, "sum") for _ in range(1 + _VECTOR))
         with code.loop(0, keys, step) as first:
             run = self._line * self._parts + self._part
             own = [code.position(first + run * self._run + n) for n in range(self._run)]
@@ -137,14 +134,14 @@ class _DecodingWriter:
             # The first key is read in place of a hidden one, so that no load waits for a branch.
             read = [code.position(select(*pair, 0)) for pair in zip(is_seen, own, strict=True)]
             parts = [code.variable("float32", 0, "score") for _ in own]
-            values = [[code.variable("float32", 0, "value") for _ in sums] for _ in own]
+            values = [[code.variable("float32", 0, "value") for _ in means] for _ in own]
             with code.when(sees_any := code.let(functools.reduce(operator.or_, is_seen))):
                 self._read(query, read, parts, values)
             products = self._added_across(parts)
             with code.when(sees_any):
                 scores = list(map(self._score, products, read, is_seen))
-                self._take(scores, is_seen, values, peak, total, sums)
-        self._finish(peak, total, sums)
+                self._take(scores, is_seen, values, peak, total, means)
+        self._finish(peak, total, means)
         return code.finish("decoding", self._rows * self._parts, self._threads)
 
     def _is_seen(self, key: Value, keys: Value) -> Value:
@@ -203,23 +200,26 @@ class _DecodingWriter:
         values: list[list[Variable]],
         peak: Variable,
         total: Variable,
-        sums: list[Variable],
+        means: list[Variable],
     ) -> None:
         """Take some keys into the running softmax. A hidden one's value counts as zero."""
         code = self._code
         top: Value = peak
         for score in scores:  # Each is named, since C spells an operand out four times.
-            top = code.let(_greater(top, score))
-        base = self._base(top)
-        fading = code.let(self._exp(peak - base))
-        for variable in (total, *sums):
-            code.assign(variable, variable * fading)
-        for score, seen, vector in zip(scores, is_seen, values, strict=True):
-            weight = code.let(self._exp(score - base) * self._op.HEADROOM)
-            code.assign(total, total + weight)
+            top = code.let(higher(top, score))
+        base = base_of(code, top)
+        earlier = code.let(total * self._exp(peak - base))
+        raised = [code.let(self._exp(score - base)) for score in scores]
+        code.assign(total, sum(raised, earlier))
+        inverse = inverse_of(code, total)
+        share = share_of(code, earlier, total, inverse)
+        for mean in means:
+            code.assign(mean, mean * share)
+        for each, seen, vector in zip(raised, is_seen, values, strict=True):
+            weight = code.let(each * inverse)
             with code.when(seen):
-                for variable, value in zip(sums, vector, strict=True):
-                    code.assign(variable, call("fma", weight, value, variable))
+                for mean, value in zip(means, vector, strict=True):
+                    code.assign(mean, call("fma", weight, value, mean))
         code.assign(peak, top)
 
     def _exp(self, x: Value) -> Value:
@@ -228,39 +228,45 @@ class _DecodingWriter:
             return call("fast_exp2", x * math.log2(math.e))
         return call("exp", x)
 
-    def _base(self, peak: Value) -> Value:
-        return self._code.let(select(peak.equals(-math.inf), 0.0, peak))
-
-    def _finish(self, own_peak: Value, own_total: Value, own_sums: Sequence[Value]) -> None:
-        """Bring the lines' sums to one scale and add them up, first within each subgroup."""
+    def _finish(self, own_peak: Value, own_total: Value, own_means: Sequence[Value]) -> None:
+        """Take the weighted mean of the lines' means, first within each subgroup."""
         code, width = self._code, self._across * _VECTOR
         met = min(max(self._traits.subgroup_size // self._across, 1), self._down)
         flips, band, top = flips_between(self._across, met), self._line // met, own_peak
         for flip in flips:
-            top = code.let(_greater(top, code.shuffled(top, flip)))
-        factor = code.let(self._exp(own_peak - self._base(top)))
-        total = code.let(own_total * factor)
+            top = code.let(higher(top, code.shuffled(top, flip)))
+        total = own = code.let(own_total * self._exp(own_peak - base_of(code, top)))
         for flip in flips:
             total = code.let(total + code.shuffled(total, flip))
-        sums = [code.let(each * factor) for each in own_sums]
-        store_sums(code, self._shared, band * width + self._vector * _VECTOR, sums, flips)
+        share = code.let(own * inverse_of(code, total))
+        terms = [code.let(each * share) for each in own_means]
+        store_sums(code, self._shared, band * width + self._vector * _VECTOR, terms, flips)
         with code.when((code.thread % (met * self._across)).equals(0)):
             code.store(self._peaks, band, top)
             code.store(self._totals, band, total)
         code.barrier()
 
         with code.loop(code.thread, self._depth, self._threads) as depth:
-            top = code.variable("float32", -math.inf, "top")
-            total, output = (code.variable("float32", 0, "total") for _ in range(2))
-            with code.loop(0, self._down // met, unroll=_VECTOR) as band:
-                code.assign(top, _greater(top, code.load(self._peaks, band)))
-            base = self._base(top)
-            with code.loop(0, self._down // met, unroll=_VECTOR) as band:
-                factor = code.let(self._exp(code.load(self._peaks, band) - base))
-                terms = code.load(self._totals, band), code.load(self._shared, band * width + depth)
-                for variable, term in zip((total, output), terms, strict=True):
-                    code.assign(variable, call("fma", factor, term, variable))
-            self._store(depth, output, top, total)
+            self._store(depth, *self._of_all_bands(self._down // met, depth))
+
+    def _of_all_bands(self, bands: int, depth: Value) -> tuple[Value, Value, Value]:
+        """Return the mean at one depth, the highest score and the sum of weights."""
+        code, top = self._code, self._code.variable("float32", -math.inf, "top")
+        total, output = (code.variable("float32", 0, "total") for _ in range(2))
+        with code.loop(0, bands, unroll=_VECTOR) as band:
+            code.assign(top, higher(top, code.load(self._peaks, band)))
+        base = base_of(code, top)
+
+        def total_of(band: Value) -> Value:
+            return code.load(self._totals, band) * self._exp(code.load(self._peaks, band) - base)
+
+        with code.loop(0, bands, unroll=_VECTOR) as band:
+            code.assign(total, total + total_of(band))
+        inverse = inverse_of(code, total)
+        with code.loop(0, bands, unroll=_VECTOR) as band:
+            mean = code.load(self._shared, band * (self._across * _VECTOR) + depth)
+            code.assign(output, call("fma", total_of(band) * inverse, mean, output))
+        return output, top, total
 
     def _store(self, depth: Value, output: Value, top: Value, total: Value) -> None:
         code, dtype = self._code, self._views.query.dtype
@@ -270,11 +276,7 @@ class _DecodingWriter:
             statistics = top, total
         else:
             row, place = self._row, (self._batch * heads + self._head) * queries + self._query
-            inverse_sum = code.let(select(top.equals(-math.inf), 0.0, 1 / total))
-            output, statistics = (
-                output * inverse_sum,
-                (self._base(top), inverse_sum * self._op.HEADROOM),
-            )
+            statistics = base_of(code, top), inverse_of(code, total)
             output = functions.pack(code, dtype, output) if dtype in HALVES else output
         code.store(self._results[0], row * self._depth + depth, output)
         with code.when(depth.equals(0)):

@@ -1,86 +1,98 @@
-"""Attention's output, by an online softmax: the sums so far shrink whenever a row's peak rises."""
+"""Attention's output, by an online softmax: the mean so far makes room for each block of keys."""
 
 from __future__ import annotations
 
-import functools
 import math
 import operator
 from collections.abc import Sequence
 
 from gingham.compiler.kernels import CompositeKernel
 from gingham.gpu.templates.attention.blocks import Blocks
-from gingham.gpu.templates.attention.scores import LOG2_E, Scores, unit_of
+from gingham.gpu.templates.attention.means import base_of, higher, inverse_of, share_of
+from gingham.gpu.templates.attention.scores import LOG2_E, Scores, keeping, unit_of
 from gingham.gpu.templates.attention.stream import Stream
 from gingham.gpu.traits import GpuTraits
 from gingham.kernel.statements import Array, Routine
 from gingham.kernel.values import Value, Variable, call, select
 
 _LARGEST_SHIFT = 2.0**8  # Beyond this, its rounding in an exponent might show in a half float.
-_higher = functools.partial(call, "max_or_nan")
+_FLOAT16_WHOLE = 2.0**15  # What a row's weights add up to, so that small ones keep their digits.
 
 
-def _finite(peak: Value) -> Value:
-    """A query that has seen nothing takes 0 for its peak, which keeps its weights at 0."""
-    return select(peak.equals(-math.inf), 0, peak)
-
-
-def _exp(blocks: Blocks, difference: Value, factor: float = 1) -> Value:
-    """Return `factor` times the exponential of a difference between scores."""
+def _exp(blocks: Blocks, difference: Value) -> Value:
+    """Return the exponential of a difference between scores."""
     if blocks.blocking.dtype == "float32":
-        return blocks.code.let(call("exp", difference) * factor)
-    power = call("fma", difference, unit_of(blocks) * LOG2_E, math.log2(factor))
-    return blocks.code.let(call("fast_exp2", power))
+        return blocks.code.let(call("exp", difference))
+    return blocks.code.let(call("fast_exp2", difference * (unit_of(blocks) * LOG2_E)))
 
 
-def _weights(blocks: Blocks, scores: Sequence[Variable], base: Value, factor: float) -> list[Value]:
-    """Return `factor` times the exponentials of some scores' distances from `base`."""
+def _raised(blocks: Blocks, scores: Sequence[Variable], base: Value) -> list[Value]:
+    """Return the exponentials of some scores' distances from `base`."""
     code, rate = blocks.code, unit_of(blocks) * LOG2_E
     if blocks.blocking.dtype == "float32":
-        return [_exp(blocks, score - base, factor) for score in scores]
+        return [_exp(blocks, score - base) for score in scores]
     shift = code.variable("float32", base * -rate, "shift")
     with code.when(call("abs", shift) > _LARGEST_SHIFT):
         for score in scores:
             code.assign(score, score - base)
         code.assign(shift, 0)
-    term = code.let(shift + math.log2(factor))
-    return [code.let(call("fast_exp2", call("fma", score, rate, term))) for score in scores]
+    return [code.let(call("fast_exp2", call("fma", score, rate, shift))) for score in scores]
 
 
 def write_attention(kernel: CompositeKernel, arrays: Sequence[Array], traits: GpuTraits) -> Routine:
     blocks = Blocks(kernel, arrays, traits)
-    code, head, blocking = blocks.code, blocks.head, blocks.blocking
+    code, op, blocking = blocks.code, blocks.op, blocks.blocking
     blocks.keep(blocks.matrix(blocks.given.query, blocks.queries))
     stream = Stream(blocks)
-    headroom = 1 if blocking.dtype == "float16" else blocks.op.HEADROOM  # float16 has room enough.
-    output = blocks.zeros(blocking.value_depth)
-    peaks = [code.variable("float32", -math.inf, "peak") for _ in output]
-    totals = [code.variable("float32", 0, "total") for _ in output]  # Of this thread's columns.
+    whole = _FLOAT16_WHOLE if blocking.dtype == "float16" else 1
+    means = blocks.zeros(blocking.value_depth)
+    peaks = [code.variable("float32", -math.inf, "peak") for _ in means]
+    totals = [code.variable("float32", 0, "total") for _ in means]
 
-    for turn in stream.turns(output):
+    for turn in stream.turns(means):
         blocks.wait(*turn.products)
-        scores, weights = Scores(blocks, turn), []
-        for row, highest in enumerate(blocks.along_rows(scores.sums, _higher)):
-            peak = code.let(_higher(highest, peaks[row]))
-            base = code.let(_finite(peak))
-            shrink = _exp(blocks, peaks[row] - base)
-            weights.append(_weights(blocks, scores.sums[row], base, headroom))
+        scores, raised, weights = Scores(blocks, turn), [], []
+        for row, highest in enumerate(blocks.along_rows(scores.sums, higher)):
+            peak = code.let(higher(highest, peaks[row]))
+            base = base_of(code, peak)
+            code.assign(totals[row], totals[row] * _exp(blocks, peaks[row] - base))
             code.assign(peaks[row], peak)
-            code.assign(totals[row], sum(weights[row], totals[row] * shrink))
-            for total in output[row]:
-                code.assign(total, total * shrink)
-        dropped = scores.dropout()(weights)
-        blocks.add_weighted(output, blocking.value_depth, turn.tile, dropped, turn.panels[1])
+            raised.append(_raised(blocks, scores.sums[row], base))
+        for row, added in enumerate(blocks.along_rows(raised, operator.add)):
+            total = code.let(totals[row] + added)
+            inverse = inverse_of(code, total)
+            share = share_of(code, totals[row], total, inverse)
+            if op.dropout:  # Whether a NaN shows is settled last.
+                share = code.let(select(share.equals(share), share, 0))
+            code.assign(totals[row], total)
+            for mean in means[row]:
+                code.assign(mean, mean * share)
+            factor = code.let(inverse * whole)
+            weights.append([x * factor for x in raised[row]])
+        kept = scores.within_end(scores.dropout(scales=False)(weights)) if op.dropout else weights
+        blocks.add_weighted(means, blocking.value_depth, turn.tile, kept, turn.panels[1])
 
     to_output, *to_statistics = blocks.results
-    sums = blocks.along_rows([[total] for total in totals], operator.add)
-    inverses = [
-        code.let(select(total.equals(0), 0, call("fast_reciprocal", total))) for total in sums
-    ]
-    scaled = [[x * inverse for x in row] for row, inverse in zip(output, inverses, strict=True)]
-    blocks.store_rows((blocks.matrix(to_output, blocks.queries), scaled))
-    for query, peak, inverse in zip(blocks.rows, peaks, inverses, strict=True):
-        statistics = _finite(peak) * unit_of(blocks), inverse * headroom
+    factors = [_last_factor(blocks, whole, *pair) for pair in zip(blocks.rows, totals, strict=True)]
+    output = [[x * factor for x in row] for row, factor in zip(means, factors, strict=True)]
+    blocks.store_rows((blocks.matrix(to_output, blocks.queries), output))
+    for query, peak, total in zip(blocks.rows, peaks, totals, strict=True):
+        statistics = base_of(code, peak) * unit_of(blocks), inverse_of(code, total)
         with code.when((query < blocks.queries) & blocks.leads_row):
             for result, value in zip(to_statistics, statistics, strict=True):
-                code.store(result.array, result.at(blocks.batch, head, query), value)
+                code.store(result.array, result.at(blocks.batch, blocks.head, query), value)
     return blocks.finish("attention")
+
+
+def _last_factor(blocks: Blocks, whole: float, query: Value, total: Value) -> Value | float:
+    """One NaN score makes every weight NaN, hidden or not, which shows if dropout leaves any."""
+    code, op = blocks.code, blocks.op
+    if not op.dropout:
+        return 1 / whole
+    factor = code.variable("float32", 1 / (whole * (1 - op.dropout)), "factor")
+    with code.when(~total.equals(total)):
+        is_kept = keeping(blocks, blocks.head)
+        with code.loop(0, blocks.keys) as key, code.when(is_kept(query, key)):
+            code.assign(factor, total)
+            code.leave_loop()
+    return factor

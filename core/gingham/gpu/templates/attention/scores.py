@@ -22,6 +22,21 @@ def unit_of(blocks: Blocks) -> float:
     return op.scale if keeps_order and blocks.blocking.dtype != "float32" else 1.0
 
 
+def keeping(blocks: Blocks, head: Value) -> Callable[[Value, Value], Value]:
+    """Return the test of whether dropout keeps the weight of a query and a key."""
+    code, given = blocks.code, blocks.given
+    seed = [code.load(given.seed.array, given.seed.at(word)) for word in range(2)]
+    queries, keys = blocks.queries.cast("uint32"), blocks.keys.cast("uint32")
+    start = (blocks.batch * blocks.heads + head).cast("uint32") * queries
+
+    def is_kept(query: Value, key: Value) -> Value:
+        counter = (start + query.cast("uint32")) * keys + key.cast("uint32")
+        bits = functions.apply(code, "random_bits", "uint32", *seed, counter, constant(0, "uint32"))
+        return code.let(bits >= blocks.op.threshold)
+
+    return is_kept
+
+
 class Scores:
     """Those of one query head in one turn. The turn's first products are changed in place."""
 
@@ -32,6 +47,9 @@ class Scores:
             [(row, turn.first + column.value)[::order] for column in self._columns]
             for row in blocks.rows
         ]
+        self._end = end = blocks.queries if blocks.blocking.rows_are_keys else blocks.keys
+        is_whole = end.known is not None and end.known % blocks.tile.columns == 0
+        self._is_ragged = turn.may_pass_end and not is_whole
         self._loaded: dict[str, Value] = {}
         self.slopes: list[list[Value]] = [[] for _ in self.sums]
         """Those of the soft cap, if there is one."""
@@ -68,17 +86,11 @@ class Scores:
     def _hide(self) -> None:
         """Hide columns past the end, and keys in a query's future. Few blocks have any."""
         blocks, first, (rows, columns) = self._blocks, self._turn.first, self._turn.tile[:2]
-        code, is_causal, rows_are_keys = (
-            blocks.code,
-            blocks.op.causal,
-            blocks.blocking.rows_are_keys,
-        )
-        end, first_query, last_key = blocks.keys, blocks.first_row, first + (columns - 1)
+        code, end, is_ragged = blocks.code, self._end, self._is_ragged
+        is_causal, rows_are_keys = blocks.op.causal, blocks.blocking.rows_are_keys
+        first_query, last_key = blocks.first_row, first + (columns - 1)
         if rows_are_keys:
-            end, first_query, last_key = blocks.queries, first, blocks.first_row + (rows - 1)
-        is_ragged = self._turn.may_pass_end and (
-            end.known is None or end.known % blocks.tile.columns != 0
-        )
+            first_query, last_key = first, blocks.first_row + (rows - 1)
         has_future = (last_key > first_query + blocks.offset) & is_causal
         with code.when((first + columns > end) & is_ragged | has_future):
             for scores, row in zip(self.sums, blocks.rows, strict=True):
@@ -90,23 +102,23 @@ class Scores:
                     is_hidden = (to_end <= step) & is_ragged | is_future & is_causal
                     code.assign(score, select(is_hidden, -math.inf, score))
 
-    def dropout(self) -> Callable[[Grid], Grid]:
-        """Return the function that drops some of the block's weights, and scales the others."""
-        blocks = self._blocks
-        code, op, given = blocks.code, blocks.op, blocks.given
+    def within_end(self, values: Grid) -> Grid:
+        """Clear the columns past the end, whose weight of 0 is NaN once it meets an infinity."""
+        if not self._is_ragged:
+            return values
+        code, left = self._blocks.code, self._end - self._turn.first
+        exist = [code.let(left - place > step) for place, step in self._columns]
+        return [[select(*pair, 0) for pair in zip(exist, row, strict=True)] for row in values]
+
+    def dropout(self, scales: bool = True) -> Callable[[Grid], Grid]:
+        """Return the function that drops some of the block's weights, and may scale the others."""
+        op = self._blocks.op
         if not op.dropout:
             return lambda values: values
-        seed = [code.load(given.seed.array, given.seed.at(word)) for word in range(2)]
-        queries, keys = blocks.queries.cast("uint32"), blocks.keys.cast("uint32")
-        start = (blocks.batch * blocks.heads + self._turn.head).cast("uint32") * queries
-
-        def is_kept(query: Value, key: Value) -> Value:
-            counter = (start + query.cast("uint32")) * keys + key.cast("uint32")
-            words = *seed, counter, constant(0, "uint32")
-            return code.let(functions.apply(code, "random_bits", "uint32", *words) >= op.threshold)
-
+        is_kept = keeping(self._blocks, self._turn.head)
         kept = [[is_kept(*pair) for pair in row] for row in self._queries_and_keys]
+        factor = 1 / (1 - op.dropout) if scales else 1
         return lambda values: [
-            [select(keep, x * (1 / (1 - op.dropout)), 0) for keep, x in zip(*row, strict=True)]
+            [select(keep, x * factor, 0) for keep, x in zip(*row, strict=True)]
             for row in zip(kept, values, strict=True)
         ]
