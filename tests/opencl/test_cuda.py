@@ -208,12 +208,14 @@ def test_a_failed_build_quotes_the_assembler(pretend):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs fork")
 @pytest.mark.filterwarnings("ignore:.*fork")
-def test_use_after_a_fork_fails_at_once(card):
+@pytest.mark.parametrize("route", ["card", "device"], ids=["cuda", "opencl"])
+def test_use_after_a_fork_fails_at_once(route, request):
     def child():
         with pytest.raises(DeviceError, match=r"after a fork.*spawn"):
-            card.upload(np.zeros(1))
+            device.upload(np.zeros(1))
 
-    card.synchronize()
+    device = request.getfixturevalue(route)
+    device.synchronize()
     process = multiprocessing.get_context("fork").Process(target=child)
     process.start()
     process.join()

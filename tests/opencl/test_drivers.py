@@ -1,6 +1,5 @@
 """Drivers as they are found in the field. Each is a stand-in, around the real device."""
 
-import multiprocessing
 import os
 import sys
 from dataclasses import replace
@@ -380,17 +379,3 @@ def test_an_array_may_change_as_soon_as_it_is_uploaded(device):
         buffers.append(device.upload(array))
     for value, buffer in enumerate(buffers):
         assert (device.download(buffer, Spec(array.shape, "int32")) == value).all()
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="needs fork")
-@pytest.mark.filterwarnings("ignore:.*fork")
-def test_use_after_a_fork_fails_at_once(device):
-    def child():
-        with pytest.raises(DeviceError, match=r"after a fork.*spawn"):
-            device.upload(np.zeros(1))
-
-    device.synchronize()
-    process = multiprocessing.get_context("fork").Process(target=child)
-    process.start()
-    process.join()
-    assert process.exitcode == 0

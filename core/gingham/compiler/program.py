@@ -113,23 +113,30 @@ class Plan:
         return held + max(self.prepare.arena_bytes, self.main.arena_bytes)
 
 
+def bodies_of(step: Step) -> tuple[tuple[Step, ...], ...]:
+    """Return a loop's body, or a branch's alternatives. Other steps have none."""
+    if isinstance(step, Loop):
+        return (step.body,)
+    return step.branches if isinstance(step, Branch) else ()
+
+
+def with_bodies(step: Step, change: Callable[..., tuple[Step, ...]], *others: Any) -> Step:
+    """Return the step with `change(body, *others)` in place of each of its bodies."""
+    if isinstance(step, Loop):
+        return replace(step, body=change(step.body, *others))
+    if isinstance(step, Branch):
+        return replace(step, branches=tuple([change(each, *others) for each in step.branches]))
+    return step
+
+
 def walk(steps: Sequence[Step]) -> Iterator[Step]:
     """Yield every step, those inside loops and branches too."""
     for step in steps:
         yield step
-        if isinstance(step, Loop):
-            yield from walk(step.body)
-        elif isinstance(step, Branch):
-            for branch in step.branches:
-                yield from walk(branch)
+        for body in bodies_of(step):
+            yield from walk(body)
 
 
 def relocated(steps: Sequence[Step], move: Callable[[Place], Place]) -> tuple[Step, ...]:
-    moved: list[Step] = []
-    for step in steps:
-        if isinstance(step, Loop):
-            step = replace(step, body=relocated(step.body, move))
-        elif isinstance(step, Branch):
-            step = replace(step, branches=tuple([relocated(each, move) for each in step.branches]))
-        moved.append(replace(step, places=tuple(map(move, step.places))))
-    return tuple(moved)
+    inner = (with_bodies(step, relocated, move) for step in steps)
+    return tuple([replace(step, places=tuple(map(move, step.places))) for step in inner])

@@ -7,7 +7,7 @@ import math
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from gingham.compiler.program import Block, Branch, Loop, Place, Step, relocated
+from gingham.compiler.program import Block, Place, Step, bodies_of, relocated
 from gingham.core.extents import deferred, example_of, formula_of, is_open, larger
 from gingham.core.extents.formulas import least, terms_of
 
@@ -21,8 +21,8 @@ def _uses(steps: Sequence[Step]) -> Iterator[tuple[Place, ...]]:
     """Yield the places in use at each moment. A loop holds its own from start to end."""
     for step in steps:
         yield step.places
-        if isinstance(step, Loop | Branch):
-            for body in [step.body] if isinstance(step, Loop) else step.branches:
+        if bodies := bodies_of(step):
+            for body in bodies:
                 yield from _uses(body)
             yield step.places
 

@@ -11,10 +11,17 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Hashable, Sequence
-from dataclasses import replace
 
 from gingham.compiler.kernels import Anchored, Nest
-from gingham.compiler.program import Block, Branch, Launch, Loop, Place, Step, relocated, walk
+from gingham.compiler.program import (
+    Block,
+    Launch,
+    Place,
+    Step,
+    relocated,
+    walk,
+    with_bodies,
+)
 from gingham.core import dtypes
 from gingham.core.extents import example_of, is_open
 from gingham.gpu.passes.launches import Chained, Looped, Parameters, gemv_of, members_of, writes_of
@@ -47,11 +54,8 @@ class _Chainer:
         done: list[Step] = []
         leader: list[Launch] = []
         for step, following in zip(steps, [*steps[1:], None], strict=False):
-            if isinstance(step, Loop):
-                step = replace(step, body=self.chained(step.body))
-            elif isinstance(step, Branch):
-                step = replace(step, branches=tuple(map(self.chained, step.branches)))
-            elif isinstance(step, Launch) and gemv_of(step.kernel):
+            step = with_bodies(step, self.chained)
+            if isinstance(step, Launch) and gemv_of(step.kernel):
                 if not leader and self._leads(step, following):
                     leader = [step]
                     continue

@@ -15,7 +15,7 @@ import numpy as np
 
 from gingham.compiler.affine import Affine
 from gingham.compiler.kernels import Anchored, Instruction, Nest
-from gingham.compiler.program import Block, Launch, Loop, Place, Step, walk
+from gingham.compiler.program import Block, Launch, Place, Step, walk, with_bodies
 from gingham.core.extents import is_open
 from gingham.gpu.passes.launches import Parameters, gemv_of, writes_of
 from gingham.gpu.templates.gemv import BLOCK
@@ -34,8 +34,7 @@ def _followed(
     done: dict[int, Step] = {}
     waiting: dict[Hashable, int] = {}  # Products that may still move, by their results.
     for number, step in enumerate(steps):
-        if isinstance(step, Loop):
-            step = replace(step, body=_followed(step.body, uses, traits))
+        step = with_bodies(step, _followed, uses, traits)
         changed = set(writes_of(step))
         waiting = {
             result: at

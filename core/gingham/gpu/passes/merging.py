@@ -7,10 +7,10 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from gingham.compiler.kernels import Anchored, Nest
-from gingham.compiler.program import Branch, Call, Launch, Loop, Step, walk
+from gingham.compiler.program import Branch, Call, Launch, Loop, Step, walk, with_bodies
 from gingham.core.extents import example_of
 from gingham.gpu.passes.launches import Merged, Parameters, gemv_of, nest_of, written_by
 from gingham.gpu.passes.looping import as_one_launch
@@ -136,10 +136,9 @@ def merge(steps: Sequence[Step], traits: GpuTraits, depth: int = 0) -> tuple[Ste
     for step in steps:
         if isinstance(step, Loop):
             whole = as_one_launch(step, traits, depth)
-            inner += whole or [replace(step, body=merge(step.body, traits, depth + 1))]
+            inner += whole or [with_bodies(step, merge, traits, depth + 1)]
         elif isinstance(step, Branch):
-            branches = [merge(each, traits, depth) for each in step.branches]
-            inner.append(replace(step, branches=tuple(branches)))
+            inner.append(with_bodies(step, merge, traits, depth))
         else:
             inner += without_tail(step, traits.costs)
     # Hazards are the same in both directions, so the second pass moves work later.

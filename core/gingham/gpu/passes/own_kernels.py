@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NoReturn
 
 from gingham.compiler.kernels import CompositeKernel, View
-from gingham.compiler.program import Branch, Call, Launch, Loop, Step
+from gingham.compiler.program import Call, Launch, Step, with_bodies
 from gingham.core.devices import Buffer, Device, handwritten
 from gingham.core.devices.device import SelectiveKernel
 from gingham.core.ops import Node
@@ -46,10 +46,6 @@ def _launches(call: Call, device: Device) -> list[Step]:
 def with_own_kernels(steps: Sequence[Step], device: Device) -> tuple[Step, ...]:
     changed: list[Step] = []
     for step in steps:
-        if isinstance(step, Loop):
-            step = replace(step, body=with_own_kernels(step.body, device))
-        elif isinstance(step, Branch):
-            branches = [with_own_kernels(branch, device) for branch in step.branches]
-            step = replace(step, branches=tuple(branches))
+        step = with_bodies(step, with_own_kernels, device)
         changed += _launches(step, device) if isinstance(step, Call) else [step]
     return tuple(changed)

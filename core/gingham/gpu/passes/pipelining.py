@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from gingham.compiler.kernels import Anchored
-from gingham.compiler.program import Block, Branch, Launch, Loop, Place, Step
+from gingham.compiler.program import Block, Launch, Place, Step, with_bodies
 from gingham.core.extents import common_divisor, is_open
 from gingham.core.ops.filling import KEPT
 from gingham.gpu.micro_kernels.relay import DESCRIPTION_BYTES
@@ -27,19 +27,13 @@ class Pipelined(Merged):
 def pipelined(steps: Sequence[Step], traits: GpuTraits) -> tuple[Step, ...]:
     if not any(unit.relay for unit in traits.matrix_units):
         return tuple(steps)
-    done: list[Step] = []
-    for step in steps:
-        if isinstance(step, Loop):
-            step = replace(step, body=pipelined(step.body, traits))
-        elif isinstance(step, Branch):
-            step = replace(step, branches=tuple([pipelined(b, traits) for b in step.branches]))
-        elif isinstance(step, Launch) and type(step) in (Launch, Merged):
-            step = _as_pipelines(step, traits)
-        done.append(step)
-    return tuple(done)
+    inner = [with_bodies(step, pipelined, traits) for step in steps]
+    return tuple([_as_pipelines(step, traits) for step in inner])
 
 
-def _as_pipelines(launch: Launch, traits: GpuTraits) -> Launch:
+def _as_pipelines(launch: Step, traits: GpuTraits) -> Step:
+    if not (isinstance(launch, Launch) and type(launch) in (Launch, Merged)):
+        return launch
     members = list(members_of(launch))
     kernels = [each for each, _ in members if isinstance(each, Anchored) and not gemv_of(each)]
     starts = [n for _, places in members for at in places[:2] for n in (at.offset, *at.steps)]

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 
 from gingham.compiler.kernels import Anchored, CompositeKernel, Kernel, Nest, Scattering
 from gingham.compiler.lowered import Contract
-from gingham.compiler.program import Branch, Launch, Loop, Step
+from gingham.compiler.program import Launch, Step, with_bodies
 from gingham.core import ops
 from gingham.gpu.costs import slowdown
 from gingham.gpu.passes.launches import Instalment, Looped, gemv_of, members_of
@@ -22,17 +21,13 @@ def in_instalments(steps: Sequence[Step], traits: GpuTraits) -> tuple[Step, ...]
     """Only short GEMMs share a launch, so this can follow the merging."""
     cut: list[Step] = []
     for step in steps:
-        if isinstance(step, Loop):
-            step = replace(step, body=in_instalments(step.body, traits))
-        elif isinstance(step, Branch):
-            step = replace(step, branches=tuple([in_instalments(b, traits) for b in step.branches]))
-        elif type(step) is Launch and (count := _count(step, traits)) > 1:
+        if type(step) is Launch and (count := _count(step, traits)) > 1:
             given = step.kernel, step.places, step.nodes
             cut += [
                 Instalment(*given, number, count, refusal=step.refusal) for number in range(count)
             ]
-            continue
-        cut.append(step)
+        else:
+            cut.append(with_bodies(step, in_instalments, traits))
     return tuple(cut)
 
 
