@@ -52,7 +52,7 @@ CHANGES = [
     ("k = 1; g = gingham.jit(lambda x: x * k); f = lambda x: g(x)", "k = 3"),
     ("k = 1; f = functools.partial(lambda a, x: x * a * k, 1)", "k = 3"),
     ("k = [1]; f = lambda x, by=k: x * by[0]", "k[0] = 3"),
-    ("f = lambda x: x * globals().get('_', 1) * len(k); k = [0]", "k += [0, 0]"),
+    ("f = lambda x: x * len(k); k = [0]", "k += [0, 0]"),
     ("k = {'a': [{'b': 1}]}; f = lambda x: x * k['a'][0]['b']", "k['a'][0]['b'] = 3"),
     ("k = {}; f = lambda x: x * k.get('a', 1)", "k['a'] = 3"),
     ("k = set(); f = lambda x: x * (3 if 'a' in k else 1)", "k.add('a')"),
@@ -81,6 +81,26 @@ CHANGES = [
     (SCALER + "f = lambda x: x * k.inverse_transform([[0.0]])[0, 0]", "k.fit([[3.0]])"),
     ("import scipy.sparse as s; k = s.csr_array([[1]]); f = lambda x: x * k.sum()", "k.data *= 3"),
     ("def f(x): return x * f.k; f.k = 1", "f.k = 3"),
+    ("def f(x): return x", "f.__code__ = (lambda x: x * 3).__code__"),
+    ("k = np.ones(()); f = functools.partial(lambda x, by: x * by, by=k)", "k[...] = 3"),
+    ("k = {'a': 1}; f = functools.partial(lambda by, x: x * by['a'], k)", "k['a'] = 3"),
+    ("k = {'a': 1}; get = k.get; f = lambda x: x * get('a')", "k['a'] = 3"),
+    ("k = {'a': 1}; v = types.MappingProxyType(k); f = lambda x: x * v['a']", "k['a'] = 3"),
+    ("g = functools.cache(lambda: {'a': 1}); g(); f = lambda x: x * g()['a']", "g()['a'] = 3"),
+    ("import threading; k = threading.Event(); f = lambda x: x + 2 * k.is_set()", "k.set()"),
+    ("import contextvars as c; k = c.ContextVar('k'); f = lambda x: x * k.get(1)", "k.set(3)"),
+    ("import multiprocessing as m; k = m.Value('d', 1); f = lambda x: x * k.value", "k.value = 3"),
+    ("k = np.ma.array([1, 2], mask=[0, 1]); f = lambda x: x * k.sum()", "k.mask[1] = False"),
+    ("k = 1; g = np.vectorize(lambda a: a * k); f = lambda x: x * g(1)", "k = 3"),
+    ("k = 1; f = lambda x: x * (3 if k is True else 1)", "k = True"),
+    ("k = 1; f = lambda x: x * (1 if isinstance(k, int) else 3)", "k = 1.0"),
+    ("k, other.len = [1], 1; f = lambda x: x * np.dot(other.len, k)[0]", "k[0] = 3"),
+    ("k = keras.initializers.Constant(1); f = lambda x: x * k(())", "k.value = 3"),
+    ("k = keras.Layer(); k.a = 1; f = lambda x: x * k.a", "vars(k).update(a=3)"),
+    (CLASS + "import weakref; r = weakref.ref(c); f = lambda x: x * r().by", "c.by = 3"),
+    (CLASS + "a = np.array([c]); f = lambda x: x * sum(y.by for y in a)", "c.by = 3"),
+    (CLASS + "class D(C): pass; f = lambda x: x * D.by", "D.by = 3"),
+    (CLASS + "class D(C): pass; d = D(); f = lambda x: x * d.by", "D.by = 3"),
     ("class D(dict): pass; k = D(); k.a = 1; f = lambda x: x * k.a", "k.a = 3"),
     (
         "class T(tuple):;  def get(self): return k; k, t = 1, T(); f = lambda x: x * t.get()",
@@ -183,7 +203,9 @@ def test_what_decides_nothing_compiles_nothing(text, change):
         ("g = lambda: random.random()", "random numbers"),
         ("rng = np.random.default_rng(0); g = lambda: rng.normal()", "random numbers"),
         ("def g():;  from random import uniform;  return uniform(0, 1)", "random numbers"),
-        ("g = lambda: np.random.default_rng().normal()", "other numbers each time"),
+        ("g = lambda: np.random.default_rng().normal()", "a new random generator"),
+        ("g = lambda: random.Random().random()", "other numbers each time"),
+        ("g = lambda: keras.random.normal((), seed=keras.random.SeedGenerator())", "a new layer"),
         ("start = time.perf_counter(); g = lambda: time.perf_counter() - start", "a clock"),
         ("k = pd.Series(np.random.rand(10**5)); g = lambda: k.sample(9).sum()", "random numbers"),
         ("from datetime import datetime as d; g = lambda: d.now().microsecond", "a clock"),
@@ -208,7 +230,11 @@ def test_what_cannot_be_followed_runs_eagerly(text, cause):
         "g = lambda: np.random.default_rng(0).normal()",
         "def g():;  np.random.seed(0);  return np.random.rand()",
         "k = None; def g():;  global k;  k = k or np.random.rand();  return k",
-        "def g():;  start = time.time();  return 2",
+        "g = lambda: np.random.RandomState(0).normal()",
+        "timed = False; g = lambda: time.time() if timed else 2",
+        "import logging; g = lambda: logging.makeLogRecord({}).lineno + 2",
+        "import queue; q = queue.Queue(); g = lambda: q.put(1) or 2",
+        "g = functools.cache(lambda: open(os.devnull).close() or 2)",
         "noisy = False; g = lambda: np.random.rand() if noisy else 2",
     ],
 )
@@ -218,6 +244,62 @@ def test_what_only_looks_random_is_compiled(text):
     first, traces = compiled(ONE), len(names["traces"])
     np.random.rand()
     assert compiled(ONE) == first and len(names["traces"]) == traces
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("g = lambda: time.time() // 1e9", "reads a clock in"),
+        ("from datetime import date; g = lambda: date.today().year", "reads a clock in"),
+        ("g = lambda: np.random.default_rng().integers(1)", "a new random generator"),
+        ("k = 1; g = lambda: globals()['k']", "globals"),
+    ],
+)
+def test_two_traces_that_happen_to_agree_prove_nothing(text, cause):
+    with pytest.warns(UserWarning, match=f"not compiled.*{cause}"):
+        gingham.jit(program(f"{text}; f = lambda x: x * g()")["f"])(ONE)
+
+
+def test_a_file_is_read_on_each_call(tmp_path):
+    compiled = gingham.jit(lambda x: x * np.load(tmp_path / "by.npy"))
+    for by in (1, 3):
+        np.save(tmp_path / "by.npy", by)
+        with pytest.warns(UserWarning, match="opens a file"):
+            assert compiled(ONE) == by
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "np.random.seed(0); f = lambda x: x * np.random.rand()",
+        "random.seed(0); f = lambda x: x * random.random()",
+        "k = np.random.default_rng(0); f = lambda x: x * k.random()",
+        "k = (n // 3 for n in range(9)); f = lambda x: x * next(k)",
+        "k, n = itertools.count(), [0]; o = argparse.Namespace(k=k); def f(x):;  n[0] += 1;  "
+        "return x * n[0] * next(o.k)",
+        "import queue; k = queue.Queue(); [*map(k.put, range(9))]; f = lambda x: x * k.get(False)",
+        "k = [*range(9)]; f = lambda x: x * k.pop()",
+        "k = []; f = lambda x: k.append(1) or x * len(k)",
+        "k = np.zeros(1); f = lambda x: x * np.add(k, 1, out=k)[0]",
+        "k = pd.Series([0.0]); def f(x):;  k.iloc[0] += 1;  return x * k.sum()",
+        "k = []; f = lambda x: k.append(x) or sum(k)",
+        "k = collections.deque(maxlen=2); f = lambda x: k.append(x) or sum(k)",
+        "k = {}; f = lambda x: x - k.setdefault('first', x)",
+    ],
+)
+def test_a_dropped_trace_leaves_no_mark(text):
+    def results(wrap):
+        function = wrap(program(text)["f"])
+        return [float(function(keras.ops.array(ONE * n))) for n in range(1, 6)]
+
+    with pytest.warns(UserWarning, match="not compiled"):
+        assert results(gingham.jit) == results(lambda f: f)
+
+
+def test_a_loop_takes_an_item_on_each_turn():
+    function = program("k = iter([1, 1, 2]); f = lambda x: keras.ops.map(lambda y: y + next(k), x)")
+    with pytest.warns(UserWarning, match="turn by turn"):
+        assert function["f"](np.zeros(3, "float32")).tolist() == [1, 1, 2]
 
 
 def test_a_tensor_that_is_kept_for_the_next_call():

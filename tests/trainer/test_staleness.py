@@ -282,6 +282,24 @@ def test_a_layer_that_keeps_a_tensor_from_batch_to_batch():
     assert found.ravel().tolist() == [1, 2, 3]
 
 
+def test_a_layer_that_keeps_its_batches_in_a_list():
+    class Bank(keras.layers.Layer):
+        def build(self, shape):
+            self.seen = []
+
+        def call(self, x):
+            self.seen.append(x)
+            return sum(self.seen)
+
+        def compute_output_shape(self, shape):
+            return shape
+
+    model = keras.Sequential([keras.Input((1,)), Bank()])
+    with pytest.warns(UserWarning, match="reads and changes Bank.seen"):
+        found = model.predict(np.ones((3, 1)), batch_size=1, verbose=0)
+    assert found.ravel().tolist() == [1, 2, 3]
+
+
 @pytest.mark.filterwarnings("ignore:.*not compiled")
 def test_a_cell_draws_numpys_numbers_at_each_time():
     class Noisy(keras.layers.Layer):

@@ -29,7 +29,7 @@ from gingham.tensor.context import context, opening
 from gingham.tensor.evaluation import close_over
 from gingham.tensor.state import state_of
 from gingham.tensor.tensor import Tensor, as_tensor, flush
-from gingham.transforms.changes import Effects, Outdated, Readings, Tracked
+from gingham.transforms.changes import Effects, Outdated, Readings, Tracked, noticing
 from gingham.transforms.changes.places import Place
 from gingham.transforms.compiled import Compiled, Traced
 from gingham.transforms.control import Procedures
@@ -205,7 +205,7 @@ class Jitted:
         def attempt() -> tuple[Traced, Trace, Effects]:
             with version.readings.recording(self.__wrapped__, static) as effects:
                 traced, trace = self._trace_once(leaves, structure, version.notes, own)
-            if effects.changed or effects.has_drawn:  # It may have been an optimizer's Python.
+            if effects.changed or effects.drawn:  # It may have been an optimizer's Python.
                 version.notes.of(Procedures).clear()
             return traced, trace, effects
 
@@ -213,15 +213,20 @@ class Jitted:
         with version.readings.extending():
             traced, first, effects = attempt()
             if first.created:  # Variables that the first call made are state from now on.
-                traced, _, effects = attempt()
+                traced, second, effects = attempt()
                 first.rewind(traced.writes)
+                effects.may_vary |= bool(second.created)  # A new layer has a new seed.
             if effects:
                 try:
-                    again, _, repeated = attempt()
+                    with noticing(effects.may_vary) as outside:
+                        again, _, repeated = attempt()
+                    _require_pure(effects, repeated, _are_alike(traced, again), outside)
+                except ImpureError:
+                    effects.rewind()
+                    raise
                 except TracingError:  # Such as for a tensor that the first trace left behind.
                     _refuse_changes(effects.given_tensors)
                     raise
-                _require_pure(effects, repeated, _are_alike(traced, again))
                 traced = again
         return traced
 
@@ -302,18 +307,23 @@ def _refuse_changes(changed: Sequence[Place]) -> None:
         )
 
 
-def _require_pure(first: Effects, second: Effects, are_alike: bool) -> None:
+def _require_pure(first: Effects, second: Effects, are_alike: bool, outside: list[str]) -> None:
     """Judge two traces in a row. What only the first did was setting up."""
     _refuse_changes([first.changed[key] for key in first.changed.keys() & second.changed.keys()])
-    if first.has_drawn and second.has_drawn:
+    if first.drawn and second.drawn:
         raise ImpureError(
             "It draws random numbers from NumPy or Python, which a compiled function would draw "
             "only once. Use keras.random, with a keras.random.SeedGenerator."
         )
-    if not (are_alike or first.changed or first.given_tensors or first.has_drawn):
+    if outside:
         raise ImpureError(
-            "Its Python gives other numbers each time that it runs, as a clock, an iterator or a "
-            "new random generator does. Pass those as arguments, or use keras.random."
+            f"It {outside[0]}, which a compiled function would do only once. Do that outside, and "
+            "pass the result as an argument."
+        )
+    if not (are_alike or first.changed or first.given_tensors or first.drawn):
+        raise ImpureError(
+            "Its Python gives other numbers each time that it runs, as a clock, a new random "
+            "generator or a new layer does. Pass those as arguments, or use keras.random."
         )
 
 

@@ -61,7 +61,9 @@ def _scan(code: Sequence[dis.Instruction], uses: Uses) -> None:
             is_updated = instruction.opname in _ATTRIBUTES and code[at - 1].opname == "COPY"
             if (is_updated and not steps) or _only_writes(code[end : end + 3]):
                 continue
-            is_measured = code[chain_start - 1].argval == "len" and code[end].opname == "CALL"
+            before = code[chain_start - 1]
+            is_measured = before.opname == "LOAD_GLOBAL" and before.argval == "len"
+            is_measured &= code[end].opname == "CALL"
             paths.add((*steps, ("length", None)) if is_measured else tuple(steps))
 
 

@@ -57,13 +57,17 @@ class Place:
         return holds
 
     def put_back(self) -> None:
-        """Undo an assignment."""
+        """Undo an assignment, or a change in place."""
         holder, key = self.holder, self.route[-1]
+        if self.is_mutable and not self.kept.matches(self.kept.value):
+            self.kept.restore()
         if self.value is MISSING:
             if isinstance(holder, dict):
                 holder.pop(key, None)
         elif isinstance(holder, CellType):
             holder.cell_contents = self.value
+        elif isinstance(holder, list) and key is len:
+            list.__delitem__(holder, slice(self.value, None))
         elif isinstance(holder, dict | list) and key is not len:
             holder[key] = self.value
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from typing import Any, Generic, TypeVar
 
-from gingham.errors import warn
+from gingham.errors import ImpureError, warn
 from gingham.transforms.changes import reports
 from gingham.transforms.changes.libraries import watched
 from gingham.transforms.changes.places import Poll
@@ -45,14 +45,20 @@ def note_edit(owner: Any, name: str, may_be_scratch: bool = False) -> None:
 @contextlib.contextmanager
 def _searching(findings: Findings, roots: Iterable[Any], is_deep: bool = True) -> Iterator[Effects]:
     search = Search(findings, is_deep)
-    token = _search.set(search)
+    token, is_refused = _search.set(search), False
     try:
         with reports.listening(search.hear) as listen_to:
             search.begin(listen_to, roots)
             yield search.effects
+    except ImpureError:
+        is_refused = True
+        raise
     finally:
         _search.reset(token)
         search.end()
+        if is_refused:
+            search.effects.undo()
+            search.effects.rewind()
 
 
 def effects_of(function: Callable[..., Any], *arguments: Any) -> tuple[Any, Effects]:

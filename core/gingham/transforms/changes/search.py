@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 import pickle
 import random
@@ -23,15 +24,16 @@ from typing import Any
 
 import numpy as np
 
-from gingham.transforms.changes import libraries, places
+from gingham.errors import ImpureError
+from gingham.transforms.changes import libraries, outside, places
 from gingham.transforms.changes.bytecode import WHOLE, Path, Step, uses_of
 from gingham.transforms.changes.libraries import is_users, namespace_of, watched
 from gingham.transforms.changes.places import MISSING, Place
-from gingham.transforms.changes.snapshots import holds_numbers, is_table, items_of, snapshot
+from gingham.transforms.changes.snapshots import PLAIN, holds_numbers, is_table, items_of, snapshot
 
 _GENERATORS = (np.random.RandomState, np.random.Generator, random.Random)
 _MEASURES = ("shape", "ndim", "size", "dtype", "columns")
-_ADDERS = [("attribute", name) for name in ("append", "appendleft", "extend", "add")]
+_ADDERS = [("attribute", name) for name in libraries.ADDERS]
 
 
 @dataclass
@@ -51,17 +53,29 @@ class Effects:
 
     changed: dict[Hashable, Place] = field(default_factory=dict)
     given_tensors: list[Place] = field(default_factory=list)  # As scratch, or for the next call.
-    has_drawn: bool = False  # Random numbers.
-    may_vary: bool = False  # It names a clock, an iterator or the like.
+    drawn: list[tuple[Any, bytes]] = field(default_factory=list)
+    """The generators of random numbers that it used, each with a pickle of itself from before."""
+    may_vary: bool = False  # It names a clock, a way to read a file or the like.
 
     def __bool__(self) -> bool:
-        return bool(self.changed or self.given_tensors) or self.has_drawn or self.may_vary
+        return bool(self.changed or self.given_tensors or self.drawn) or self.may_vary
 
     def undo(self) -> None:
         """Take back the counts and tensors of a trace that is dropped, but not what it set up."""
         counts = [each for each in self.changed.values() if type(each.value) in (int, float)]
         for place in (*counts, *self.given_tensors):
             place.put_back()
+
+    def rewind(self) -> None:
+        """Have the generators give the same numbers again, to the run that replaces a trace."""
+        for generator, pickled in self.drawn:
+            before = pickle.loads(pickled)
+            if isinstance(generator, random.Random):
+                generator.setstate(before.getstate())
+            elif isinstance(generator, np.random.RandomState):
+                generator.set_state(before.get_state(legacy=False))
+            else:
+                generator.bit_generator.state = before.bit_generator.state
 
 
 class Search:
@@ -82,7 +96,7 @@ class Search:
 
     def end(self) -> None:
         found, effects = self._found, self.effects
-        effects.has_drawn = any(pickle.dumps(each) != state for each, state in self._generators)
+        effects.drawn = [(x, old) for x, old in self._generators if pickle.dumps(x) != old]
         self._met.clear()
         self._forget_temporaries()
         changed = {key: place for key, place in found.places.items() if not place.holds()}
@@ -90,7 +104,7 @@ class Search:
             del found.places[key]
             if is_setting(place):
                 effects.changed[key] = place
-            elif place.is_users and place.now() is not place.value:
+            elif place.is_users:
                 effects.given_tensors.append(place)
         if names := {place.route[1] for place in changed.values()}:
             for _, heard in found.heard.values():  # The next trace reads them anew.
@@ -161,9 +175,13 @@ class Search:
             place = places.entry(label, namespace, name)
             place.is_announced = issubclass(kind, watched.announcing)
             place.is_announced &= name not in watched.bookkeeping
+            # Nothing announces `vars(layer).update(settings)`.
+            place.is_announced &= not (by_user and isinstance(namespace.get(name), PLAIN))
             # A library keeps its own lists in step with the attributes that it announces.
             place.is_polled = not (place.is_announced and is_internal)
             value = self._read(place, paths, by_user)
+        if value is MISSING and by_user:
+            self._read_overrides(label, kind, name)
         for each in declarers if value is MISSING else ():  # All of them, for `super()`.
             declared = vars(each)[name]
             if isinstance(declared, property):
@@ -175,6 +193,8 @@ class Search:
     def _read(self, place: Place, paths: Collection[Path], by_user: bool = False) -> Any:
         """Depend on the parts of a place's value that `paths` lead to, and return the value."""
         value = place.now()
+        if by_user and paths and self._is_deep and libraries.is_used_up(value):
+            _refuse_stream(place, paths)
         for path in () if _is_traced(value) else paths:
             if path and path[0] in _ADDERS and isinstance(value, list | set | deque):
                 continue
@@ -197,10 +217,17 @@ class Search:
         if kind == "attribute" and isinstance(value, type):
             self._meet_source(value)
             self._meet_special_methods(value)
+            self._read_overrides(f"{name}.{key}", value, key)
             return _in_class(name, value, key)
         if kind == "attribute" and type(value) is FunctionType and key in vars(value):
             return places.entry(f"{name}.{key}", vars(value), key)
         return None
+
+    def _read_overrides(self, name: str, kind: type, key: str) -> None:
+        """Depend on the user's classes going on without an attribute that they inherit or lack."""
+        for each in itertools.takewhile(lambda each: key not in vars(each), kind.__mro__):
+            if is_users(each.__module__) and not key.startswith("__"):
+                self._read(places.entry(name, each, key), WHOLE)
 
     def _meet(self, value: Any) -> None:
         """Follow an object that is no number and no container."""
@@ -216,7 +243,17 @@ class Search:
             self._listen_if_needed(kind)
             self._meet_special_methods(kind)
             if not libraries.holds_settings(kind):
-                snapshot(libraries.wrapped_by(value), self._waiting.append)
+                self._meet_contents(value)
+
+    def _meet_contents(self, value: Any) -> None:
+        """Follow what a library's object holds, such as the arguments of a `functools.partial`."""
+        name = f"the contents of a {type(value).__name__}"
+        if read := libraries.contents_reader(value):
+            self._read(Place(name, (id(value), name), value, read), WHOLE)
+        parts = tuple(libraries.wrapped_by(value))
+        place = Place(name, (id(value), "parts"), value, itertools.repeat(parts).__next__)
+        if (place := place.holding(parts, snapshot(parts, self._waiting.append), False)).is_mutable:
+            self._found.places.setdefault(place.route, place)
 
     def _meet_source(self, value: Any) -> None:
         self._waiting.append(libraries.state_behind(value))
@@ -234,6 +271,7 @@ class Search:
             self._waiting += filter(callable, map(Place.now, held))
             return
         self._found.roots[id(function)], uses = function, uses_of(function.__code__)
+        self.effects.may_vary |= outside.may_be_read_by([*uses.globals, *uses.attributes])
         for place in held:
             value = self._read(place, uses.cells.get(place.name, ()), by_user=True)
             if place.name == "__class__" and isinstance(value, type):  # `super()` reports nothing.
@@ -242,7 +280,11 @@ class Search:
         for name, paths in uses.globals.items():
             if name in function.__globals__ or name not in function.__builtins__:
                 self._read(places.entry(name, function.__globals__, name), paths, by_user=True)
-        for name in ("__defaults__", "__kwdefaults__"):
+        for name in (
+            "__code__",
+            "__defaults__",
+            "__kwdefaults__",
+        ):  # IPython's autoreload sets these.
             if getattr(function, name):
                 self._read(places.attribute(function.__name__, function, name), WHOLE, True)
         for name in {*uses.imports, *map(libraries.package_of, uses.imports)} & {*sys.modules}:
@@ -284,6 +326,14 @@ class Search:
 def is_setting(place: Place) -> bool:
     """Whether the user's code read it, and it is no scratch for a trace's tensors."""
     return place.is_users and not _is_traced(place.now())
+
+
+def _refuse_stream(place: Place, paths: Collection[Path]) -> None:
+    """This comes before the trace takes an item, which could not be given back."""
+    if not all(path and str(path[0][1]).startswith("put") for path in paths):
+        raise ImpureError(
+            f"It reads {place.name}, an iterator or a queue. Pass its items as arguments."
+        )
 
 
 def _in_class(name: str, kind: type, key: str) -> Place | None:
@@ -328,5 +378,5 @@ def _is_traced(value: Any, depth: int = 3) -> bool:
     """Whether a value is a tensor of a trace, or was last given one, and so is scratch."""
     if hasattr(type(value), "traced_by"):
         return value.traced_by is not None
-    is_short = depth > 0 and isinstance(value, list | tuple | dict) and len(value) < 256
+    is_short = depth > 0 and isinstance(value, list | tuple | dict | deque) and len(value) < 256
     return is_short and any(_is_traced(item, depth - 1) for item in items_of(value)[-4:])

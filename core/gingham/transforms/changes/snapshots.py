@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 PLAIN = (bool, int, float, complex, str, bytes, type(None), np.number, np.bool_)
-_NESTS = (list, tuple, dict, set, deque, SimpleNamespace)
+_NESTS = (list, tuple, dict, set, frozenset, deque, SimpleNamespace)
 _BUFFERS = (np.ndarray, bytearray, array.array)
 _DEEPEST = 8  # Of containers in containers.
 
@@ -31,11 +31,19 @@ class Copy:
     def matches(self, value: Any) -> bool:
         raise NotImplementedError
 
+    def restore(self) -> None:
+        """Give the container its old contents."""
+        raise NotImplementedError
+
 
 def is_same(kept: Any, value: Any) -> bool:
     if isinstance(kept, Copy):
         return kept.matches(value)
-    return kept is value or (isinstance(kept, PLAIN) and isinstance(value, PLAIN) and kept == value)
+    if kept is value:
+        return True
+    is_equal = isinstance(kept, PLAIN) and isinstance(value, PLAIN) and kept == value
+    # `x * 1` and `x * 1.0` may have different dtypes.
+    return is_equal and all(isinstance(kept, x) == isinstance(value, x) for x in (bool, float))
 
 
 def snapshot(value: Any, meet: Callable[[Any], None], within: tuple[int, ...] = ()) -> Any:
@@ -44,6 +52,8 @@ def snapshot(value: Any, meet: Callable[[Any], None], within: tuple[int, ...] = 
         return value
     if type(value) not in (*_NESTS, *_BUFFERS):  # A subclass too may have attributes and code.
         meet(value)
+    if isinstance(value, np.ndarray) and value.dtype == object:
+        snapshot(value.tolist(), meet)
     if holds_numbers(value):
         return _Table(value) if is_table(value) else _Numbers(value)
     if isinstance(value, _NESTS) and len(within) < _DEEPEST and id(value) not in within:
@@ -67,7 +77,7 @@ class _Nest(Copy):
         self.value, self._items, self._parts = value, items_of(value), parts
         self._may_change = [isinstance(part, Copy) and part.is_mutable for part in parts]
         self._mutable = [*itertools.compress(parts, self._may_change)]
-        self.is_mutable = self._kind is not tuple or bool(self._mutable)
+        self.is_mutable = self._kind not in (tuple, frozenset) or bool(self._mutable)
         self.has_arrays = any(part.has_arrays for part in self._mutable)
         self.nbytes = sum(part.nbytes for part in self._mutable)
 
@@ -87,6 +97,20 @@ class _Nest(Copy):
             return all(map(is_same, self._parts, items))
         return all(map(is_same, self._mutable, itertools.compress(items, self._may_change)))
 
+    def restore(self) -> None:
+        value = vars(self.value) if self._kind is SimpleNamespace else self.value
+        if isinstance(value, dict):
+            half = len(self._items) // 2
+            dict.clear(value)
+            dict.update(value, zip(self._items[:half], self._items[half:], strict=True))
+        elif self._kind in (list, set, deque):  # A subclass may track or refuse what is added.
+            kind: Any = self._kind
+            kind.clear(value)
+            (kind.update if kind is set else kind.extend)(value, self._items)
+        for part in self._mutable:
+            if not part.matches(part.value):
+                part.restore()
+
 
 def is_table(value: Any) -> bool:
     kinds = ("DataFrame", "Series", "Index")
@@ -104,6 +128,10 @@ class _Table(Copy):
     def matches(self, value: Any) -> bool:
         return type(value) is type(self._copy) and self._copy.equals(value)
 
+    def restore(self) -> None:
+        if self.value.shape == self._copy.shape:
+            self.value.iloc[:] = self._copy
+
 
 def _contents(value: Any) -> tuple[Any, Any]:
     numbers = np.ascontiguousarray(value)
@@ -120,3 +148,7 @@ class _Numbers(Copy):
 
     def matches(self, value: Any) -> bool:
         return isinstance(value, _BUFFERS) and (self._form, self._bits) == _contents(value)
+
+    def restore(self) -> None:
+        if self._bits and (numbers := np.asarray(self.value)).shape == self._form[0]:
+            numbers[...] = np.frombuffer(self._bits, self._form[1]).reshape(numbers.shape)

@@ -7,7 +7,7 @@ from typing import Any
 
 from gingham import transforms
 from gingham.core import ops
-from gingham.errors import warn
+from gingham.errors import ImpureError, warn
 from gingham.numerics import arithmetic
 from gingham.tensor import apply, as_tensor, is_tracing, trees
 from gingham.transforms.changes import effects_of
@@ -28,10 +28,14 @@ def traced_or_unrolled(
     """
 
     def checked(*arguments: Any) -> Any:
-        result, effects = effects_of(body, *arguments)
-        if not effects.has_drawn and not effects.changed:
+        try:
+            result, effects = effects_of(body, *arguments)
+        except ImpureError:
+            raise _VariesError("reads an iterator or a queue") from None
+        if not effects.drawn and not effects.changed:
             return result
         effects.undo()
+        effects.rewind()
         changed = [*effects.changed.values()]
         raise _VariesError(f"changes {changed[0].name}" if changed else "draws random numbers")
 

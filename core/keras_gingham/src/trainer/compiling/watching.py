@@ -3,6 +3,7 @@
 from keras.src.backend import config
 from keras.src.callbacks import Callback
 from keras.src.constraints import Constraint
+from keras.src.initializers import Initializer
 from keras.src.losses import Loss
 from keras.src.metrics import Metric
 from keras.src.ops.operation import Operation
@@ -27,7 +28,7 @@ _BOOKKEEPING = (
 
 def watch_keras() -> None:
     changes.watch(
-        *(Operation, SymbolicArguments, Loss, Metric, Regularizer, Constraint),
+        *(Operation, SymbolicArguments, Loss, Metric, Regularizer, Constraint, Initializer),
         *(BaseOptimizer, LearningRateSchedule, Callback, Config),
         announcing=(BackendLayer, Variable, SymbolicArguments),  # The last never changes.
         bookkeeping=_BOOKKEEPING,
