@@ -1,5 +1,6 @@
 """Each activation, pool, norm and resize that ONNX has an op for is exported as that op."""
 
+import itertools
 from functools import partial
 
 import numpy as np
@@ -8,7 +9,7 @@ from keras import activations, layers, ops
 
 from gingham.library.activations import Activation
 from gingham.onnx.export.layers import RULES
-from onnx_models.making import session
+from onnx_models.making import normal, session
 from onnx_models.test_export import exported, on_the_reference, stack  # noqa: F401
 
 ACTIVATIONS = {
@@ -91,3 +92,32 @@ def test_where_there_is_no_such_op_the_formula_is_written(opset, dtype, tmp_path
     steps = [layers.Activation(name, dtype=dtype) for name in ("hard_silu", "silu", "softsign")]
     found = exported(stack((7,), *steps, dtype=dtype), tmp_path, opset_version=opset)
     assert not {"HardSwish", "Swish"} & found.keys()
+
+
+def assert_same_in_the_file(model, x, folder):
+    model.export(folder / "model.onnx", format="onnx", verbose=False)
+    (found,) = session(folder / "model.onnx").run(None, {model.inputs[0].name: x})
+    np.testing.assert_allclose(found, model(x), rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.parametrize("old", ["float16", "float32", "float64"])
+@pytest.mark.parametrize("new", ["uint8", "int16"])
+def test_a_pixel_or_a_sample_saturates(old, new, tmp_path):
+    model = stack((7,), layers.Lambda(partial(ops.cast, dtype=new), dtype=old), dtype=old)
+    x = np.array([[-np.inf, -4e4, -3.5, 100.7, 256.5, 32768, np.inf]], old)
+    assert_same_in_the_file(model, x, tmp_path)
+
+
+def test_an_angle_tells_the_two_zeros_apart(tmp_path):
+    pairs = np.array([*itertools.product([-2, -0.0, 0, 3], repeat=2)], "float32")
+    assert_same_in_the_file(stack((2,), lambda x: ops.arctan2(x[:, 0], x[:, 1])), pairs, tmp_path)
+
+
+@pytest.mark.parametrize("low", [-1e4, float(np.finfo("float32").min), -np.inf])
+def test_attention_whose_bias_hides_every_key(low, tmp_path):
+    def attend(x):
+        return ops.softmax(x @ ops.swapaxes(x, 1, 2) + ops.where(x[:, None, :, 0] > 0, 0, low)) @ x
+
+    x = np.round(normal(2, 5, 4))
+    x[0, :, 0] = -1
+    assert_same_in_the_file(stack((None, 4), attend), x, tmp_path)

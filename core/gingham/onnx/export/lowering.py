@@ -93,8 +93,9 @@ class _Lowering:
         return None
 
     def _has_attention(self, op: ops.Attention) -> bool:
+        """ONNX Runtime gives zeros where a query's whole bias is the lowest float."""
         is_filled = getattr(op, "fill", None) is not None and (op.masked or op.causal)
-        return self._opset >= 23 and not (op.dropout or op.soft_cap or is_filled)
+        return self._opset >= 23 and not (op.dropout or op.soft_cap or op.biased or is_filled)
 
     def __call__(self, node: Node) -> Node | list[Node] | None:
         op, inputs = node.op, node.inputs
@@ -207,16 +208,13 @@ def _integer_product(node: Node) -> Node:
 def _attention(node: Node) -> list[Node]:
     op, given = node.op, node.op.named(node.inputs)
     (batch, queries, heads, _), (_, keys, key_heads, _) = given.query.shape, given.key.shape
-    mask, is_causal = given.mask, op.causal and not (op.masked or op.biased or op.has_offset)
+    mask, is_causal = given.mask, op.causal and not (op.masked or op.has_offset)
     if op.causal and not is_causal:
         last = views.reshape(views.Iota(queries)(), (1, 1, queries, 1))
         earlier = views.Iota(keys)() <= (last + given.offset if op.has_offset else last)
         mask = earlier if mask is None else mask & earlier
-    extra = mask if given.bias is None else cast(given.bias, given.query.dtype)
-    if given.bias is not None and mask is not None:
-        extra = select(mask, extra, -math.inf)
     # ONNX Runtime broadcasts a mask over the batch and the heads alone.
-    extras = [] if extra is None else [views.broadcast(extra, (*extra.shape[:2], queries, keys))]
+    extras = [] if mask is None else [views.broadcast(mask, (*mask.shape[:2], queries, keys))]
     merged = [views.reshape(x, (*x.shape[:2], math.prod(x.shape[2:]))) for x in given[:3]]
     spec = Spec((batch, queries, heads * given.value.shape[3]), given.query.dtype)
     counts = {"q_num_heads": heads, "kv_num_heads": key_heads}
@@ -316,7 +314,8 @@ def _ranking(node: Node, largest: int) -> Node:
 
 def _arctan2(y: Node, x: Node) -> Node:
     angle = pointwise("Atan", select(y.equals(0), y, y / x))
-    return select(x < 0, select(y < 0, angle - math.pi, angle + math.pi), angle)
+    is_left, is_below = ((each < 0) | (1 / each < 0) for each in (x, y))  # As -0.0 is.
+    return select(is_left, select(is_below, angle - math.pi, angle + math.pi), angle)
 
 
 def _shift(op: ops.Op, x: Node, counts: Node) -> Node:

@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from gingham.core import ops
+from gingham.core import dtypes, ops
 from gingham.core.extents import always, formula_of, is_open
 from gingham.core.extents.formulas import Formula, least
 from gingham.core.ops import Graph, Node, Spec
@@ -173,7 +173,7 @@ class _Writer:
             case ops.Cast() if stored_dtype(op.dtype) == stored_dtype(node.inputs[0].dtype):
                 return self.builder.name_of(operands[0])
             case ops.Cast():
-                return add("Cast", *operands, to=element_type(op.dtype))
+                return self._cast(operands[0], node.inputs[0].dtype, op.dtype)
             case ops.Transpose():
                 return add("Transpose", *operands, perm=op.axes)
             case ops.Concatenate():
@@ -185,6 +185,15 @@ class _Writer:
             case ops.Reduce():
                 return add(f"Reduce{op.kind.title()}", *operands, axes=op.axes, keepdims=0)
         return add(ELEMENTWISE[type(op)], *operands)
+
+    def _cast(self, x: Symbol, old: dtypes.DType, new: dtypes.DType) -> Symbol:
+        """A float saturates as it becomes a narrow integer, such as a pixel. Cast would wrap it."""
+        if dtypes.is_float(old) and dtypes.is_integer(new) and dtypes.itemsize(new) < 4:
+            wide, limits = "float64" if old == "float64" else "float32", np.iinfo(new)
+            x = x if stored_dtype(old) == wide else self._cast(x, old, wide)
+            bounds = [Fixed(np.array(each, wide)) for each in (limits.min, limits.max)]
+            x = self.builder.add("Clip", x, *bounds)
+        return self.builder.add("Cast", x, to=element_type(new))
 
     def _reshape(self, x: Symbol, old: Sequence[int], new: Sequence[int]) -> Symbol:
         """A 0 keeps an extent, and one may be -1 if the others are never 0."""
