@@ -229,19 +229,25 @@ def test_branches_of_different_shapes_and_a_loop_that_grows():
 
 @pytest.mark.parametrize(
     ("op", "gates", "settings"),
-    [("LSTM", 4, ""), ("GRU", 3, ""), ("GRU", 3, ", linear_before_reset = 1"), ("RNN", 1, "")],
+    [
+        *[("LSTM", 4, ""), ("GRU", 3, ""), ("GRU", 3, ", linear_before_reset = 1"), ("RNN", 1, "")],
+        *[("LSTM", 4, ", clip = 0.5"), ("GRU", 3, ", clip = 0.5")],
+    ],
 )
 def test_recurrent_layers_stop_at_each_length(op, gates, settings):
     text = f"""net (float[5, 3, 2] x, int32[3] lengths)
     => (float[5, 2, 3, 4] y, float[2, 3, 4] h) {{
-        y, h = {op} <hidden_size = 4, direction = "bidirectional"{settings}> (x, w, r, b, lengths)
+        y, h = {op} <hidden_size = 4, direction = "bidirectional"{settings}>
+            (x, w, r, b, lengths, first)
     }}"""
     weights = {
         "w": normal(2, 4 * gates, 2),
         "r": normal(2, 4 * gates, 4),
         "b": normal(2, 8 * gates),
+        "first": normal(2, 3, 4),
     }
-    assert_agrees(parsed(text, **weights), {"x": normal(5, 3, 2), "lengths": np.int32([5, 2, 1])})
+    feeds = [{"x": normal(5, 3, 2), "lengths": np.int32(n)} for n in ([5, 2, 1], [3, 0, 5])]
+    assert_agrees(parsed(text, **weights), *feeds)
 
 
 def test_an_integer_product_is_exact_and_takes_its_bytes_as_they_are():

@@ -65,7 +65,10 @@ def recur(
     layout: Literal[0, 1] = 0,
     _multiply: Callable[[Tensor, int, int, slice], Tensor] | None = None,
 ) -> tuple[Tensor, ...]:
-    """`_multiply` takes the place of the products with the input's weights, 0, and the state's."""
+    """`_multiply` takes the place of the products with the input's weights, 0, and the state's.
+
+    As in ONNX Runtime, `clip` spares an LSTM's cell, and a row of no steps ends in zero states.
+    """
     x, weights, recurrent, biases, lengths = operands
     multiply = _multiply or (lambda x, which, n, rows: x @ (weights, recurrent)[which][n, rows].T)
     x = arrays.swapaxes(x, 0, 1) if layout else x
@@ -73,7 +76,8 @@ def recur(
     biases = full((directions, 2 * width), 0, x.dtype) if biases is None else biases
     settings = iter(activation_alpha), iter(activation_beta)
     names = activations or default_activations * directions
-    gates = [activation_named(name, settings, clip) for name in names]
+    clips = [clip, clip, None][:count] * directions
+    gates = [activation_named(name, settings, n) for name, n in zip(names, clips, strict=False)]
     if lengths is not None:
         checked(lengths, x.shape[0], check=require_length)
     is_live = None if lengths is None else positions(x.shape[0], 2) < lengths[:, None]
@@ -97,7 +101,10 @@ def recur(
         last, outputs = scan(
             step, first, (inputs, is_live), reverse=direction == "reverse" or number == 1
         )
-        return [outputs, *last]
+        return [
+            outputs,
+            *[s if lengths is None else where(lengths[:, None] > 0, s, 0) for s in last],
+        ]
 
     outputs, *states = zip(*map(run, range(directions)), strict=True)
     y = stack(outputs, 1)
