@@ -1,5 +1,6 @@
 """Each pass keeps a program's meaning, on data with zeros, outliers, NaN and infinities."""
 
+from operator import mul, truediv
 from random import Random
 
 import keras
@@ -7,11 +8,12 @@ import numpy as np
 import pytest
 
 import gingham
-from gingham.compiler.passes import lowering, products
+from gingham.compiler.passes import float8, lowering, products, regions
 from gingham.core import ops
 from gingham.core.devices import find_device
-from gingham.core.dtypes import HALVES
+from gingham.core.dtypes import FLOAT8, HALVES
 from gingham.core.ops import views
+from gingham.core.ops.autodiff import backpropagate
 from gingham.core.ops.composites.filled import FilledAttention
 from gingham.core.ops.elementwise import cast, select
 from gingham.library.recognisers.recognition import recognized
@@ -111,6 +113,25 @@ def scaled_bytes(inputs):
     return [MATMUL(inputs.normal((20, 45)), weights)]
 
 
+def interleaved(inputs):
+    a, b = (views.dilate(inputs.normal((4, 5, 3)), (2, 2, 1)) for _ in range(2))
+    return [a / b, views.dilate(inputs.normal((4, 5, 3)), (3, 2, 1))]
+
+
+def row_replaced_in_a_branch(inputs):
+    def replaced(x, row, at):
+        return [ops.DynamicUpdate()(x, row, at, at * 0)]
+
+    x, row, at = inputs.normal((6, 9)), inputs.normal((1, 9)), inputs.of(2, "int32")
+    branches = [lambda x, *_: [x], replaced]
+    (y,) = control.switch(inputs.of(1, "int32"), branches, [x * 2, row, at])
+    return [y, views.narrow(x * 2, 0, 2, 1) + views.narrow(y, 0, 2, 1)]
+
+
+def eight_bit_floats(inputs):
+    return [cast(cast(inputs.normal((5, 9)), dtype), "float32") for dtype in FLOAT8]
+
+
 # With each, the function that must change it, unless its pass is one that every graph meets.
 PASSES = {
     "simplify": (neutral_operands, lowering, "simplify"),
@@ -123,6 +144,9 @@ PASSES = {
     "loops": (recurrence, lowering, "batch_products"),
     "carries": (stacked_state, lowering, "split_carries"),
     "sparse gradients": (embedding, lowering, "_gathered_sums"),
+    "regions": (interleaved, regions, "_joined"),
+    "in_place": (row_replaced_in_a_branch, lowering, "branch_in_place"),
+    "float8": (eight_bit_floats, float8, "lower_cast"),
     "hoisting and fusion": (work_on_weights, None, None),
     "split_reduction": (long_sum, None, None),
     "prologues": (scaled_bytes, products, "with_prologue"),
@@ -149,22 +173,39 @@ def test_a_pass_keeps_the_meaning(device, name, monkeypatch):
     assert not module or any(changes) or (name, device) == ("prologues", "llvm_cpu")
 
 
+def byte_codes(inputs):
+    return inputs.whole((128, 64), "int8", 127)
+
+
+def half_byte_codes(inputs):
+    pairs = inputs.whole((64, 64), "int8", 127)
+    halves = [views.reshape(half >> 4, (64, 1, 64)) for half in (pairs << 4, pairs)]
+    return views.reshape(views.concatenate(halves, 1), (128, 64))
+
+
+@pytest.mark.parametrize(
+    ("build", "scaled", "packed_axis"),
+    [(byte_codes, mul, None), (byte_codes, truediv, None), (half_byte_codes, mul, 0)],
+)
 @pytest.mark.parametrize("device", DEVICES)
-def test_a_recognised_quantized_product_keeps_the_meaning(device):
+def test_a_recognised_quantized_product_keeps_the_meaning(device, build, scaled, packed_axis):
     inputs = Inputs(0)
-    codes, groups = inputs.whole((128, 64), "int8", 127), inputs.of(np.arange(128) // 32, "int32")
+    codes, groups = build(inputs), inputs.of(np.arange(128) // 32, "int32")
     tables = inputs.whole((4, 64), "int8"), inputs.normal((4, 64))
     zeros, scales = (cast(ops.Gather()(table, groups), "float32") for table in tables)
-    weights = (cast(codes, "float32") - zeros) * scales
+    weights = scaled(cast(codes, "float32") - zeros, scales)
     spelled = [MATMUL(inputs.normal((rows, 128)), weights) for rows in (1, 20)]
-    found = inputs.trial(list(map(recognized, spelled)))
-    assert sum(isinstance(node.op, ops.QuantizedDot) for node in found.graph.nodes) == 2
+    fast = list(map(recognized, spelled))
+    assert [node.op for node in fast] == [ops.QuantizedDot(64, packed_axis)] * 2
+    upstream, sources = inputs.normal((20, 64)), [spelled[1].inputs[0], tables[1]]
+    plain, found = (
+        inputs.trial([*ys, *backpropagate(ys[1:], [upstream], sources)]) for ys in (spelled, fast)
+    )
 
     class Recognising(Trial):
         def compiled(self, device):
             return found.compiled(device)
 
-    plain = inputs.trial(spelled)
     for seed in range(9):
         with_hostile_data(Recognising(plain.graph, plain.arrays), seed).check(find_device(device))
 

@@ -89,7 +89,8 @@ def written(seed, inputs, dtype):
             array = {"key": key, "value": value, "query": query}[name]
             array[*spot, 3] = choose.choice([np.nan, np.inf, -np.inf, 2.0**100])
     query, key, value, bias = (inputs.of(x, dtype) for x in (query, key, value, bias))
-    x = ops.Dot("bhtd", "bhsd", "bhts")(query, key) + bias
+    x = ops.Dot("bhtd", "bhsd", "bhts")(query, key)
+    x = [x, x * 0.25, ops.Tanh()(x / 4) * 4][seed % 3] + bias
     times, places = (views.positions(x.shape, axis) for axis in (2, 3))
     masks = [places <= times + choose.choice([0, 0, -1, 20])] * choose.choice([0, 1, 1])
     for shape in choose.sample(
