@@ -98,6 +98,16 @@ def generator(folder):
 
 
 @same_as_alone
+def shuffled_apart(folder):
+    """As by a loader with a generator of its own, and no seed."""
+    (x, y), model = table(), classifier()
+    parts = np.split(np.random.default_rng(RANK).permutation(33), [16, 32])
+    history = model.fit(((x[rows], y[rows]) for rows in parts), shuffle=False, verbose=0)
+    order = np.concatenate(parts)[:20]
+    return outcome(model, history, logs=model.evaluate(x[order], y[order], verbose=0))
+
+
+@same_as_alone
 def a_loss_that_reduces_itself(folder):
     model = network()
     model.compile("sgd", keras.losses.SparseCategoricalFocalCrossentropy(reduction="sum"))

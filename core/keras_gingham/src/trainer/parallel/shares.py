@@ -1,13 +1,16 @@
 """This rank's share of each batch, and its weight in a mean over the ranks."""
 
+import zlib
 from typing import Any, NamedTuple
 
 import numpy as np
+from keras.src import tree
 
 from gingham.core import dtypes
 from gingham.core.dtypes import DType
 from gingham.distributed import World, current_world
 from gingham.distributed.sums import Sums
+from gingham.errors import warn
 from gingham.numerics import arithmetic
 from gingham.tensor import State, Tensor, as_tensor
 from keras_gingham.src.trainer.data.examples import Examples
@@ -28,19 +31,58 @@ class Share(NamedTuple):
 
     batch: Any
     rows: int
+    whole: tuple[Examples, Any] | None = None
+    """The examples, and the rows of them that the ranks divide."""
 
 
 def cut_share(examples: Examples, rows: Any = ...) -> Share:
-    """Return this rank's part of some rows. The first ranks take the odd ones."""
+    """Return this rank's part of some rows."""
     examples.require_equal_rows()
     if not isinstance(rows, np.ndarray):
         rows = range(examples.rows)[slice(None) if rows is ... else rows]
+    mine, count = _part_of(rows)
+    return Share(examples.take(mine), count, (examples, rows))
+
+
+def _part_of(rows: Any) -> tuple[Any, int]:
+    """Return an index of this rank's rows, and their number. The first ranks take the odd ones."""
     each, odd = divmod(len(rows), world.size)
     start = world.rank * each + min(world.rank, odd)
     count = each + (world.rank < odd)
-    mine = rows[start : start + count] if count else rows[:1]
-    is_range = isinstance(mine, range)
-    return Share(examples.take(slice(mine.start, mine.stop) if is_range else mine), count)
+    return _as_index(rows[start : start + count] if count else rows[:1]), count
+
+
+def _as_index(rows: Any) -> Any:
+    return slice(rows.start, rows.stop) if isinstance(rows, range) else rows
+
+
+def of_one_batch(purpose: str, share: Share) -> Share:
+    """Return a share of rank 0's batch, if the ranks have shuffled or split their data apart."""
+    if share.whole is None or len(set(world.meet(purpose, _checksum(*share.whole)))) == 1:
+        return share
+    if world.leads:
+        warn(
+            "The ranks have different batches, so rank 0 sends its own to all, which is slow. Give "
+            "a seed to what shuffles or augments them. If each rank has data of its own, use "
+            "keras.distribution.DataParallel(auto_shard_dataset=False)."
+        )
+    examples, rows = share.whole
+    own = examples.take(_as_index(rows)) if world.leads else None
+    batch, length = world.broadcast("sending a batch", (own, len(rows)))
+    mine, count = _part_of(range(length))
+    return Share(tree.map_structure(lambda x: x[mine], batch, none_is_leaf=False), count)
+
+
+def _checksum(examples: Examples, rows: Any) -> int:
+    """Of the first row and the last, so that its cost does not grow with the number of ranks."""
+    ends = [examples.take(_as_index(end)) for end in (rows[:1], rows[-1:])]
+    checksum = len(rows)
+    for array in (x for x in tree.flatten(ends) if x is not None):
+        is_text = array.dtype.kind in "OT"  # Its bytes are addresses.
+        checksum = zlib.crc32(
+            repr(array.tolist()).encode() if is_text else array.tobytes(), checksum
+        )
+    return checksum
 
 
 def cut_whole(examples: Examples, rows: Any = ...) -> Share:

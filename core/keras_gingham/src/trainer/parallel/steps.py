@@ -15,7 +15,7 @@ from gingham.tensor.state import state_of
 from keras_gingham.src.random.keys import separate_stream
 from keras_gingham.src.trainer.compiling.programs import Program, Step
 from keras_gingham.src.trainer.data.examples import Examples
-from keras_gingham.src.trainer.parallel.shares import Share, sums, weight, world
+from keras_gingham.src.trainer.parallel.shares import Share, of_one_batch, sums, weight, world
 from keras_gingham.src.trainer.steps import is_overridden
 
 
@@ -118,6 +118,7 @@ class SharedProgram(Program):
         super().admit(examples, batch.batch)
 
     def run(self, batch: Share) -> Any:
+        batch = of_one_batch(self._purpose, batch)
         weight.agree(self._purpose, batch)
         return super().run(batch.batch)
 
