@@ -54,6 +54,7 @@ SHARED = {
     "one_size": lambda x: x * 2 if x.shape[1] == 50 else x,
     "parity": lambda x: x * [3, 5][x.shape[1] % 2],
     "number": lambda x: x / (x.shape[1] + 1) + x.shape[1] ** 0.5,
+    "tenths": lambda x: x * (x.shape[1] // 0.1) + x.shape[1] % 0.1,
     "cut": lambda x: x[:, :45][:, ::-2],
     "is_an_int": lambda x: x * isinstance(x.shape[1], int),
     "caught": caught,

@@ -106,6 +106,18 @@ def _both_ways(symbolic: Callable[..., Number], plain: Callable[..., Any]) -> tu
     return _method(symbolic, plain), lambda self, other: computed(symbolic, plain, other, self)
 
 
+def _flooring(symbolic: Callable[..., Number], plain: Callable[..., Any]) -> tuple[Any, Any]:
+    """Python's `0.9 // 0.1` is 8, though the quotient rounds to 9."""
+
+    def method(a: Any, b: Any) -> Any:
+        has_fraction = any(type(x) is float and (x * 2**10) % 1 for x in (a, b))
+        if has_fraction and not joins_cases((a, b)):
+            return deferred(plain, a, b)
+        return computed(symbolic, plain, a, b)
+
+    return method, lambda self, other: method(other, self)
+
+
 def _function(op: str) -> Callable[..., Any]:
     return _method(partial(applied, op), formulas.FUNCTIONS[op])
 
@@ -214,8 +226,8 @@ class Extent:
     __add__, __radd__ = _both_ways(formulas.add, operator.add)
     __sub__, __rsub__ = _both_ways(subtract, operator.sub)
     __mul__, __rmul__ = _both_ways(formulas.multiply, operator.mul)
-    __floordiv__, __rfloordiv__ = _both_ways(formulas.floor_divide, operator.floordiv)
-    __mod__, __rmod__ = _both_ways(formulas.modulo, operator.mod)
+    __floordiv__, __rfloordiv__ = _flooring(formulas.floor_divide, operator.floordiv)
+    __mod__, __rmod__ = _flooring(formulas.modulo, operator.mod)
     __truediv__, __rtruediv__ = _both_ways(partial(applied, "Div"), operator.truediv)
     __pow__, __rpow__ = _both_ways(_power, operator.pow)
     __trunc__ = _method(formulas.truncate, math.trunc)
