@@ -133,6 +133,16 @@ def test_a_first_call_on_an_array_is_in_float64(make):
 
 
 @pytest.mark.parametrize("name", MODELS)
+def test_a_compiled_function_hands_a_float64_model_all_the_digits(name):
+    (model := MODELS[name]())(X)
+    compiled = gingham.jit(lambda x, y, other: (model(x) - y, other + 1))
+    for _ in range(2):
+        errors, other = compiled(X, X[:, :1], X)
+        np.testing.assert_array_equal(errors, X.sum(1, keepdims=True) - X[:, :1], strict=True)
+        assert other.dtype == "float32"
+
+
+@pytest.mark.parametrize("name", MODELS)
 @pytest.mark.parametrize("eagerly", [False, True])
 def test_training_is_in_float64(name, eagerly):
     x, y, weights = X + 1, X.sum(1, keepdims=True) + 2 + 1e-7, np.array([0.1, 0.7])

@@ -19,7 +19,7 @@ from gingham.core.devices import (
 from gingham.core.extents import Recording
 from gingham.core.feeds import to_array
 from gingham.core.ops import Graph, Shape, Spec
-from gingham.core.ops.elementwise import select
+from gingham.core.ops.elementwise import Cast, select
 from gingham.errors import ImpureError, TracingError, warn
 from gingham.support.collector import collector_paused
 from gingham.support.lru import LruCache
@@ -85,6 +85,8 @@ class Jitted:
         self._static, self._is_own = static, is_own
         self._name = getattr(function, "__qualname__", "A function")
         self.versions = Tracked(functools.partial(Version, self._name), "" if quiet else self._name)
+        self._widened: dict[trees.Structure, set[int]] = {}
+        """The arguments that the function converts to float64. It is replaced when it grows."""
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
@@ -92,11 +94,14 @@ class Jitted:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         leaves, structure = self._arguments(args, kwargs)
         if context.scope is None:  # Or else it is part of a larger trace, or of a gradient.
+            widened = self._widened
             try:
                 compiled = self._find(leaves, structure)
             except ImpureError as error:
                 warn(f"{self._name} is not compiled, which is slow. {error}")
             else:
+                if self._widened is not widened:  # They have been rounded to 32 bits.
+                    return self(*args, **kwargs)
                 return compiled([x for x in leaves if isinstance(x, _ARRAYS)])
         tensors = [as_tensor(leaf) if isinstance(leaf, _ARRAYS) else leaf for leaf in leaves]
         args, kwargs = trees.unflatten(structure, tensors)
@@ -124,6 +129,9 @@ class Jitted:
         given = (args, kwargs) if self._static is None else self._static.marked(args, kwargs)
         leaves, structure = trees.flatten(given)
         arrays = [to_array(x) if isinstance(x, np.ndarray | np.generic) else x for x in leaves]
+        for at in self._widened.get(structure, ()) if self._widened else ():
+            if isinstance(leaves[at], np.ndarray | np.generic) and leaves[at].dtype == "float64":
+                arrays[at] = to_array(leaves[at], "float64")
         return arrays, structure
 
     def _find(self, leaves: list[Any], structure: trees.Structure) -> Compiled | Sized:
@@ -228,6 +236,9 @@ class Jitted:
                     _refuse_changes(effects.given_tensors)
                     raise
                 traced = again
+        known = self._widened.get(structure, set())
+        if widened := _converted_to_float64(traced.graph, leaves) - known:
+            self._widened = self._widened | {structure: known | widened}
         return traced
 
     def _trace_once(
@@ -288,6 +299,12 @@ def jit(
     if static_argnums == () and static_argnames == ():
         return Jitted(function)
     return Jitted(function, StaticArguments(function, static_argnums, static_argnames))
+
+
+def _converted_to_float64(graph: Graph, leaves: list[Any]) -> set[int]:
+    sources = {x.inputs[0] for x in graph.nodes if type(x.op) is Cast and x.dtype == "float64"}
+    places = [at for at, leaf in enumerate(leaves) if isinstance(leaf, _ARRAYS)]
+    return {at for at, node in zip(places, graph.inputs, strict=False) if node in sources}
 
 
 def _are_alike(one: Traced, other: Traced) -> bool:
