@@ -154,3 +154,18 @@ def test_a_file_fails_on_an_index_out_of_range(tmp_path, function):
     assert_same(runtime.run(None, {"input_0": x}), [np.asarray(model(x))])
     with pytest.raises(Exception, match="out of data bounds"):
         runtime.run(None, {"input_0": x + 1})
+
+
+def test_a_refusal_for_some_sizes_is_not_left_for_the_file_to_give(tmp_path):
+    class Cropping(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.crop = layers.RandomCrop(8, 8)
+
+        def call(self, x):
+            return self.crop(x, training=True)
+
+    model, spec = Cropping(), keras.InputSpec(shape=(None, None, None, 3), dtype="float32")
+    model(normal(1, 9, 9, 3))
+    with pytest.raises(OnnxError, match="draws random numbers"):
+        model.export(tmp_path / "model.onnx", format="onnx", verbose=False, input_signature=[spec])

@@ -92,8 +92,6 @@ class Tracer:
                 return sizes
             errors.append(self._error)
         assert errors[0] is not None
-        if isinstance(errors[0], OnnxError | TracingError):
-            raise errors[0]
         listed = ", ".join(f"axis {a} of the input {self._inputs[i].name!r}" for i, a in axes)
         raise OnnxError(
             f"The model runs at none of the sizes tried for {listed}. Mend this failure: "
@@ -115,6 +113,8 @@ class Tracer:
     def _try(self, sizes: dict[Axis, int]) -> Graph | None:
         try:
             return self._trace(sizes, checks=False)
+        except (OnnxError, TracingError):  # The model takes these sizes, but no file could.
+            raise
         except Exception as error:  # A model may refuse a size in any way that it likes.
             self._error = error
             return None
