@@ -287,9 +287,22 @@ HUB_GENERATE = Patch(
     "It runs a prompt at the whole max_length, cuts a longer one, and doubles a start token.",
     ("keras_hub.src.models.causal_lm:CausalLM.generate",),
 )
-HUB_CONVERT_LLAMA = Patch(
+HUB_CONVERT_SETTINGS = Patch(
     "It drops the norms' epsilon, and settings that it has no layers for.",
-    ("keras_hub.src.utils.transformers.convert_llama3:convert_backbone_config",),
+    tuple(
+        f"keras_hub.src.utils.transformers.convert_{family}:convert_backbone_config"
+        for family in (
+            "llama3",
+            "gpt2",
+            "mistral",
+            "mixtral",
+            "qwen",
+            "qwen_moe",
+            "qwen3",
+            "qwen3_moe",
+            "smollm3",
+        )
+    ),
 )
 HUB_LLAMA_CONFIG = Patch(
     "It leaves out whether the embeddings are tied.",

@@ -25,7 +25,7 @@ def patch_on_import() -> None:
         patches.QUANTIZE: quantizing.quantize,
         patches.HUB_LOAD_TASK: loading.without_collections,
         patches.HUB_GENERATE: generating.generate,
-        patches.HUB_CONVERT_LLAMA: configs.convert_llama,
+        patches.HUB_CONVERT_SETTINGS: configs.convert_settings,
         patches.HUB_MAKE_LLAMA: configs.make_llama,
         patches.HUB_LLAMA_CONFIG: configs.llama_config,
         patches.HUB_BACKBONE_CONFIG: configs.backbone_config,

@@ -13,23 +13,49 @@ from gingham.errors import PresetError
 from keras_gingham.src.hub.standin import StandIn
 from keras_gingham.src.internals import inside
 
-_NOT_IN_LLAMA = {"attention_bias": False, "mlp_bias": False, "hidden_act": "silu"}
+_Settings = dict[str, tuple[Any, ...]]
+"""Those that KerasHub does not read, and the values that its layers are right for."""
+
+_OF_GPT2: _Settings = {
+    "activation_function": ("gelu_new", "gelu_pytorch_tanh", "gelu_fast"),
+    "layer_norm_epsilon": (1e-5,),
+    "scale_attn_weights": (True,),
+    "scale_attn_by_inverse_layer_idx": (False,),
+}
+_OF_LLAMA: _Settings = {"attention_bias": (False,), "mlp_bias": (False,), "hidden_act": ("silu",)}
+_OF_RELATIVES: _Settings = {"rope_scaling": ("default",), "hidden_act": ("silu",)}
 
 untold_backbones: weakref.WeakSet[Any] = weakref.WeakSet()
 """Those that were not told whether their embeddings are tied, so that their weights' file says."""
 
 
-def convert_llama(original: Callable[..., Any], theirs: dict[str, Any]) -> dict[str, Any]:
-    usual = _NOT_IN_LLAMA | {"head_dim": theirs["hidden_size"] // theirs["num_attention_heads"]}
-    for name, value in usual.items():
-        if theirs.get(name) not in (value, None):
-            raise PresetError(
-                f"This model has {name}={theirs[name]!r}, and KerasHub's Llama only {value!r}."
-            )
-    rope = theirs.get("rope_parameters") or {}  # Where transformers 5 keeps the scaling.
-    if rope.get("rope_type", "default") != "default":
+def convert_settings(original: Callable[..., Any], theirs: dict[str, Any]) -> dict[str, Any]:
+    """Convert the settings of a Llama, of one of its relatives, or of a GPT-2."""
+    if theirs["model_type"] == "gpt2":
+        _require(theirs, _OF_GPT2)
+        return original(theirs) | {
+            "intermediate_dim": theirs.get("n_inner") or 4 * theirs["n_embd"]
+        }
+    # transformers 5 keeps the scaling under the first name.
+    rope = theirs.get("rope_parameters") or theirs.get("rope_scaling") or {}
+    scaling = rope.get("rope_type") or rope.get("type") or "default"
+    if theirs["model_type"] != "llama":
+        _require(theirs | {"rope_scaling": scaling}, _OF_RELATIVES)
+        return original(theirs)
+    head_dim = theirs["hidden_size"] // theirs["num_attention_heads"]
+    _require(theirs, _OF_LLAMA | {"head_dim": (head_dim,)})
+    if scaling != "default":
         theirs = theirs | {"rope_scaling": rope}
     return original(theirs) | {"layer_norm_epsilon": theirs.get("rms_norm_eps", 1e-6)}
+
+
+def _require(theirs: dict[str, Any], usual: _Settings) -> None:
+    for name, values in usual.items():
+        if theirs.get(name) not in (*values, None):
+            raise PresetError(
+                f"This model has {name}={theirs[name]!r}, and KerasHub's {theirs['model_type']} "
+                f"only {values[0]!r}."
+            )
 
 
 def make_llama(original: Callable[..., None], backbone: Any, *args: Any, **kwargs: Any) -> None:
