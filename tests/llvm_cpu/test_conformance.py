@@ -13,6 +13,7 @@ import pytest
 from gingham.core.devices import find_device
 from gingham.testing import DeviceConformance, all_cases
 from gingham.testing.fuzz import check_seed
+from gingham.testing.generator import with_hostile_data
 from gingham_llvm_cpu import system
 from gingham_llvm_cpu.device import CpuDevice
 from llvm_cpu.guard_pages import guarded
@@ -58,6 +59,16 @@ class TestEachInstructionSet(TestEachInstructionSetQuickly):
 def test_cases_stay_inside_their_arrays(case):
     with guarded():
         case.check(find_device("llvm_cpu"))
+
+
+# A Fourier transform's roots of unity are an input, and must stay what they are.
+@pytest.mark.full
+@pytest.mark.parametrize(
+    "case", [case for case in all_cases() if "fourier" not in case.name], ids=lambda case: case.name
+)
+def test_cases_on_hostile_data(case):
+    for seed in range(2):
+        with_hostile_data(case.trial(), seed).check(find_device("llvm_cpu"))
 
 
 @posix

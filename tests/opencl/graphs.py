@@ -10,6 +10,7 @@ from gingham.core.ops.control import scan
 from gingham.core.ops.elementwise import Tanh
 from gingham.core.ops.node import parameter
 from gingham.testing import Case
+from gingham.testing.generator import with_hostile_data
 
 PRODUCT = ops.Dot("mk", "kn", "mn")
 
@@ -30,8 +31,12 @@ def as_if_large(device, **traits):
     return as_gpu(device, costs=costs, **traits)
 
 
-def check(device, build):
-    Case(build.__name__, build).check(device)
+def check(device, build, hostile_seeds=(0, 1)):
+    """Hold a graph to the references, and again with zeros, outliers, and NaN or infinities."""
+    trial = Case(build.__name__, build).trial()
+    trial.check(device)
+    for seed in hostile_seeds:
+        with_hostile_data(trial, seed).check(device)
 
 
 def launches_of(device, build):

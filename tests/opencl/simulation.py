@@ -20,7 +20,7 @@ def simulate(removed):
         [product if "local_barrier" in removed else reductions] if removed else COOPERATIVE
     ):
         try:
-            check(device, build)
+            check(device, build, hostile_seeds=())
             yield build.__name__
         except Mismatch:
             assert removed

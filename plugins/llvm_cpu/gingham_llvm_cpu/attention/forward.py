@@ -92,7 +92,7 @@ class _Forward(BlockTask):
         with function.loop(0, self.row_count) as row:
             peak, total = vector_at(self.peaks, row, 1), vector_at(self.totals, row, 1)
             is_spoiled = total.differs(total)
-            peak = function.select(is_spoiled & (peak < math.inf), math.nan, finite_peak(peak))
+            peak = function.select(is_spoiled, math.nan, finite_peak(peak))
             statistics = peak, shares(total, total)[1]
             for result, statistic in zip(self.results[1:], statistics, strict=True):
                 result.at(self.statistic_index(row), FLOAT).store(statistic)

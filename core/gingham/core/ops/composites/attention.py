@@ -67,8 +67,9 @@ class Attention(Composite):
     The results are the output, (batch, queries, heads, value depth), and two statistics of shape
     (batch, heads, queries), such that a weight is `exp(score - peak) * inverse_sum`. As one
     log-sum-exp they would lose the sum under a bias such as -1e9. All three are 0 for a query
-    whose every key is hidden or scores minus infinity. A kernel may skip hidden keys, and with them
-    a NaN among their values: `FilledAttention` is the op that keeps it.
+    whose every key is hidden or scores minus infinity, and both statistics are NaN if any score
+    is NaN or plus infinity. A kernel may skip hidden keys, and with them a NaN among their values:
+    `FilledAttention` is the op that keeps it.
 
     Dropout keeps the weight whose flat position in (batch, heads, queries, keys), modulo 2**32, is
     n if `RandomBits(seed[0], seed[1], n, 0) >= threshold`, and divides it by `1 - dropout`.
@@ -293,6 +294,7 @@ class Block:
         peak = select(sees_none, 0, highest)
         raised = Exp()(self._scores - peak)
         inverse_sum = select(sees_none, 0, 1 / select(sees_none, 1, along("sum", raised, (4,))))
+        peak = select(inverse_sum.equals(inverse_sum), peak, math.nan)
         statistics = [reshape(x, _scores_shape(query, key)[:3]) for x in (peak, inverse_sum)]
         return [self._weighted(raised * inverse_sum), *statistics]
 

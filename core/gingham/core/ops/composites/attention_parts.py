@@ -32,6 +32,7 @@ def joined_attention(parts: Sequence[AttentionPart]) -> list[Node]:
     totals = [part.total * Exp()(part.peak - peak) for part in parts]
     inverse_sum = select(sees_none, 0, 1 / _across("sum", totals))
     terms = [part.mean * (total * inverse_sum) for part, total in zip(parts, totals, strict=True)]
+    peak = select(inverse_sum.equals(inverse_sum), peak, math.nan)
     statistics = [views.reshape(x, x.shape[:3]) for x in (peak, inverse_sum)]
     return [_across("sum", terms), *[views.transpose(x, (0, 2, 1)) for x in statistics]]
 

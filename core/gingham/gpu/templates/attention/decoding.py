@@ -20,7 +20,13 @@ from gingham.core.ops import Node, Spec
 from gingham.gpu.sizes import highest, power_above
 from gingham.gpu.templates.attention.blocks import attention_of, reach_of
 from gingham.gpu.templates.attention.masks import MaskRows, visible_keys
-from gingham.gpu.templates.attention.means import base_of, higher, inverse_of, share_of
+from gingham.gpu.templates.attention.means import (
+    base_of,
+    higher,
+    inverse_of,
+    share_of,
+    statistics_of,
+)
 from gingham.gpu.templates.lanes import flips_between, store_sums
 from gingham.gpu.templates.numbers import Numbers
 from gingham.gpu.templates.weights import fetch, floats
@@ -276,7 +282,7 @@ class _DecodingWriter:
             statistics = top, total
         else:
             row, place = self._row, (self._batch * heads + self._head) * queries + self._query
-            statistics = base_of(code, top), inverse_of(code, total)
+            statistics = statistics_of(code, top, total)
             output = functions.pack(code, dtype, output) if dtype in HALVES else output
         code.store(self._results[0], row * self._depth + depth, output)
         with code.when(depth.equals(0)):

@@ -8,7 +8,13 @@ from collections.abc import Sequence
 
 from gingham.compiler.kernels import CompositeKernel
 from gingham.gpu.templates.attention.blocks import Blocks
-from gingham.gpu.templates.attention.means import base_of, higher, inverse_of, share_of
+from gingham.gpu.templates.attention.means import (
+    base_of,
+    higher,
+    inverse_of,
+    share_of,
+    statistics_of,
+)
 from gingham.gpu.templates.attention.scores import LOG2_E, Scores, keeping, unit_of
 from gingham.gpu.templates.attention.stream import Stream
 from gingham.gpu.traits import GpuTraits
@@ -77,7 +83,7 @@ def write_attention(kernel: CompositeKernel, arrays: Sequence[Array], traits: Gp
     output = [[x * factor for x in row] for row, factor in zip(means, factors, strict=True)]
     blocks.store_rows((blocks.matrix(to_output, blocks.queries), output))
     for query, peak, total in zip(blocks.rows, peaks, totals, strict=True):
-        statistics = base_of(code, peak) * unit_of(blocks), inverse_of(code, total)
+        statistics = statistics_of(code, peak * unit_of(blocks), total)
         with code.when((query < blocks.queries) & blocks.leads_row):
             for result, value in zip(to_statistics, statistics, strict=True):
                 code.store(result.array, result.at(blocks.batch, blocks.head, query), value)

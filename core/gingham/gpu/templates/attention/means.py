@@ -20,6 +20,11 @@ def inverse_of(code: Builder, total: Value) -> Value:
     return code.let(select(total.equals(0), 0.0, call("fast_reciprocal", total)))
 
 
+def statistics_of(code: Builder, peak: Value, total: Value) -> tuple[Value, Value]:
+    """Return those that `Attention` defines."""
+    return select(total.equals(total), base_of(code, peak), total), inverse_of(code, total)
+
+
 def share_of(code: Builder, part: Value, total: Value, inverse: Value) -> Value:
     """Return `part / total` with its last digit mended, or a mean would drift from turn to turn."""
     rough = code.let(part * inverse)
