@@ -167,11 +167,33 @@ def test_what_keras_defines_stays():
         assert run(lambda y: ops.segment_sum(ops.ones(2), y, 2))(labels).tolist() == [0, 1]
 
 
-def test_a_value_that_a_step_singles_out_is_its_own_affair():
-    masked = gingham.jit(lambda y: ops.sparse_categorical_crossentropy(y, LOGITS, True) * (y != -1))
-    assert masked(np.array([-1])) == 0
+@pytest.mark.parametrize("from_logits", [False, True])
+@pytest.mark.parametrize("way", [lambda f: f, gingham.grad], ids=["value", "gradient"])
+def test_a_label_whose_loss_a_step_masks_is_its_own_affair(way, from_logits):
+    def loss(scores, y):
+        return (ops.sparse_categorical_crossentropy(y, scores, from_logits) * (y != -1)).sum()
+
+    masked = gingham.jit(way(loss))
+    assert not masked(LOGITS, np.array([-1])).any()
     with pytest.raises(IndexError, match="label -2"):
-        masked(np.array([-2]))
+        masked(LOGITS, np.array([-2]))
+
+
+@pytest.mark.parametrize("label", [-1, 2])
+def test_a_label_that_only_a_metric_leaves_out_is_refused(label):
+    model = keras.Sequential([keras.Input((2,)), layers.Dense(2, "softmax")])
+    overlap = keras.metrics.MeanIoU(2, ignore_class=2, sparse_y_pred=False)
+    model.compile("sgd", "sparse_categorical_crossentropy", metrics=[overlap])
+    with pytest.raises(IndexError, match=f"label {label} is out of range"):
+        model.train_on_batch(TABLE, np.array([0, 1, label, 1]))
+    assert model.optimizer.iterations.numpy() == 0
+
+
+def test_an_end_token_past_the_table_is_refused_though_the_model_looks_for_it():
+    ids = keras.Input((2,), dtype="int32")
+    model = keras.Model(ids, table(4)(ids)[..., 0] * ops.equal(ids, 4))
+    with pytest.raises(IndexError, match="index 4 is out of range"):
+        model.predict_on_batch(np.array([[1, 4]]))
 
 
 def test_usual_indices_cost_the_device_nothing():

@@ -23,7 +23,7 @@ from gingham.core.feeds.gathers import Lookup, id_ranges, note_lookup
 from gingham.core.ops import Graph, Node, views
 from gingham.core.ops.elementwise import cast, clamp, select
 from gingham.core.ops.graph import ancestors
-from gingham.core.ops.node import ORIGIN, constant, parameter
+from gingham.core.ops.node import ORIGIN, Result, constant, parameter
 from gingham.errors import OutOfRangeError
 from gingham.tensor.context import context, untraced
 from gingham.tensor.intervals import interval
@@ -97,14 +97,18 @@ def require_length(lengths: Tensor, extent: int) -> None:
     _require_within(lengths, Range(extent + 1, 0, complaint, (extent,)))
 
 
-def require_class(labels: Tensor, classes: int) -> None:
+def require_class(labels: Tensor, classes: int, pick: Tensor | None = None) -> None:
+    """Refuse a label of no class, unless a compiled step masks its loss.
+
+    `pick` is a result of the op that picks by the labels, for both the loss and its gradient.
+    """
     if labels.traced_by is not None:
         note_lookup(labels.node, classes, is_class=True)
     complaint = "the label {} is out of range: there are {} classes"
-    _require_within(labels, Range(classes, 0, complaint, (classes,)))
+    _require_within(labels, Range(classes, 0, complaint, (classes,)), pick)
 
 
-def _require_within(index: Tensor, allowed: Range) -> None:
+def _require_within(index: Tensor, allowed: Range, pick: Tensor | None = None) -> None:
     is_traced = context.trace is not None
     if not index.size or (is_traced and context.alarm is None):
         return
@@ -112,7 +116,7 @@ def _require_within(index: Tensor, allowed: Range) -> None:
     if may_be_bounded and allowed.holds(*interval(index.node)):
         return
     if is_traced:
-        context.alarm.watch(index.node, allowed)
+        context.alarm.watch(index.node, allowed, None if pick is None else pick.node)
         return
     for value in reversed(_ends(np.asarray(index))):
         if not (math.isfinite(value) and allowed.holds(int(value), int(value))):
@@ -142,7 +146,7 @@ class ArgumentCheck:
     allowed: Range
     moves: tuple[ops.Op, ...]  # The views and casts that make the indices.
     ids: IdRange | None
-    """A value that the function singles out, such as a label to ignore, is its own affair."""
+    """A label that the function singles out to mask its loss is its own affair."""
 
     def __call__(self, argument: Any) -> None:
         values = np.asarray(argument)
@@ -197,8 +201,12 @@ class Alarm:
         self._faults: list[tuple[Fault, int]] = []
         self._watched: set[tuple[Any, Node, Range]] = set()
         self._unconditional: list[tuple[Node, Range]] = []
+        self._picks: dict[tuple[Node, Range], list[Node]] = {}
 
-    def watch(self, index: Node, allowed: Range) -> None:
+    def watch(self, index: Node, allowed: Range, pick: Node | None = None) -> None:
+        if pick is not None:
+            whole = pick.inputs[0] if isinstance(pick.op, Result) else pick
+            self._picks.setdefault((index, allowed), []).append(whole)
         if (key := (context.trace, index, allowed)) not in self._watched:
             self._watched.add(key)
             if context.trace is self._trace:
@@ -251,19 +259,27 @@ class Alarm:
 
     def finish(self, arguments: Sequence[Node], outputs: Sequence[Node]) -> Checks:
         """End a compiled function's trace: decide where each check outside its loops is made."""
-        sources = [_argument_behind(index, allowed) for index, allowed in self._unconditional]
-        pairs = [*zip(self._unconditional, sources, strict=True)]
-        lookups = [Lookup(index, allowed.count) for (index, allowed), x in pairs if x in arguments]
-        ranges = id_ranges(arguments, outputs, lookups) if lookups else []
         before = []
-        for (index, allowed), source in pairs:
-            if source not in arguments:
+        for index, allowed in self._unconditional:
+            if (source := _argument_behind(index, allowed)) not in arguments:
                 self.set_if(*_verdict(allowed.outside(index), index), allowed)
                 continue
             position, moves = arguments.index(source), [node.op for node in ancestors([index])[1:]]
-            ids = next((ids for at, ids in ranges if at == position), None)
+            # A comparison that only a metric makes masks nothing.
+            of_loss = _made_from(self._picks.get((index, allowed), ()), outputs)
+            ranges = id_ranges([source], of_loss, [Lookup(index, allowed.count)])
+            ids = ranges[0][1] if ranges else None
             before.append(ArgumentCheck(position, allowed, tuple(moves), ids))
         return Checks(tuple(before), tuple(self._faults))
+
+
+def _made_from(sources: Sequence[Node], outputs: Sequence[Node]) -> list[Node]:
+    """Return the outputs that depend on any of the sources."""
+    reached = set(sources)
+    for node in ancestors(outputs) if sources else ():
+        if not reached.isdisjoint(node.inputs):
+            reached.add(node)
+    return [node for node in outputs if node in reached]
 
 
 def _argument_behind(index: Node, allowed: Range) -> Node:

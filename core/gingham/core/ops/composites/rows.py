@@ -18,6 +18,7 @@ from gingham.core.ops.elementwise import (
     StopGradient,
     broadcast_shapes,
     cast,
+    clamp,
     select,
 )
 from gingham.core.ops.node import Batch, Node, Spec, register_op
@@ -159,4 +160,5 @@ def _is_label(logits: Node, labels: Node) -> Node:
 
 
 def _is_class(logits: Node, labels: Node) -> Node:
-    return (labels >= 0) & (labels < logits.shape[-1])
+    """With no test of the sign, which the check of the labels would take for the user's mask."""
+    return clamp(labels, 0, logits.shape[-1] - 1).equals(labels)

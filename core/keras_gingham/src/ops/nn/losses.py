@@ -87,13 +87,14 @@ def sparse_categorical_crossentropy(
             "Arguments `target` and `output` must have the same shape up until the last "
             f"dimension, but the labels have {labels.shape} and the predictions {output.shape}."
         )
-    require_class(given, classes)  # The cast would hide NaN, and what 32 bits cannot hold.
     if from_logits:
         logits = numpy.moveaxis(output, axis, -1)
-        return apply(ops.CrossEntropy(), logits, labels.reshape(shape))[0].astype(output.dtype)
-    is_label = one_hot(labels.reshape(shape), classes, axis, "bool")
-    picked = arithmetic.where(is_label, _log_probabilities(output, from_logits, axis), 0)
-    return -picked.sum(axis).astype(output.dtype)
+        loss = pick = apply(ops.CrossEntropy(), logits, labels.reshape(shape))[0]
+    else:
+        pick = one_hot(labels.reshape(shape), classes, axis, "bool")
+        loss = -arithmetic.where(pick, _log_probabilities(output, False, axis), 0).sum(axis)
+    require_class(given, classes, pick)  # The cast would hide NaN, and what 32 bits cannot hold.
+    return loss.astype(output.dtype)
 
 
 @in_operands_width
