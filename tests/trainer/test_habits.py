@@ -56,9 +56,11 @@ def test_columns_are_matched_by_name(fitted, tmp_path):
 
 
 def test_missing_and_new_names(fitted):
-    renamed = read()[SHUFFLED].rename(columns={"fare": "price"})
-    with pytest.warns(FeedWarning, match="Missing: 'fare'. New: 'price'"):
-        found = fitted.predict_on_batch(renamed)
+    for table in (read(), read()[SHUFFLED]):
+        with pytest.raises(gingham.FeedError, match=r"Missing: 'fare'\. New: 'id'"):
+            fitted.predict_on_batch(table.rename(columns={"fare": "id"}))
+    with pytest.warns(FeedWarning, match="New: 'a', 'b', 'c'"):
+        found = fitted.predict_on_batch(read().set_axis(["a", "b", "c"], axis=1))
     np.testing.assert_array_equal(found, fitted.predict_on_batch(read()))
     with pytest.raises(gingham.FeedError, match="New: 'a', 'b'"):
         fitted.predict_on_batch(read().set_axis(["a", "b", "age"], axis=1))

@@ -27,10 +27,10 @@ class FittedColumns:
         fitted = self._names.get(argument, given)
         if given != fitted:
             given = _as_fitted(given, fitted)
+            if _are_some_replaced(set(given), set(fitted)):
+                raise FeedError(_difference(source.locate(()), given, fitted))
             order = _order(given, fitted)
             if order != sorted(order):
-                if len(set(fitted) - set(given)) > 1:  # Nothing says which is which.
-                    raise FeedError(_difference(source.locate(()), given, fitted))
                 columns = [source.columns[position] for position in order]
                 table = Checked(
                     table.array[:, order], table.dtype, replace(source, columns=columns)
@@ -58,15 +58,18 @@ def _as_fitted(given: list[str], fitted: list[str]) -> list[str]:
     return [name if name in known else missing.pop(name.strip().casefold(), name) for name in given]
 
 
+def _are_some_replaced(given: set[str], fitted: set[str]) -> bool:
+    """Where no name is shared, as in another sensor's readings, the names say nothing."""
+    return bool(given & fitted and given - fitted and fitted - given)
+
+
 def _order(given: Sequence[str], fitted: Sequence[str]) -> list[int]:
-    """Put each known column where it was, and the others, as they come, in the places left."""
+    """Put the known columns in their fitted order, and the others after them."""
     places: dict[str, list[int]] = {}
     for position, name in enumerate(given):
         places.setdefault(name, []).append(position)
-    known = [places[name].pop(0) if places.get(name) else None for name in fitted]
-    others = sorted([position for left in places.values() for position in left], reverse=True)
-    order = [others.pop() if at is None else at for at in known if at is not None or others]
-    return order + others[::-1]
+    known = [places[name].pop(0) for name in fitted if places.get(name)]
+    return known + sorted(position for left in places.values() for position in left)
 
 
 def _difference(place: str, given: list[str], fitted: list[str]) -> str:
