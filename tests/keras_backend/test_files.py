@@ -80,6 +80,7 @@ SAVES = {
     "m.h5": lambda model, path: model.save(path),
     "m.weights.h5": lambda model, path: model.save_weights(path),
     "m.weights.json": lambda model, path: model.save_weights(path, max_shard_size=0.0004),
+    "m.bmp": lambda model, path: keras.utils.save_img(path, np.dstack(model.weights[:1] * 3) % 2),
     "folder": lambda model, path: model.save(path, zipped=False),
 }
 

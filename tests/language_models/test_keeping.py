@@ -130,6 +130,16 @@ def test_a_save_that_fails_changes_nothing(model, preset, tmp_path, monkeypatch,
     assert contents() == before and before[tmp_path / "notes.txt"] == b"mine"
 
 
+def test_a_save_of_lora_weights_that_fails_keeps_the_earlier_ones(preset, tmp_path, monkeypatch):
+    backbone, path = tuned(preset, None).backbone, tmp_path / "tuned.lora.h5"
+    backbone.save_lora_weights(path)
+    before = path.read_bytes()
+    monkeypatch.setattr("h5py.Group.create_dataset", lambda *_, **__: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        backbone.save_lora_weights(path)
+    assert path.read_bytes() == before and list(tmp_path.iterdir()) == [path]
+
+
 def test_an_export_holds_the_published_weights_and_tokenizer(model, preset, tmp_path):
     model.export_to_transformers(tmp_path)
     exported = load_file(tmp_path / "model.safetensors")

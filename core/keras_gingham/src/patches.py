@@ -100,6 +100,7 @@ SAVE = Patch(
 SAVE_EDITED = Patch(
     "The same, for edited weights.", ("keras.src.saving.file_editor:KerasFileEditor.save",)
 )
+SAVE_IMAGE = Patch("The same, for an image.", ("keras.src.utils.image_utils:save_img",))
 BACK_UP = Patch(
     "The same, for a backup, whose weights and epoch must be replaced together.",
     ("keras.src.callbacks.backup_and_restore:BackupAndRestore._save_model",),
@@ -350,6 +351,10 @@ HUB_MAKE_TOKENIZER = Patch(
     "When it is loaded, it looks for Llama's special tokens in any vocabulary.",
     ("keras_hub.src.models.llama3.llama3_tokenizer:Llama3Tokenizer.__init__",),
 )
+HUB_SAVE_LORA = Patch(
+    "It writes into the file that it replaces. See `saving`.",
+    ("keras_hub.src.models.backbone:Backbone.save_lora_weights",),
+)
 HUB_SAVE_FOLDER = Patch(
     "A save that fails halfway would leave a folder with parts of two models.",
     (
@@ -357,6 +362,9 @@ HUB_SAVE_FOLDER = Patch(
         "keras_hub.src.models.backbone:Backbone.save_to_preset",
         "keras_hub.src.models.preprocessor:Preprocessor.save_to_preset",
         "keras_hub.src.tokenizers.tokenizer:Tokenizer.save_to_preset",
+        "keras_hub.src.layers.preprocessing.audio_converter:AudioConverter.save_to_preset",
+        "keras_hub.src.layers.preprocessing.image_converter:ImageConverter.save_to_preset",
+        "keras_hub.src.layers.preprocessing.video_converter:VideoConverter.save_to_preset",
         "keras_hub.src.models.causal_lm:CausalLM.export_to_transformers",
         "keras_hub.src.models.backbone:Backbone.export_to_transformers",
         "keras_hub.src.models.causal_lm_preprocessor:CausalLMPreprocessor.export_to_transformers",

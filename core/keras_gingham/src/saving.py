@@ -1,9 +1,10 @@
 """Keras writes straight into the file, or the model, that it replaces. These make failure safe."""
 
+import contextlib
 import copy
 import os
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +13,15 @@ from keras.src.utils import file_utils
 from gingham.errors import ShapeError
 from gingham.support.files import replacing
 from keras_gingham.src import patches
+from keras_gingham.src.hub.imports import wrap_on_import
 from keras_gingham.src.undoing import all_or_nothing
 
 
 def install() -> None:
     patches.SAVE.wrap(_save)
     patches.SAVE_EDITED.wrap(_save)
+    patches.SAVE_IMAGE.wrap(_save_image)
+    wrap_on_import(patches.HUB_SAVE_LORA, _save)
     patches.BACK_UP.wrap(_back_up)
     patches.LOAD_WEIGHTS.wrap(_load)
     patches.LOAD_LEGACY_WEIGHTS.wrap(_load_legacy)
@@ -29,11 +33,24 @@ def _is_local(path: Any) -> bool:
     return is_path and "://" not in str(path) and not file_utils.is_remote_path(path)
 
 
+@contextlib.contextmanager
+def _draft_of(target: Any) -> Iterator[Any]:
+    """An open file or a remote path is written as it is."""
+    if not _is_local(target):
+        yield target
+        return
+    with replacing(target) as draft:
+        yield str(draft)
+
+
 def _save(original: Callable[..., Any], model: Any, filepath: Any, *args: Any, **kw: Any) -> Any:
-    if not _is_local(filepath):
-        return original(model, filepath, *args, **kw)
-    with replacing(filepath) as draft:
-        return original(model, str(draft), *args, **kw)
+    with _draft_of(filepath) as draft:
+        return original(model, draft, *args, **kw)
+
+
+def _save_image(original: Callable[..., Any], path: Any, *args: Any, **kw: Any) -> Any:
+    with _draft_of(path) as draft:
+        return original(draft, *args, **kw)
 
 
 def _back_up(original: Callable[..., Any], callback: Any) -> Any:
