@@ -121,6 +121,13 @@ def test_a_recurrent_layer_keeps_one_product_and_little_else_in_each_loop(kind, 
         assert len(large) <= (3 if return_sequences else 2)
 
 
+def test_a_long_map_does_not_hold_the_products_of_all_its_steps():
+    def nearest(queries, points):
+        return ops.map(lambda query: ops.argmax(points @ query), queries)
+
+    assert planned(nearest, (20_000, 4), (100_000, 4)).main.arena_bytes < 2**22
+
+
 def test_a_loop_updates_a_slice_of_its_carry_without_copying_it():
     def fill(cache, row):
         return ops.fori_loop(0, 100, lambda i, held: ops.slice_update(held, (i, 0), row), cache)

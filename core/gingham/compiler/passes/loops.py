@@ -18,15 +18,16 @@ from gingham.core.ops.views import reshape
 # A product with more results than this keeps any device busy alone, and a loop around one is there
 # to save memory.
 _LARGEST_BATCHED = 2**20
+_LARGEST_STACK = 2**28  # So is a loop whose steps together would make more than this: 1 GB.
 
 
 class _AllSteps:
     """For nodes of a loop's body, their values at all steps, computed outside the loop."""
 
-    def __init__(self, body: Graph, operands: dict[Node, Node], stacks: dict[Node, Node]) -> None:
+    def __init__(self, op: ops.Scan, operands: dict[Node, Node], stacks: dict[Node, Node]) -> None:
         self.stacks = dict(stacks)
-        self._operands = operands
-        self._fixed = invariant_nodes(body, operands)
+        self._operands, self._length = operands, example_of(op.length)
+        self._fixed = invariant_nodes(op.body, operands)
 
     def _is_fixed(self, node: Node) -> bool:
         return node in self._fixed or isinstance(node.op, ops.Constant)
@@ -36,6 +37,7 @@ class _AllSteps:
         return (
             (is_product or node.op.fusion is Fusion.ELEMENTWISE)
             and any(source in known for source in node.inputs)
+            and example_of(node.size) * self._length <= _LARGEST_STACK
             and all(source in known or self._is_fixed(source) for source in node.inputs)
         )
 
@@ -62,7 +64,7 @@ def batch_products(loop: Node) -> list[Node] | None:
     carried, slices, fixed = op.split(body.inputs)
     carries, sequences, invariants = op.split(loop.inputs)
     given = dict(zip(slices, sequences, strict=True))
-    steps = _AllSteps(body, dict(zip(fixed, invariants, strict=True)), given)
+    steps = _AllSteps(op, dict(zip(fixed, invariants, strict=True)), given)
 
     before: set[Node] = set()
     for node in body.nodes:
