@@ -52,6 +52,21 @@ def test_earlier_steps_stand_and_no_state_is_spoiled(device, eagerly, options):
     assert all(np.isfinite(each).all() for each in [*model.variables, *model.optimizer.variables])
 
 
+def test_optimizers_in_a_dict_are_not_spoiled_by_an_eager_step():
+    class Pair(keras.Sequential):
+        def train_step(self, data):
+            gradients = gingham.grad(lambda: (self(data[0]) ** 2).sum(), self.weights)()
+            self.optimizers["critic"].apply(gradients, self.weights)
+            return {}
+
+    model = Pair([keras.Input((3,)), layers.Dense(2)])
+    model.optimizers = {"critic": keras.optimizers.Adam()}
+    model.compile(run_eagerly=True)
+    with pytest.raises(gingham.FeedError, match="row 9, column 1: found NaN"):
+        fit(model, spoiled(X, np.nan, "float32"), Y, batch_size=4)
+    assert all(np.isfinite(each).all() for each in model.optimizers["critic"].variables)
+
+
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("way", ["arrays", "tables", "stream", "train_on_batch"])
 def test_a_model_that_masks_gaps_trains(way):

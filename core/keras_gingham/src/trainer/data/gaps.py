@@ -6,7 +6,7 @@ the plain program, and the host need not wait for each step.
 
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any
@@ -68,8 +68,15 @@ def run_beside(gaps: Sequence[str], function: Callable[[Any], Any], batches: Any
 
 def variables_of(model: Any) -> list[Any]:
     """Return those of the model and of its optimizers, of which a GAN has several."""
-    held = [each for each in vars(model).values() if isinstance(each, Optimizer)]
-    return [variable for owner in (model, *held) for variable in owner.variables]
+    held = [each for value in vars(model).values() for each in _members(value)]
+    optimizers = [each for each in held if isinstance(each, Optimizer)]
+    return [variable for owner in (model, *optimizers) for variable in owner.variables]
+
+
+def _members(value: Any) -> Iterable[Any]:
+    if isinstance(value, dict):
+        return value.values()
+    return value if isinstance(value, list | tuple) else [value]
 
 
 def guarded(model: Any, step: Callable[[Any], Any], batch: Any) -> Any:
