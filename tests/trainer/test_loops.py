@@ -3,6 +3,7 @@
 import copy
 import itertools
 import pickle
+import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,7 +13,7 @@ import pytest
 from keras import layers, ops
 
 import gingham
-from trainer.models import KERNEL, LABELS, X, Y, assert_close, descended, fit, linear
+from trainer.models import KERNEL, LABELS, RATE, X, Y, assert_close, descended, fit, linear
 
 
 @pytest.mark.parametrize("options", [{}, {"run_eagerly": True}, {"steps_per_execution": 2}])
@@ -191,3 +192,16 @@ def test_a_generate_step_is_compiled_and_follows_the_weights():
     assert calls == [(1,)]
     model.generate_function = None
     assert model.generate_function is None
+
+
+def test_ctrl_c_leaves_no_optimizer_half_built():
+    class Interrupted(keras.optimizers.SGD):
+        def add_optimizer_variables(self, *args, **kwargs):
+            signal.raise_signal(signal.SIGINT)
+            return super().add_optimizer_variables(*args, **kwargs)
+
+    model = linear(optimizer=Interrupted(RATE, momentum=1e-9))
+    with pytest.raises(KeyboardInterrupt):
+        fit(model, X, Y)
+    fit(model, X, Y)
+    assert_close(model.weights[0], descended(4))

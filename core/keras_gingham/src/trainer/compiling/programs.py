@@ -11,6 +11,7 @@ from keras.src.trainers.trainer import model_supports_jit
 
 import gingham
 from gingham.errors import ImpureError, TracingError, warn
+from gingham.support.interrupts import Uninterrupted
 from gingham.support.lru import LruCache
 from gingham.tensor import as_tensor
 from gingham.tensor.foreign import ForeignCallError
@@ -133,10 +134,11 @@ class Program:
         return self._rehearsed.limits(partial(step, self._model), batch)
 
     def _build(self, batch: Any) -> None:
-        if self._is_stock and self._is_traceable:
-            building.build_forward(self._model, batch, self._phase != "predict")
-        if self._phase == "train":
-            building.build_optimizer(self._model)
+        with Uninterrupted():  # Keras would take a half-built optimizer or layer for a whole one.
+            if self._is_stock and self._is_traceable:
+                building.build_forward(self._model, batch, self._phase != "predict")
+            if self._phase == "train":
+                building.build_optimizer(self._model)
 
     def _traced(self, batch: Any, is_guarded: bool) -> tuple[Any, ids.Limits]:
         follow(getattr(self._model, f"{self._phase}_step"))
