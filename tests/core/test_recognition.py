@@ -11,7 +11,8 @@ from gingham.core import ops
 from gingham.core.devices import Roles, compile_on, find_device
 from gingham.core.ops import Graph, views
 from gingham.core.ops.autodiff import backpropagate
-from gingham.core.ops.elementwise import select
+from gingham.core.ops.elementwise import cast, select
+from gingham.core.ops.node import constant
 from gingham.library.recognisers.recognition import recognized
 from gingham.testing import Inputs
 
@@ -89,6 +90,10 @@ def written(seed, inputs, dtype):
             array = {"key": key, "value": value, "query": query}[name]
             array[*spot, 3] = choose.choice([np.nan, np.inf, -np.inf, 2.0**100])
     query, key, value, bias = (inputs.of(x, dtype) for x in (query, key, value, bias))
+    sources = [query, key, value]
+    if seed % 4 == 1:  # Two heads share each key head.
+        query = views.concatenate([query, -query], 1)
+        key, value = (repeated(each) for each in (key, value))
     x = ops.Dot("bhtd", "bhsd", "bhts")(query, key)
     x = [x, x * 0.25, ops.Tanh()(x / 4) * 4][seed % 3] + bias
     times, places = (views.positions(x.shape, axis) for axis in (2, 3))
@@ -98,13 +103,28 @@ def written(seed, inputs, dtype):
     ):
         masks.append(inputs.of(random_.random(shape) < 0.8, "bool"))
     mask = masks and functools.reduce(operator.and_, masks)
-    x = ops.Softmax((3,))(select(mask, x, choose.choice([-1e4, -1e9, -np.inf])) if masks else x)
-    x = select(mask, x, 0) if masks and choose.random() < 0.4 else x
-    return ops.Dot("bhts", "bhsd", "bhtd")(x, value), [query, key, value]
+    fill, zeroes = choose.choice([-1e4, -1e9, -np.inf]), masks and choose.random() < 0.4
+    x = ops.Softmax((3,))(select(mask, x, fill) if masks else x)
+    x = select(mask, x, 0) if zeroes else x
+    if seed % 5 < 2 and (zeroes or not masks or fill == -np.inf):
+        x = dropped(x, inputs)
+    return ops.Dot("bhts", "bhsd", "bhtd")(x, value), sources
+
+
+def repeated(x):
+    batch, heads, *rest = x.shape
+    copies = views.broadcast(views.reshape(x, (batch, heads, 1, *rest)), (batch, heads, 2, *rest))
+    return views.reshape(copies, (batch, 2 * heads, *rest))
+
+
+def dropped(x, inputs):
+    words = [inputs.of(word, "uint32") for word in (7, 11)]
+    bits = ops.RandomBits()(*words, cast(views.Iota(x.size)(), "uint32"), constant(0, "uint32"))
+    return select(views.reshape(bits, x.shape) >= 2**30, x * (1 / 0.75), 0)
 
 
 def check_written(device, seed, dtype):
-    """Gradients are compared where the spelling's are all finite."""
+    """Once the spelling has NaN, gradients are compared only where both are finite."""
     inputs = Inputs(seed)
     spelled, sources = written(seed, inputs, dtype)
     upstream, found = inputs.normal(spelled.shape, dtype), recognized(spelled)
@@ -129,12 +149,13 @@ def check_written(device, seed, dtype):
         np.where(np.isinf(x), np.nan, x) for x in Graph(inputs.arrays, forms).evaluate(arrays)
     ]
     np.testing.assert_allclose(*values, tolerance, tolerance)
-    if all(np.isfinite(each).all() for each in expected):
-        size = max(np.abs(each).max() for each in arrays[:3])
-        for gradient, right in zip(results[1:], expected[1:], strict=True):
-            np.testing.assert_allclose(
-                gradient, right, tolerance, tolerance * size, err_msg=f"seed {seed}"
-            )
+    is_sound = all(np.isfinite(each).all() for each in expected)
+    size = max(np.abs(each[np.isfinite(each)]).max() for each in arrays[:3])
+    for gradient, right in zip(results[1:], expected[1:], strict=True):
+        both = np.isfinite(gradient) & np.isfinite(right) | is_sound
+        np.testing.assert_allclose(
+            gradient[both], right[both], tolerance, tolerance * size, err_msg=f"seed {seed}"
+        )
 
 
 def test_hostile_data_gives_what_was_written():

@@ -66,7 +66,7 @@ def attend(
             sees_any, output, cast(times_zero(given.value, output.shape[2]), output.dtype)
         )
     if fill == -math.inf:
-        return output + select(sees_any, 0, constant(math.nan, output.dtype))
+        return select(sees_any, output, constant(math.nan, output.dtype))
     mean = along("sum", widened(given.value) / max(given.key.shape[1], 1), (1,))
     return select(sees_any, output, per_head(cast(mean, output.dtype), output.shape[2]))
 
