@@ -278,3 +278,20 @@ def test_random_formulas_with_missing_values():
                 x[rng.random(x.shape) < 0.1] = np.nan
             found = gingham.formula(problem.text)(**problem.tensors, **problem.extents)
             np.testing.assert_allclose(found, problem.by_loops(), 1e-6, 1e-6, err_msg=problem.text)
+
+
+@pytest.mark.parametrize("transform", [lambda function: function, gingham.jit])
+def test_a_factor_is_not_taken_out_of_a_sum_that_is_not_finite(transform):
+    masked = transform(gingham.formula("y[i, j] += x[i, k] * keep[i] * w[k, j]").__call__)
+    x, w = np.float32([[1] * 32, [-3.4e38] * 32] * 16), np.ones((32, 2), "float32")
+    assert masked(x=x, keep=np.float32([1, 0] * 16), w=w).tolist() == [[32, 32], [0, 0]] * 16
+    scaled = transform(gingham.formula("y[i] += a[i] * b[k]").__call__)
+    found = scaled(a=np.float32([np.inf, 2]), b=np.float32([0, 1, 2]))
+    np.testing.assert_array_equal(found, [np.nan, 6])
+
+
+@pytest.mark.parametrize(("size", "scale"), [(2.0**7, 2.0**-10), (2.0**-14, 2.0**14)])
+def test_half_floats_have_no_partial_sums_to_overflow_or_vanish(size, scale):
+    x, s = np.full((16, 16), size, "float16"), np.full(16, scale, "float16")
+    found = gingham.formula("y[i, j] += a[i, k] * s[i] * b[k, j]")(a=x, s=s, b=x[:, :2])
+    assert found.tolist() == [[16 * size * scale * size] * 2] * 16

@@ -15,9 +15,11 @@ from gingham.core.ops.graph import ancestors
 from gingham.core.ops.node import Batch, constant, parameter
 from gingham.core.ops.reductions import Combiner, identity
 from gingham.formulas.nests import as_nest, pads_with_infinity
-from gingham.formulas.products import as_convolution, as_products, factors_of
+from gingham.formulas.products import as_convolution, as_products, factors_of, regroups
 from gingham.formulas.subscripts import Bound, Read, Subscript, masked
 from gingham.formulas.terms import Terms
+
+_MOST_REDONE = 2**32  # Terms: seconds of work. A chain of matrix products can have years of them.
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,8 @@ class Aggregate(Composite):
     are_weights: tuple[bool, ...]
     bounds: tuple[Bound, ...] = ()
     may_pad: bool = True
+    may_regroup: bool = True
+    is_written: bool = True  # By the user, whose order of factors counts. A gradient's does not.
 
     def infer(self, *inputs: Node) -> Spec:
         return Spec(self._terms(inputs).shape, self.term.outputs[0].dtype)
@@ -46,21 +50,25 @@ class Aggregate(Composite):
         return Terms(dict(self.extents), self.kept, value, reads, self.bounds, self.may_pad)
 
     def decompose(self, *inputs: Node) -> Node:
-        result, is_padded = self._fastest(*inputs)
-        if not is_padded:
-            return result
-        return _unless_nan(result, replace(self, may_pad=False), inputs)
+        result, is_padded, is_regrouped = self._fastest(*inputs)
+        count = math.prod(extent for _, extent in self.extents)
+        if is_regrouped and self.is_written and count <= _MOST_REDONE:
+            plain = replace(self, may_pad=False, may_regroup=False)
+            return _unless_nan(result, plain, inputs, or_infinite=True)
+        return _unless_nan(result, replace(self, may_pad=False), inputs) if is_padded else result
 
-    def _fastest(self, *inputs: Node) -> tuple[Node, bool]:
-        """Also return whether padding stands in for terms that are left out."""
+    def _fastest(self, *inputs: Node) -> tuple[Node, bool, bool]:
+        """Also return whether padding stands in for terms, and whether factors were regrouped."""
         terms = self._terms(inputs)
         fill = identity(self.kind, terms.value.dtype)
         if _is_empty(terms):
-            return views.full(terms.shape, fill, terms.value.dtype), False
-        product = (as_convolution(terms) or as_products(terms)) if self.kind == "sum" else None
+            return views.full(terms.shape, fill, terms.value.dtype), False, False
+        contracts = self.kind == "sum" and self.may_regroup
+        product = (as_convolution(terms) or as_products(terms)) if contracts else None
         result = product or as_nest(self.kind, terms)
         is_padded = bool(terms.inner_bounds() and (product or pads_with_infinity(terms, fill)))
-        return masked(result, terms.outer_bounds(), terms.space(self.kept), fill), is_padded
+        result = masked(result, terms.outer_bounds(), terms.space(self.kept), fill)
+        return result, is_padded, bool(product and regroups(terms))
 
     def vectorize(self, batch: Batch, result: Node, *inputs: Node) -> Node:
         row = f"row'{len(self.extents)}"
@@ -123,11 +131,14 @@ class Aggregate(Composite):
         )
 
 
-def _unless_nan(fast: Node, careful: Callable[..., Node], inputs: Sequence[Node]) -> Node:
-    """Padding can spoil a result only by a NaN. If there is one, take `careful(*inputs)`."""
+def _unless_nan(
+    fast: Node, careful: Callable[..., Node], inputs: Sequence[Node], or_infinite: bool = False
+) -> Node:
+    """Take `careful(*inputs)` if padding may have made a NaN, or regrouping an infinity too."""
     if not dtypes.is_float(fast.dtype):
         return fast
-    has_nan = Reduce("max", tuple(range(fast.rank)))(cast(fast.differs(fast), "int32"))
+    probe = fast - fast if or_infinite else fast
+    has_nan = Reduce("max", tuple(range(fast.rank)))(cast(probe.differs(probe), "int32"))
     given, *operands = parameters = [parameter(x.spec) for x in (fast, *inputs)]
     branches = Graph(parameters, [given]), Graph(parameters, [careful(*operands)])
     return Case(branches)(has_nan, fast, *inputs).results()[0]
@@ -146,6 +157,7 @@ def _aggregate(kind: Combiner, terms: Terms) -> Node:
         tuple([read.is_weight for read in used.values()]),
         tuple([b for b in terms.active_bounds() if b not in terms.bounds_of(terms.value)]),
         terms.may_pad,
+        is_written=False,
     )
     return op(*[read.tensor for read in used.values()])
 

@@ -155,9 +155,9 @@ class Formula:
         return "int32" if is_small and computes else dtype
 
     def _term(self, dtype: DType, *read_dtypes: DType) -> Graph:
-        """Half floats are computed in float32, but for a product, which `Dot` sums in float32."""
+        """Half floats are computed in float32, but for a product of two, which `Dot` sums so."""
         steps = self._statement.steps
-        is_product = self._statement.aggregation == "+=" and all(
+        is_product = (self._statement.aggregation, len(steps)) == ("+=", 3) and all(
             step is PRODUCTS["*"] or (isinstance(step, Access) and step.subscripts)
             for step in steps
         )

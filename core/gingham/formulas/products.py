@@ -10,7 +10,9 @@ from typing import NamedTuple
 
 from gingham.core import dtypes
 from gingham.core.ops import Conv, Divide, Dot, Multiply, Negative, Node, Reduce, views
+from gingham.core.ops.elementwise import cast
 from gingham.core.ops.node import constant
+from gingham.core.ops.reductions import accumulator
 from gingham.formulas.subscripts import Read, Subscript, masked
 from gingham.formulas.terms import Terms
 
@@ -54,6 +56,12 @@ def _is_too_wide(terms: Terms, size: int) -> bool:
     return size == count or (size > largest and size * _LEAST_REUSE > count)
 
 
+def regroups(terms: Terms) -> bool:
+    """Whether contracting would take a tensor out of a sum, or change the order of a product."""
+    factors = [_indices(terms, each) for each in factors_of(terms.value) if terms.reads_of(each)]
+    return len(factors) > 2 or any(i not in indices for indices in factors for i in terms.reduced)
+
+
 def as_products(terms: Terms) -> Node | None:
     """Contract the factors two at a time. Bounds on the kept indices alone are left to the caller.
 
@@ -86,11 +94,13 @@ def as_products(terms: Terms) -> Node | None:
     for index, extent in terms.extents.items():
         if not any(index in indices for _, indices in operands):
             operands.append((views.broadcast(one, [extent]), [index]))
+    if len(operands) > 2 or regroups(terms):  # A partial sum may be too large for a half float.
+        operands = [(cast(x, accumulator(x.dtype)), indices) for x, indices in operands]
     while len(operands) > 1:
         operands = _contract_cheapest_pair(terms, operands)
         if len(operands) > 1 and _is_too_wide(terms, operands[-1][0].size):
             return None
-    return _arranged(*operands[0], terms.kept)
+    return cast(_arranged(*operands[0], terms.kept), terms.value.dtype)
 
 
 def _contract_cheapest_pair(
