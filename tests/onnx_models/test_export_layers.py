@@ -108,6 +108,15 @@ def test_a_pixel_or_a_sample_saturates(old, new, tmp_path):
     assert_same_in_the_file(model, x, tmp_path)
 
 
+@pytest.mark.parametrize("old", ["float16", "float32", "float64"])
+@pytest.mark.parametrize("new", ["int32", "uint32", "int64"])
+def test_a_wide_integer_saturates(old, new, tmp_path):
+    model = stack((9,), layers.Lambda(partial(ops.cast, dtype=new), dtype=old), dtype=old)
+    with np.errstate(over="ignore"):
+        x = np.array([[-np.inf, -3e9, -3.5, 100.7, 2**31 - 128, 2**31, 2**63, np.inf, np.nan]], old)
+    assert_same_in_the_file(model, x, tmp_path)
+
+
 def test_an_angle_tells_the_two_zeros_apart(tmp_path):
     pairs = np.array([*itertools.product([-2, -0.0, 0, 3], repeat=2)], "float32")
     assert_same_in_the_file(stack((2,), lambda x: ops.arctan2(x[:, 0], x[:, 1])), pairs, tmp_path)

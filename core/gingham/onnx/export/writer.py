@@ -187,13 +187,21 @@ class _Writer:
         return add(ELEMENTWISE[type(op)], *operands)
 
     def _cast(self, x: Symbol, old: dtypes.DType, new: dtypes.DType) -> Symbol:
-        """A float saturates as it becomes a narrow integer, such as a pixel. Cast would wrap it."""
-        if dtypes.is_float(old) and dtypes.is_integer(new) and dtypes.itemsize(new) < 4:
-            wide, limits = "float64" if old == "float64" else "float32", np.iinfo(new)
-            x = x if stored_dtype(old) == wide else self._cast(x, old, wide)
-            bounds = [Fixed(np.array(each, wide)) for each in (limits.min, limits.max)]
-            x = self.builder.add("Clip", x, *bounds)
-        return self.builder.add("Cast", x, to=element_type(new))
+        """A float saturates as it becomes an integer. What Cast gives out of range is undefined."""
+        add, to = self.builder.add, element_type(new)
+        if not (dtypes.is_float(old) and dtypes.is_integer(new)):
+            return add("Cast", x, to=to)
+        wide, limits = "float64" if old == "float64" else "float32", np.iinfo(new)
+        x = x if stored_dtype(old) == wide else self._cast(x, old, wide)
+        lost = limits.max >> (np.finfo(wide).nmant + 1)  # The low bits that no float holds.
+        low, high, zero = (Fixed(np.array(n, wide)) for n in (limits.min, limits.max - lost, 0))
+        if dtypes.itemsize(new) >= 4:  # NaN would be the lowest int32, whose low bytes are zero.
+            x = add("Where", add("IsNaN", x), zero, x)
+        clipped = add("Cast", add("Clip", x, low, high), to=to)
+        if not lost:
+            return clipped
+        is_past = add("Cast", add("Greater", x, high), to=to)
+        return add("Add", clipped, add("Mul", is_past, Fixed(np.array(lost, new))))
 
     def _reshape(self, x: Symbol, old: Sequence[int], new: Sequence[int]) -> Symbol:
         """A 0 keeps an extent, and one may be -1 if the others are never 0."""
