@@ -123,3 +123,36 @@ def test_equal_random_nodes_draw_apart():
         a = RandomUniformLike (x) b = RandomUniformLike (x) y = Sub (a, b)
     }"""
     assert load(parsed(text)).run({"x": normal(50)})[0].any()
+
+
+@pytest.mark.parametrize(
+    ("mode", "coordinates", "rounding", "length", "scale", "pytorchs"),
+    [
+        ("nearest", "half_pixel", "round_prefer_ceil", 20, 0.3, [1, 5, 8, 11, 15, 18]),
+        ("nearest", "asymmetric", "floor", 17, 0.6, [0, 1, 3, 5, 6, 8, 10, 11, 13, 15]),
+        ("nearest", "asymmetric", "floor", 4, 1.1, [0, 1, 2, 3]),
+        ("linear", "half_pixel", "floor", 4, 1.1, [0, 1, 2, 3]),
+    ],
+)
+def test_a_resize_by_an_inexact_scale(mode, coordinates, rounding, length, scale, pytorchs):
+    text = f"""net (float[n] x) => (float[?] y) {{
+        y = Resize <mode = "{mode}", coordinate_transformation_mode = "{coordinates}",
+                    nearest_mode = "{rounding}"> (x, "", scales)
+    }}"""
+    (y,) = load(parsed(text, scales=np.float32([scale]))).run({"x": np.arange(length)})
+    assert y.tolist() == pytorchs
+
+
+@pytest.mark.parametrize("end", [2**31 - 1, 2**63 - 1, -(2**63), 100])
+def test_a_backward_slice_to_the_end(end):
+    text = "net (float[n] x) => (float[?] y) { y = Slice (x, back, end, axis, back) }"
+    model = parsed(text, back=np.int64([-1]), end=np.int64([end]), axis=np.int64([0]))
+    assert_agrees(model, {"x": normal(5)}, {"x": normal(7)})
+
+
+def test_same_padding_never_crops():
+    text = """net (float[1, 1, 8] x) => (float[1, 1, 2] y) {
+        y = MaxPool <kernel_shape = [1], strides = [4], auto_pad = "SAME_UPPER"> (x)
+    }"""
+    (y,) = load(parsed(text)).run({"x": np.arange(8.0).reshape(1, 1, 8)})
+    assert y.tolist() == [[[0, 4]]]

@@ -82,3 +82,41 @@ def test_a_split_has_a_limit():
     }"""
     with pytest.raises(OnnxError, match="more than 2,048 tensors"):
         load(parsed(text)).run({"n": [10**9]})
+
+
+DOUBLED = " ".join(f"a{n + 1} = Concat <axis = 0> (a{n}, a{n})" for n in range(40))
+
+
+@pytest.mark.parametrize(
+    ("nodes", "message"),
+    [
+        (f"a0 = Neg (x) {DOUBLED} y = ReduceMax (a40)", "Concat node 'a36'.*137,438,953,472"),
+        ("y = Range (one, huge, one)", "Range node 'y'.*999,999,999 elements.*33,554,432"),
+        ("y = RandomNormal <shape = [1000000000]> ()", "RandomNormal node 'y'.*33,554,432"),
+        ('y = Resize (x, "", "", long)', "Resize node 'y'.*33,554,432"),
+        ('y = GridSample <mode = "cubic"> (image, grid)', "GridSample node 'y'.*1,048,576 pixels"),
+    ],
+    ids=["concat", "range", "random", "resize", "grid"],
+)
+def test_a_node_that_asks_for_too_much_is_named(nodes, message):
+    given = {"one": np.float32(1), "huge": np.float32(1e9), "long": np.int64([10**9])}
+    given |= {"image": np.ones([1] * 12, "float32"), "grid": np.ones([1] * 11 + [10], "float32")}
+    with pytest.raises(OnnxError, match=message):
+        load(parsed(f"net (float[2] x) => (float[] y) {{ {nodes} }}", **given)).run(X)
+
+
+def test_a_sparse_tensor_has_a_limit():
+    model = parsed("net (float[2] x) => (float[] y) { y = Add (x, w) }")
+    parts = map(onnx.numpy_helper.from_array, (np.float32([1]), np.int64([3])), "wi")
+    model.graph.sparse_initializer.append(onnx.helper.make_sparse_tensor(*parts, [10**10, 2]))
+    with pytest.raises(OnnxError, match=r"'w' of the Add node.*20,000,000,000 elements"):
+        load(model)
+
+
+def test_the_standards_definitions_have_a_limit(monkeypatch):
+    monkeypatch.setattr(limits, "MOST_REPEATED", 5)
+    model = parsed(
+        "net (float[2] x) => (float[] y) { y = MeanVarianceNormalization <axes = [0]> (x) }"
+    )
+    with pytest.raises(OnnxError, match=r"MeanVarianceNormalization node 'y'.*more than 5 nodes"):
+        load(model).run(X)

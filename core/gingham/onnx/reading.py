@@ -16,9 +16,10 @@ from onnx import AttributeProto, TensorProto, helper, numpy_helper
 
 from gingham.core import dtypes
 from gingham.core.dtypes import DType
-from gingham.errors import OnnxError
+from gingham.errors import LimitError, OnnxError
 from gingham.onnx.elements import DTYPES, NARROW_RANGES, constant
 from gingham.onnx.inlining import Function, Reference, inlined
+from gingham.onnx.limits import TooLarge, require_table
 from gingham.onnx.phases import with_true_phases
 from gingham.onnx.preparing import prepared
 from gingham.onnx.repeats import without_repeats
@@ -197,6 +198,10 @@ class Reader:
     def _array(self, proto: TensorProto | onnx.SparseTensorProto, place: str) -> np.ndarray:
         if isinstance(proto, onnx.SparseTensorProto):
             values, indices = self._array(proto.values, place), self._array(proto.indices, place)
+            try:
+                require_table(proto.dims, values.size)
+            except LimitError as error:
+                raise TooLarge(f"In {place}, which is sparse: {error}") from None
             dense = np.zeros(tuple(proto.dims), values.dtype)
             flat = indices if indices.ndim == 1 else np.ravel_multi_index(indices.T, dense.shape)
             dense.flat[flat] = values

@@ -9,11 +9,18 @@ from typing import TypeGuard
 
 from gingham.core.extents import is_open
 from gingham.core.ops.node import ORIGIN
-from gingham.errors import DeviceError, OnnxError, OutOfRangeError, ShapeError, TracingError
+from gingham.errors import (
+    DeviceError,
+    LimitError,
+    OnnxError,
+    OutOfRangeError,
+    ShapeError,
+    TracingError,
+)
 from gingham.numerics.arguments import widened
 from gingham.onnx import functions
 from gingham.onnx.elements import of_numbers
-from gingham.onnx.limits import Effort
+from gingham.onnx.limits import Effort, TooLarge, require_size
 from gingham.onnx.operators import operator_for
 from gingham.onnx.operators.integers import Quantized
 from gingham.onnx.structure import Body, Call, Value
@@ -42,8 +49,13 @@ class Scope:
         token = ORIGIN.set(call.name)
         try:
             results = compute(call, operands)
+            for result in results:
+                if isinstance(result, Tensor):
+                    require_size(result.shape)
         except (OnnxError, DeviceError, OutOfRangeError, TracingError):
             raise
+        except LimitError as error:
+            raise TooLarge(f"In {call}: {error}") from None
         except (ValueError, TypeError, LookupError, ArithmeticError, AttributeError) as error:
             specs = ", ".join(str(x.spec) for x in operands if isinstance(x, Tensor))
             kind = ShapeError if isinstance(error, ShapeError) else OnnxError
@@ -80,7 +92,9 @@ class Scope:
             if results is not NotImplemented:
                 return results if isinstance(results, tuple) else (results,)
         inner = Scope(ChainMap({}, self.values), self.effort)
-        for each in functions.expand(call, operands):
+        definition = functions.expand(call, operands)
+        self.effort.define(len(definition))
+        for each in definition:
             inner.apply(each)
         return [inner.values.get(name) for name in call.outputs]
 

@@ -12,6 +12,7 @@ import numpy as np
 from gingham.core.extents import is_open
 from gingham.core.ops import Fusion, Op, Spec
 from gingham.onnx.elements import constant
+from gingham.onnx.limits import require_table
 from gingham.tensor import Tensor, apply
 
 Maker = Callable[..., list[np.ndarray]]
@@ -37,8 +38,14 @@ def _made(make: Maker, *arguments: Hashable) -> list[np.ndarray]:
     return make(*arguments)
 
 
-def tables(specs: Sequence[Spec], make: Maker, *arguments: Hashable) -> list[Tensor]:
-    """Return `make(*arguments)`: as constants, or if an extent is open, as each run's own."""
+def tables(specs: Sequence[Spec], make: Maker, old: int, *others: Hashable) -> list[Tensor]:
+    """Return `make(old, *others)`: as constants, or if an extent is open, as each run's own.
+
+    `old` is the extent of the axis that the tables read.
+    """
+    arguments = old, *others
+    for spec in specs:
+        require_table(spec.shape, old)
     if is_open(arguments):
         return apply(Tables(make, arguments, tuple(specs)))
     return list(map(constant, make(*arguments)))

@@ -10,6 +10,7 @@ import numpy as np
 from gingham.core import dtypes
 from gingham.numerics import arrays
 from gingham.onnx.elements import DTYPES, constant
+from gingham.onnx.limits import require_table
 from gingham.onnx.operators.indexing import checked
 from gingham.onnx.operators.registry import operator, values
 from gingham.onnx.structure import Call
@@ -64,6 +65,7 @@ def normal(
     seed: float | None = None,
     call: Call,
 ) -> Tensor:
+    require_table(shape)
     numbers = _generator(call, seed).normal(mean, scale, shape if like is None else like.shape)
     return _drawn(numbers, like, dtype)
 
@@ -79,5 +81,6 @@ def uniform(
     seed: float | None = None,
     call: Call,
 ) -> Tensor:
+    require_table(shape)
     numbers = _generator(call, seed).uniform(low, high, shape if like is None else like.shape)
     return _drawn(numbers, like, dtype)

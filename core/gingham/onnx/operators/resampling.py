@@ -13,11 +13,13 @@ import numpy as np
 
 from gingham.core import dtypes, ops
 from gingham.core.extents import deferred, example_of, is_open
+from gingham.errors import LimitError
 from gingham.library.resizing import Filter, Resize
 from gingham.numerics import arrays
 from gingham.numerics.arguments import ordered_axes, positions, widened
 from gingham.numerics.arithmetic import where
 from gingham.numerics.subscripts import flat_index
+from gingham.onnx.limits import MOST_CORNERS
 from gingham.onnx.operators.convolution import channels_first, channels_last
 from gingham.onnx.operators.registry import integers, operator, values
 from gingham.onnx.structure import Call
@@ -75,17 +77,20 @@ class _Sampling(NamedTuple):
     dtype: dtypes.DType
 
 
-def _tables(how: _Sampling, old: int, new: int, factor: float) -> list[np.ndarray]:
+def _tables(old: int, new: int, factor: float, how: _Sampling) -> list[np.ndarray]:
     """Return which new elements lie inside the old ones, and then the tables of `Resize`."""
     centres = _centres(how.coordinates, old, new, factor, np.array(how.crop))
     inside = (centres >= 0) & (centres <= old - 1)
     if how.filter.method == "nearest":
-        return [inside, _ROUNDINGS[how.rounding](centres.astype("float32")).astype("int32")]
+        # A scale such as 0.3 was rounded to float32. A tie that this has moved is still a tie.
+        ties = np.round(centres * 2) / 2
+        centres = np.where(abs(centres - ties) <= (abs(ties) + 0.5) * 2.0**-24, ties, centres)
+        return [inside, _ROUNDINGS[how.rounding](centres).astype("int32")]
     sources, weights = how.filter.tables(old, centres, factor)
     return [inside, sources, weights.astype(how.dtype)]
 
 
-def _table_specs(how: _Sampling, old: int, new: int, factor: float) -> list[ops.Spec]:
+def _table_specs(old: int, new: int, factor: float, how: _Sampling) -> list[ops.Spec]:
     if how.filter.method == "nearest":
         return [ops.Spec((new,), "bool"), ops.Spec((new,), "int32")]
     stretch = max(1 / factor, 1) if how.filter.antialias else 1
@@ -93,7 +98,7 @@ def _table_specs(how: _Sampling, old: int, new: int, factor: float) -> list[ops.
     return [ops.Spec((new,), "bool"), ops.Spec(shape, "int32"), ops.Spec(shape, how.dtype)]
 
 
-def _moves_nothing(how: _Sampling, old: int, new: int, factor: float) -> bool:
+def _moves_nothing(old: int, new: int, factor: float, how: _Sampling) -> bool:
     extent, scale = example_of(old), example_of(factor)
     centres = partial(_centres, how.coordinates, extent, extent, scale, np.array(how.crop))
     return old == new and np.array_equal(centres(), np.arange(extent))
@@ -162,7 +167,10 @@ def resize(
     along = ordered_axes(range(x.ndim) if axes is None else axes, x.ndim)
     olds = [x.shape[axis] for axis in along]
     news, factors = _sizes_and_scales(olds, scales, sizes, keep_aspect_ratio_policy)
-    crops = values(roi if coordinates == "tf_crop_and_resize" else [0, 0] * len(along))
+    is_cropped = coordinates == "tf_crop_and_resize"
+    if (mode == "linear" or coordinates == "asymmetric") and not is_cropped and news == olds:
+        return x  # PyTorch and ONNX Runtime ignore a scale that is too near 1 to add a pixel.
+    crops = values(roi if is_cropped else [0, 0] * len(along))
     if mode != "nearest":
         x = _for_weighing(x)
     filter_, inside = Filter(mode, bool(antialias), bool(exclude_outside), cubic_coeff_a), []
@@ -172,11 +180,11 @@ def resize(
     for axis, old, new, factor, crop in sorted(plans)[::-1] if rounds_each else plans:
         is_shrunk = is_old and factor < 1
         rounding: Rounding = "ceil" if is_shrunk else "floor" if is_old else nearest_mode
-        given = _Sampling(coordinates, tuple(crop), filter_, rounding, x.dtype), old, new, factor
+        given = old, new, factor, _Sampling(coordinates, tuple(crop), filter_, rounding, x.dtype)
         if _moves_nothing(*given):
             continue
         flags, *taps = tables(_table_specs(*given), _tables, *given)
-        if coordinates == "tf_crop_and_resize":
+        if is_cropped:
             inside.append(flags.reshape(-1, *[1] * (x.ndim - 1 - axis)))
         may_unroll = not is_open(taps[0].shape[:-1])
         x = apply(Resize((axis,), (new,), filter_, may_unroll=may_unroll), x, *taps)
@@ -223,6 +231,8 @@ def grid_sample(
 
     pixels, rows = channels_last(x).reshape(-1, channels), positions(batch, len(space))
     per_axis = [taps(widened(grid)[..., -1 - axis], n) for axis, n in enumerate(space)]
+    if (corners := math.prod(map(len, per_axis))) > MOST_CORNERS:
+        raise LimitError(f"A sample weighs {corners:,} pixels. gingham's limit is {MOST_CORNERS}.")
     total: Any = 0
     for corner in itertools.product(*per_axis):
         places, weights, insides = zip(*corner, strict=True)

@@ -17,6 +17,7 @@ from gingham.numerics import arithmetic, arrays
 from gingham.numerics.arguments import positions, sliced
 from gingham.numerics.arithmetic import broadcast_to, normalize_axis, where
 from gingham.onnx.elements import DTYPES, constant
+from gingham.onnx.limits import require_table
 from gingham.onnx.operators.registry import Integers, integers, numbers, operator, values
 from gingham.onnx.structure import Call
 from gingham.onnx.tables import tables
@@ -68,6 +69,7 @@ def range_(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1) 
         last = math.ceil(end) if step > 0 else math.floor(end)
         span = Span.between(math.trunc(first), last, math.trunc(step))
         return (positions(span.length).astype("int64") * span.step + span.start).astype(start.dtype)
+    require_table([math.ceil((end - first) / step)])
     return constant(np.arange(first, end, step).astype(dtypes.numpy_dtype(start.dtype)))
 
 
@@ -168,7 +170,9 @@ def slice_(
     strides = [1] * len(firsts) if steps is None else integers(steps)
     for axis, start, end, step in zip(along, firsts, integers(ends), strides, strict=True):
         # Python finds nothing when it steps back from before the start. ONNX finds the first.
-        key[axis] = slice(max(start, -x.shape[axis]), end, step)
+        # The largest integer means "to the end" even backwards, as in ONNX Runtime.
+        stop = None if step < 0 and end in (2**31 - 1, 2**63 - 1) else end
+        key[axis] = slice(max(start, -x.shape[axis]), stop, step)
     return x[tuple(key)]
 
 

@@ -6,6 +6,7 @@ from gingham.core import ops
 from gingham.numerics import arithmetic, arrays, fourier
 from gingham.numerics.arguments import positions, widened
 from gingham.numerics.arithmetic import where
+from gingham.onnx.limits import require_table
 from gingham.onnx.operators.registry import integer, operator
 from gingham.onnx.operators.shapes import full, stack
 from gingham.onnx.structure import Call
@@ -46,6 +47,7 @@ def transform(
     real, imaginary = _parts(arrays.moveaxis(widened(x), along, -2))
     whole = 2 * (real.shape[-1] - 1) if inverse and onesided else real.shape[-1]
     size = whole if length is None else integer(length)
+    require_table([size], whole)
     pair = real, full(real.shape, 0, real.dtype) if imaginary is None else imaginary
     if inverse and onesided:
         parts = [fourier.inverse_of_half(*pair, size)]
