@@ -280,11 +280,8 @@ class Search:
         for name, paths in uses.globals.items():
             if name in function.__globals__ or name not in function.__builtins__:
                 self._read(places.entry(name, function.__globals__, name), paths, by_user=True)
-        for name in (
-            "__code__",
-            "__defaults__",
-            "__kwdefaults__",
-        ):  # IPython's autoreload sets these.
+        # IPython's autoreload sets these.
+        for name in ("__code__", "__defaults__", "__kwdefaults__"):
             if getattr(function, name):
                 self._read(places.attribute(function.__name__, function, name), WHOLE, True)
         for name in {*uses.imports, *map(libraries.package_of, uses.imports)} & {*sys.modules}:
