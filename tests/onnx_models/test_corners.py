@@ -126,21 +126,20 @@ def test_equal_random_nodes_draw_apart():
 
 
 @pytest.mark.parametrize(
-    ("mode", "coordinates", "rounding", "length", "scale", "pytorchs"),
+    ("mode", "coordinates", "rounding", "length", "scale"),
     [
-        ("nearest", "half_pixel", "round_prefer_ceil", 20, 0.3, [1, 5, 8, 11, 15, 18]),
-        ("nearest", "asymmetric", "floor", 17, 0.6, [0, 1, 3, 5, 6, 8, 10, 11, 13, 15]),
-        ("nearest", "asymmetric", "floor", 4, 1.1, [0, 1, 2, 3]),
-        ("linear", "half_pixel", "floor", 4, 1.1, [0, 1, 2, 3]),
+        ("nearest", "half_pixel", "round_prefer_ceil", 20, 0.3),
+        ("nearest", "asymmetric", "floor", 17, 0.6),
+        ("nearest", "asymmetric", "floor", 4, 1.1),
+        ("linear", "half_pixel", "floor", 4, 1.1),
     ],
 )
-def test_a_resize_by_an_inexact_scale(mode, coordinates, rounding, length, scale, pytorchs):
+def test_a_resize_by_an_inexact_scale(mode, coordinates, rounding, length, scale):
     text = f"""net (float[n] x) => (float[?] y) {{
         y = Resize <mode = "{mode}", coordinate_transformation_mode = "{coordinates}",
                     nearest_mode = "{rounding}"> (x, "", scales)
     }}"""
-    (y,) = load(parsed(text, scales=np.float32([scale]))).run({"x": np.arange(length)})
-    assert y.tolist() == pytorchs
+    assert_agrees(parsed(text, scales=np.float32([scale])), {"x": normal(length)})
 
 
 @pytest.mark.parametrize("end", [2**31 - 1, 2**63 - 1, -(2**63), 100])

@@ -82,10 +82,7 @@ def _tables(old: int, new: int, factor: float, how: _Sampling) -> list[np.ndarra
     centres = _centres(how.coordinates, old, new, factor, np.array(how.crop))
     inside = (centres >= 0) & (centres <= old - 1)
     if how.filter.method == "nearest":
-        # A scale such as 0.3 was rounded to float32. A tie that this has moved is still a tie.
-        ties = np.round(centres * 2) / 2
-        centres = np.where(abs(centres - ties) <= (abs(ties) + 0.5) * 2.0**-24, ties, centres)
-        return [inside, _ROUNDINGS[how.rounding](centres).astype("int32")]
+        return [inside, _ROUNDINGS[how.rounding](centres.astype("float32")).astype("int32")]
     sources, weights = how.filter.tables(old, centres, factor)
     return [inside, sources, weights.astype(how.dtype)]
 
