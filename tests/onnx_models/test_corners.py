@@ -135,11 +135,11 @@ def test_equal_random_nodes_draw_apart():
     ],
 )
 def test_a_resize_by_an_inexact_scale(mode, coordinates, rounding, length, scale):
-    text = f"""net (float[n] x) => (float[?] y) {{
+    text = f"""net (float[2, n] x) => (float[2, ?] y) {{
         y = Resize <mode = "{mode}", coordinate_transformation_mode = "{coordinates}",
                     nearest_mode = "{rounding}"> (x, "", scales)
     }}"""
-    assert_agrees(parsed(text, scales=np.float32([scale])), {"x": normal(length)})
+    assert_agrees(parsed(text, scales=np.float32([1, scale])), {"x": normal(2, length)})
 
 
 @pytest.mark.parametrize("end", [2**31 - 1, 2**63 - 1, -(2**63), 100])

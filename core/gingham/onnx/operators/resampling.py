@@ -38,9 +38,10 @@ Coordinates = Literal[
 ]
 Rounding = Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"]
 
+_TIE = 1e-6  # A scale such as 0.3 was rounded to float32, which moves a tie by about so much.
 _ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
-    "round_prefer_floor": lambda x: np.ceil(x - 0.5),
-    "round_prefer_ceil": lambda x: np.floor(x + 0.5),
+    "round_prefer_floor": lambda x: np.ceil(x.astype(float) - 0.5 - _TIE),
+    "round_prefer_ceil": lambda x: np.floor(x.astype(float) + 0.5 + _TIE),
     "floor": np.floor,
     "ceil": np.ceil,
 }
