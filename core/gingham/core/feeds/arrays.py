@@ -110,6 +110,8 @@ def check(
     such as a target, that are too large for 32 bits. Floats and such integers become one of the
     dtypes in `wide` instead, if that is of their kind. A table's single column stays a column.
     """
+    if type(value) is np.ndarray and not source.columns and _NAMES.get(value.dtype, "") == dtype:
+        return Checked(value, dtype, source)
     source = containers.describe(value, source)
     tables.require_split(value, source)
     array: Any

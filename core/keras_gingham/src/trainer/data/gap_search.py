@@ -15,6 +15,7 @@ from gingham.core.feeds.faults import Index
 from gingham.support.helpers import Helpers
 
 _PART_ELEMENTS = 2**21  # About 0.3 ms of searching, against a tenth to wake a thread.
+_BESIDE_STEPS = 4  # Threads that search while steps run. More would slow the copies of batches.
 _helpers = Helpers("gingham-search")
 
 _Part = tuple[Checked, range, Future[Index | None]]
@@ -36,7 +37,7 @@ class GapSearch:
         self._unread = deque(sorted(parts, key=lambda part: part[1].start))
         self._waiting = deque(part for part in self._unread if part[1].start < self._first)
         if len(parts) > len(leaves):
-            _start(self._waiting)
+            _start(self._waiting, Helpers.most)
         if len(parts) <= len(leaves) or current_device().shares_host_memory:  # It needs the cores.
             _search(self._waiting)
 
@@ -48,7 +49,7 @@ class GapSearch:
         if before > self._first:
             self._waiting.extend(part for part in self._unread if part[1].start >= self._first)
             self._first = np.inf
-            _start(self._waiting)
+            _start(self._waiting, min(Helpers.most, _BESIDE_STEPS))
         while self._unread and self._unread[0][1].start < before:
             leaf, _, future = self._unread[0]
             if (index := future.result()) is not None and id(leaf) not in self._found:
@@ -68,7 +69,7 @@ def _parts_of(leaf: Checked, rows: int | None, first: float) -> list[_Part]:
     return [(leaf, every[start : start + step], Future()) for start in every[::step]]
 
 
-def _start(waiting: deque[_Part]) -> None:
+def _start(waiting: deque[_Part], threads: int) -> None:
     """Wait for the threads to wake. They could not take the GIL while this one went on."""
     awake: SimpleQueue[None] = SimpleQueue()
 
@@ -76,7 +77,7 @@ def _start(waiting: deque[_Part]) -> None:
         awake.put(None)
         _search(waiting)
 
-    _helpers.start(*[work] * (count := min(len(waiting), Helpers.most)))
+    _helpers.start(*[work] * (count := min(len(waiting), threads)))
     for _ in range(count):
         awake.get()
 
