@@ -16,10 +16,11 @@ from gingham.kernel.values import SAFE, Rounded, Value, call, constant, divide, 
 
 _Table = dict[str, Callable[..., Value]]
 
-# Fitted so that the normal distribution's tail is right to 6e-8. It falls all the way to -inf.
+# Fitted so that the normal distribution's tail is right to 8e-8, and to 2e-8 near 0, where a fast
+# exponential errs most. It falls all the way to -inf.
 _LOG2_OF_TAIL = (
-    *(-1.0, -1.1511097, -0.45915622, -0.052686557, 7.376873e-3),
-    *(-3.9906325e-4, -7.166475e-5, 1.4733401e-5, -7.961932e-7),
+    *(-1.0, -1.1511067, -0.45918426, -0.05260573, 7.275127e-3),
+    *(-3.362114e-4, -9.111424e-5, 1.7559008e-5, -9.4860235e-7),
 )
 
 
