@@ -4,6 +4,7 @@ import atexit
 import os
 import re
 import shutil
+import signal
 import tempfile
 from pathlib import Path
 
@@ -21,6 +22,14 @@ os.environ.update(
 
 _REQUIRED = os.environ.get("GINGHAM_TEST_DRIVERS", "").split()  # .ci/run names what it installs.
 _NO_DRIVER = re.compile(r"asks for the device '(opencl|vulkan)[:'].*\n\1 was left out: (.*)")
+
+
+@pytest.fixture
+def ctrl_c():
+    """Let SIGINT raise KeyboardInterrupt. A shell turns that off for a job in the background."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
 
 
 @pytest.hookimpl(wrapper=True)

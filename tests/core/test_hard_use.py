@@ -174,20 +174,16 @@ def test_a_child_forked_while_another_thread_is_busy_can_work(stage):
     assert child.exitcode == 0
 
 
-def test_ctrl_c_waits_for_the_end_of_the_step():
+def test_ctrl_c_waits_for_the_end_of_the_step(ctrl_c):
     def interrupting(device, node, x):
         signal.raise_signal(signal.SIGINT)
         return -x
 
     a, b = State(as_tensor(1)), State(as_tensor(2))
     step = jit(lambda: (a.write(-a.read()), b.write(b.read() + 1)))
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        with using(Counting({ops.Negative: interrupting})), pytest.raises(KeyboardInterrupt):
-            step()
-        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
-    finally:
-        signal.signal(signal.SIGINT, before)
+    with using(Counting({ops.Negative: interrupting})), pytest.raises(KeyboardInterrupt):
+        step()
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
     assert (a.numpy(), b.numpy()) == (-1, 3)
     step()
     assert (a.numpy(), b.numpy()) == (1, 4)
@@ -195,7 +191,7 @@ def test_ctrl_c_waits_for_the_end_of_the_step():
 
 @pytest.mark.parametrize("device", ["llvm_cpu", "opencl:0"])
 @pytest.mark.parametrize("is_counted", [False, True])
-def test_ctrl_c_stops_a_sampling_loop_and_puts_its_seed_back(device, is_counted):
+def test_ctrl_c_stops_a_sampling_loop_and_puts_its_seed_back(device, is_counted, ctrl_c):
     seed, turns = State(as_tensor(0)), 2**31 - 1  # Minutes, at the least.
 
     def turn(x):
@@ -211,17 +207,13 @@ def test_ctrl_c_stops_a_sampling_loop_and_puts_its_seed_back(device, is_counted)
 
         return cond(goes_on, loop, lambda: turn(x))
 
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        with using(find_device(device, "the test")):
-            sample(x := np.ones((8, 8), "float32"), np.False_)
-            with pytest.raises(KeyboardInterrupt):
-                threading.Timer(0.2, signal.raise_signal, [signal.SIGINT]).start()
-                sample(x, np.True_)
-            assert seed.numpy() == 1
-            sample(x, np.False_)
-    finally:
-        signal.signal(signal.SIGINT, before)
+    with using(find_device(device, "the test")):
+        sample(x := np.ones((8, 8), "float32"), np.False_)
+        with pytest.raises(KeyboardInterrupt):
+            threading.Timer(0.2, signal.raise_signal, [signal.SIGINT]).start()
+            sample(x, np.True_)
+        assert seed.numpy() == 1
+        sample(x, np.False_)
     assert seed.numpy() == 2
 
 
@@ -240,7 +232,7 @@ def test_threads_meet_new_shapes_while_others_run_known_ones():
         sys.setswitchinterval(interval)
 
 
-def test_ctrl_c_while_tracing_leaves_the_thread_usable():
+def test_ctrl_c_while_tracing_leaves_the_thread_usable(ctrl_c):
     interrupts = [KeyboardInterrupt]
 
     @jit

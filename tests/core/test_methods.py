@@ -18,10 +18,9 @@ METHODS = [
 ]
 
 
+@pytest.mark.filterwarnings("error:.*not compiled")
 def test_methods_agree_with_numpy():
-    def results(x):
-        return [eval(text, {"x": x}) for text in METHODS]
-
+    results = eval(f"lambda x: [{', '.join(METHODS)}]")
     for found in (results(as_tensor(VALUES)), gingham.jit(results)(VALUES)):
         for text, value, expected in zip(METHODS, found, results(VALUES), strict=True):
             assert isinstance(value, gingham.Tensor) and value.shape == expected.shape, text

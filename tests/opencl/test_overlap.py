@@ -71,9 +71,7 @@ def test_runs_with_no_copy_between_them_keep_their_order_and_start_at_once(summi
     assert summing.read() == 57
 
 
-def test_ctrl_c_waits_for_all_its_launches(summing, monkeypatch, request):
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell may have it off.
-    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
+def test_ctrl_c_waits_for_all_its_launches(summing, monkeypatch, ctrl_c):
     launch = OpenCLLauncher.launch
 
     def interrupted(*arguments):

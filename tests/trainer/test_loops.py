@@ -194,7 +194,7 @@ def test_a_generate_step_is_compiled_and_follows_the_weights():
     assert model.generate_function is None
 
 
-def test_ctrl_c_leaves_no_optimizer_half_built():
+def test_ctrl_c_leaves_no_optimizer_half_built(ctrl_c):
     class Interrupted(keras.optimizers.SGD):
         def add_optimizer_variables(self, *args, **kwargs):
             signal.raise_signal(signal.SIGINT)
