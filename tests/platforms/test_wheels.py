@@ -35,8 +35,13 @@ def test_everything_resolves_to_wheels(name, tmp_path):
     system, machine, tags = SYSTEMS[name]
     target = ["--python-version=3.11", "--only-binary=:all:", *[f"--platform={t}" for t in tags]]
     pip = [sys.executable, "-m", "pip", "download", "--quiet", "--dest", tmp_path, *target]
-    wanted = ["--constraint", ROOT / "constraints.txt", *requirements(system, machine)]
-    done = subprocess.run([*pip, *wanted], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+    wanted = list(requirements(system, machine))
+    calls = [wanted]
+    if system == "win32":  # pip would also want array-record, which Grain leaves out there.
+        calls = [[each for each in wanted if each != "grain"], ["--no-deps", "grain"]]
+    for each in calls:
+        command = [*pip, "--constraint", ROOT / "constraints.txt", *each]
+        done = subprocess.run(command, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
     for wheel in tmp_path.glob("*.whl"):  # They take half a gigabyte.
         wheel.unlink()

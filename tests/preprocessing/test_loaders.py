@@ -1,5 +1,8 @@
 """The dataset loaders, as they are where TensorFlow is not installed."""
 
+import platform
+import sys
+
 import keras
 import numpy as np
 import pandas as pd
@@ -19,6 +22,8 @@ def no_tensorflow(monkeypatch):
 
 def folder_of(root, write):
     """Ten files: the even numbers in one class and the odd in another."""
+    if (sys.platform, platform.machine()) == ("darwin", "x86_64"):
+        pytest.skip("Grain has no wheel for Intel Macs.")
     for number in range(10):
         (folder := root / ("odd" if number % 2 else "even")).mkdir(exist_ok=True)
         write(folder / str(number), number)

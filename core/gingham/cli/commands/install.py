@@ -17,7 +17,8 @@ _KERAS_HUB = "keras-hub>=0.32,<0.33"  # gingham patches private parts of it.
 # train with no TensorFlow. tokenizers 1.0 breaks its byte-pair tokenizer.
 _FOR_KERAS_HUB = (
     *("kagglehub!=1.0.1", "kagglesdk==0.1.28", "regex", "sentencepiece", "tokenizers<1"),
-    *("grain", "huggingface_hub", "jinja2>=3.1.6", "safetensors"),
+    *("huggingface_hub", "jinja2>=3.1.6", "safetensors"),
+    "grain; sys_platform != 'darwin' or platform_machine != 'x86_64'",  # It has no wheel there.
 )
 
 
