@@ -265,6 +265,13 @@ def test_scratch_attributes_and_eager_calls_compile_nothing():
     assert not model.predict_function.programs.current()._compiled.versions.changes
 
 
+def assert_sums_its_batches(layer, warning):
+    model = keras.Sequential([keras.Input((1,)), layer])
+    with pytest.warns(UserWarning, match=warning):
+        found = model.predict(np.ones((3, 1)), batch_size=1, verbose=0)
+    assert found.ravel().tolist() == [1, 2, 3]
+
+
 def test_a_layer_that_keeps_a_tensor_from_batch_to_batch():
     class Total(keras.layers.Layer):
         total = 0.0
@@ -276,10 +283,7 @@ def test_a_layer_that_keeps_a_tensor_from_batch_to_batch():
         def compute_output_shape(self, shape):
             return shape
 
-    model = keras.Sequential([keras.Input((1,)), Total()])
-    with pytest.warns(UserWarning, match="reads and changes Total.total"):
-        found = model.predict(np.ones((3, 1)), batch_size=1, verbose=0)
-    assert found.ravel().tolist() == [1, 2, 3]
+    assert_sums_its_batches(Total(), "reads and changes Total.total")
 
 
 def test_a_layer_that_keeps_its_batches_in_a_list():
@@ -294,10 +298,7 @@ def test_a_layer_that_keeps_its_batches_in_a_list():
         def compute_output_shape(self, shape):
             return shape
 
-    model = keras.Sequential([keras.Input((1,)), Bank()])
-    with pytest.warns(UserWarning, match="reads and changes Bank.seen"):
-        found = model.predict(np.ones((3, 1)), batch_size=1, verbose=0)
-    assert found.ravel().tolist() == [1, 2, 3]
+    assert_sums_its_batches(Bank(), "reads and changes Bank.seen")
 
 
 @pytest.mark.filterwarnings("ignore:.*not compiled")

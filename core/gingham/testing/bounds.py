@@ -222,12 +222,12 @@ def _radius(node: Node, value: np.ndarray, operands: list[Bounded]) -> Any:
 def _infinity_meets_doubt(op: ops.Op, left: Bounded, right: Bounded) -> np.ndarray:
     """Return where a product has an infinity times what may be 0, and so may be NaN or not."""
     infinite = [np.isinf(each.value).astype("float64") for each in (left, right)]
+    if not any(each.any() for each in infinite):
+        return np.array(False)
     doubtful = [
         ((radius > 0) & (_magnitude(value) <= radius) & np.isfinite(value)).astype("float64")
         for value, radius in (left, right)
     ]
-    if not any(each.any() for each in infinite):
-        return np.array(False)
     return op.reference(infinite[0], doubtful[1]) + op.reference(doubtful[0], infinite[1]) > 0
 
 

@@ -17,7 +17,7 @@ from gingham_llvm_cpu.attention.scores import (
     AttentionTask,
     finite_peak,
     highest,
-    shares,
+    share_of,
     vector_at,
 )
 from gingham_llvm_cpu.body import first_lanes, lanes_of, load
@@ -144,7 +144,7 @@ class _Decoding(AttentionTask):
         fading, weights = (maths.decaying_exp(x - finite_peak(peak)) for x in (before, scores))
         earlier = vector_at(self.totals, row, 1) * fading
         grown = earlier + weights.folded(Value.__add__)
-        factor, inverse = shares(earlier, grown)
+        factor, inverse = share_of(earlier, grown), share_of(1, grown)
         self.peaks.at(row, FLOAT).store(peak)
         self.totals.at(row, FLOAT).store(grown)
         self.weights.store(weights * inverse)

@@ -8,7 +8,7 @@ from gingham.plugin import ops
 from gingham_llvm_cpu import maths
 from gingham_llvm_cpu.attention.blocks import BlockTask, RowPanel, Span
 from gingham_llvm_cpu.attention.lowering import FLOAT
-from gingham_llvm_cpu.attention.scores import finite_peak, shares, vector_at
+from gingham_llvm_cpu.attention.scores import finite_peak, share_of, vector_at
 from gingham_llvm_cpu.gemm.tiles import Tiles
 from gingham_llvm_cpu.ir import Module, Value, ceil_divide
 from gingham_llvm_cpu.units import LEFT, Unit
@@ -68,7 +68,7 @@ class _Forward(BlockTask):
             place.store(raised := maths.decaying_exp(place.load(FLOAT, lanes) - base))
             added.set(added.get() + raised)
         total = earlier + added.get()
-        factor, inverse = shares(earlier, total)
+        factor, inverse = share_of(earlier, total), share_of(1, total)
         with function.loop(0, panel.keys) as key:
             weight = self.place(self.scores, span, key).load(FLOAT, lanes) * inverse
             if self.op.dropout:
@@ -93,7 +93,7 @@ class _Forward(BlockTask):
             peak, total = vector_at(self.peaks, row, 1), vector_at(self.totals, row, 1)
             is_spoiled = total.differs(total)
             peak = function.select(is_spoiled, math.nan, finite_peak(peak))
-            statistics = peak, shares(total, total)[1]
+            statistics = peak, share_of(1, total)
             for result, statistic in zip(self.results[1:], statistics, strict=True):
                 result.at(self.statistic_index(row), FLOAT).store(statistic)
             if self.op.dropout:

@@ -140,12 +140,10 @@ def finite_peak(peak: Value) -> Value:
     return peak.function.select(peak.equals(-math.inf), 0, peak)
 
 
-def shares(earlier: Value, total: Value) -> tuple[Value, Value]:
-    """Return the factors of a running mean and of its new weights, given their sums' growth."""
-    function, is_empty = total.function, total.equals(0)
-    inverse = function.constant(1, FLOAT, total.lanes) / total
-    # A true quotient is exactly 1 where nothing was added, so the mean does not drift.
-    return function.select(is_empty, 0, earlier / total), function.select(is_empty, 0, inverse)
+def share_of(part: Value | float, total: Value) -> Value:
+    """A true quotient is exactly 1 where nothing was added, so a running mean does not drift."""
+    part, total = total.function.alike(part, total)
+    return total.function.select(total.equals(0), 0, part / total)
 
 
 def vector_at(start: Value, index: Value, lanes: int, dtype: DType = FLOAT) -> Value:
